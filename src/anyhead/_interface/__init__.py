@@ -1,0 +1,1 @@
+"""The public functions: each checks its arguments once and describes them as a Call."""

@@ -1,0 +1,79 @@
+"""Checks of single arguments. Each message names the argument, its value and the fix."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FP32_MAX = torch.finfo(torch.float32).max
+
+
+def tensor(
+    name: str,
+    value: Any,
+    *,
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+    fix: str | None = None,
+) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} is a nested or sparse tensor; pass a dense one")
+    if value.dtype not in dtypes:
+        choices = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} has dtype {value.dtype}; {fix or f'convert it to {choices}'}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the other tensors are on {device}; move it there")
+
+
+def indices(name: str, value: Any, device: torch.device) -> None:
+    tensor(name, value, dtypes=(torch.int32,), device=device)
+
+
+def shape(name: str, value: Tensor, meaning: str, *allowed: tuple[int, ...]) -> None:
+    if value.shape not in allowed:
+        choices = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; make it {meaning}: {choices}")
+
+
+def axes(name: str, sizes: torch.Size, *names: str) -> None:
+    if len(sizes) != len(names):
+        raise ValueError(f"{name} has shape {tuple(sizes)}; give it {len(names)} axes: ({', '.join(names)})")
+
+
+def finite_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass a Python number")
+    if not math.isfinite(value) or abs(float(value)) > _FP32_MAX:
+        raise ValueError(f"{name}={value} is not finite in float32; pass a finite number")
+    return float(value)
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass an int")
+    if not low <= int(value) <= high:
+        bounds = f"{low} or more" if high == math.inf else f"{low} to {high}"
+        raise ValueError(f"{name}={value} is out of range; use {bounds}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, Tensor) or value not in (True, False):
+        raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
+    return bool(value)
+
+
+def no_gradient(**tensors: Any) -> None:
+    if torch.is_grad_enabled():
+        for name, value in tensors.items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                raise NotImplementedError(
+                    f"{name} has requires_grad=True, and anyhead has no backward pass yet; "
+                    f"call it under torch.no_grad(), or detach {name}"
+                )

@@ -1,0 +1,88 @@
+"""Plans a checked call and hands it to its family."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from anyhead._kernels.cpu import attend as cpu
+from anyhead._planning import planner
+from anyhead._spec.call import Call
+from anyhead._spec.plan import Plan
+from anyhead._spec.problem import describe
+from anyhead._spec.target import TARGETS, Target, target_of
+
+if TYPE_CHECKING:
+    from anyhead._kernels.runtime import Launch
+
+_forced: ContextVar[str | None] = ContextVar("anyhead_forced_family", default=None)
+_INTERPRETED_AS = TARGETS["sm_80"]
+
+
+@contextmanager
+def use_kernel(family: str) -> Iterator[None]:
+    """Within the block, this thread's calls run on `family`, or raise with the reason it cannot serve."""
+    if family not in planner.FAMILIES:
+        raise ValueError(f"use_kernel({family!r}) names no family; use one of {', '.join(planner.FAMILIES)}")
+    token = _forced.set(family)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def plan_for(call: Call, target: Target | None = None) -> Plan:
+    return planner.plan(describe(call), target or _target_for(call.q.device), _forced.get())
+
+
+def execute(call: Call) -> tuple[Tensor, Tensor | None]:
+    device = call.q.device
+    if device.type == "meta":
+        return _allocate(call)
+    plan = plan_for(call)
+    out, lse = _allocate(call)
+    if out.numel() == 0 or call.sees_no_key:
+        out.zero_()
+        if lse is not None:
+            lse[:] = -math.inf if call.sinks is None else call.sinks[:, None]
+    elif plan.family == "cpu":
+        with torch.autocast("cpu", enabled=False):
+            cpu.attend(call, out, lse)
+    else:
+        from anyhead._kernels import runtime
+
+        runtime.run(_launches(call, plan, out, lse), device)
+    return out, lse
+
+
+def planned_launches(call: Call, target: Target) -> "list[Launch]":
+    """What the call would launch on a GPU. With meta tensors this needs no card and no memory."""
+    return _launches(call, plan_for(call, target), *_allocate(call))
+
+
+def _launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> "list[Launch]":
+    return list(import_module(f"anyhead._kernels.{plan.family}.launch").launches(call, plan, out, lse))
+
+
+def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
+    q = call.q
+    batch, q_len, heads, _ = q.shape
+    lse_dtype = torch.promote_types(q.dtype, torch.float32)
+    lse = q.new_empty(batch, heads, q_len, dtype=lse_dtype) if call.return_lse else None
+    return q.new_empty(batch, q_len, heads, call.v.dim), lse
+
+
+def _target_for(device: torch.device) -> Target:
+    if device.type == "meta":
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cpu" and _forced.get() == "mma":
+        from anyhead._kernels import runtime
+
+        if runtime.INTERPRETED:
+            return _INTERPRETED_AS
+    return target_of(device)

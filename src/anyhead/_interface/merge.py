@@ -1,0 +1,43 @@
+"""Joins attention results over disjoint keys."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anyhead._interface import checks
+
+
+def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attending to all the parts' keys at once.
+
+    Each part is a result of `attention` or `varlen_attention` with `return_lse=True`, for the same
+    queries. A part whose `lse` is -inf adds nothing. Give `sinks` to just one of the parts.
+    """
+    _check_parts(outs, lses)
+    part_lses = torch.stack(list(lses)).to(torch.promote_types(outs[0].dtype, torch.float32))
+    peak = part_lses.amax(0).clamp(min=torch.finfo(part_lses.dtype).min)
+    weights = (part_lses - peak).exp()
+    total = weights.sum(0)
+    shares = (weights / total.where(total != 0, 1)).mT[..., None]
+    merged = torch.zeros_like(outs[0], dtype=shares.dtype, memory_format=torch.contiguous_format)
+    for out, lse, share in zip(outs, lses, shares, strict=True):
+        merged.addcmul_(out.where(lse.mT[..., None] != -math.inf, 0), share)
+    return merged.to(outs[0].dtype), peak + total.log()
+
+
+def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; give both the same number, 1 or more")
+    first = outs[0]
+    checks.tensor("outs[0]", first, dtypes=checks.FLOATS)
+    if first.ndim not in (3, 4):
+        raise ValueError(f"outs[0] has shape {tuple(first.shape)}; make it ([batch,] tokens, heads, v_dim)")
+    *batch, tokens, heads, _ = first.shape
+    for i, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        checks.tensor(f"outs[{i}]", out, dtypes=(first.dtype,), device=first.device)
+        checks.tensor(f"lses[{i}]", lse, dtypes=(torch.float32, torch.float64), device=first.device)
+        checks.shape(f"outs[{i}]", out, "like outs[0]", tuple(first.shape))
+        checks.shape(f"lses[{i}]", lse, "([batch,] heads, tokens)", (*batch, heads, tokens))
+        checks.no_gradient(**{f"outs[{i}]": out, f"lses[{i}]": lse})

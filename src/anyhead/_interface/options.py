@@ -1,0 +1,136 @@
+"""Checks the score options and builds the Call."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyhead._interface import checks
+from anyhead._spec.call import MAX_OFFSET, UNBOUNDED, Call, Packing, Source
+
+Window = tuple[int | None, int | None]
+
+
+class Options(NamedTuple):
+    scale: float | None = None
+    causal: bool = False
+    window: Window | None = None
+    q_offset: int | Tensor | None = None
+    mask: Tensor | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    kv_lens: Tensor | None = None
+    kv_indices: Tensor | None = None
+    dropout: float = 0.0
+    return_lse: bool = False
+
+
+def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None = None) -> Call:
+    if checks.finite_number("dropout", options.dropout) != 0:
+        raise NotImplementedError(f"dropout={options.dropout} is not built yet; pass 0.0")
+    checks.no_gradient(mask=options.mask, alibi_slopes=options.alibi_slopes, sinks=options.sinks)
+    batch = q.shape[0] if packing is None else len(packing.q_starts) - 1
+    left, right = _band(options.causal, options.window)
+    return Call(
+        q,
+        k,
+        v,
+        product_dtype=q.dtype,
+        scale=k.dim**-0.5 if options.scale is None else checks.finite_number("scale", options.scale),
+        left=left,
+        right=right,
+        q_offset=_q_offset(options.q_offset, batch, q.device),
+        mask=_mask(options.mask, q, k.length),
+        softcap=_softcap(options.softcap),
+        slopes=_slopes(options.alibi_slopes, batch, q),
+        sinks=_sinks(options.sinks, q),
+        kv_lens=_per_sequence("kv_lens", options.kv_lens, batch, q.device),
+        kv_indices=_kv_indices(options.kv_indices, batch, q, packing is not None),
+        packing=packing,
+        return_lse=checks.flag("return_lse", options.return_lse),
+    )
+
+
+def _band(causal: Any, window: Any) -> tuple[int, int]:
+    if window is None:
+        window = (None, None)
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window={window!r} is not a pair; pass (left, right), with None for an unbounded side")
+    if any(isinstance(side, int) and side < 0 for side in window):
+        raise ValueError(f"window={window} has a negative side; use 0 or more, or None for an unbounded side")
+    left, right = (UNBOUNDED if side is None else min(checks.integer("window", side, 0), UNBOUNDED) for side in window)
+    return left, 0 if checks.flag("causal", causal) else right
+
+
+def _q_offset(offset: Any, batch: int, device: torch.device) -> int | Tensor | None:
+    if offset is None or isinstance(offset, Tensor):
+        return _per_sequence("q_offset", offset, batch, device)
+    return checks.integer("q_offset", offset, -MAX_OFFSET, MAX_OFFSET)
+
+
+def _per_sequence(name: str, vector: Tensor | None, batch: int, device: torch.device) -> Tensor | None:
+    if vector is not None:
+        checks.indices(name, vector, device)
+        checks.shape(name, vector, "(batch,)", (batch,))
+    return vector
+
+
+def _mask(mask: Tensor | None, q: Tensor, kv_len: int) -> Tensor | None:
+    if mask is None:
+        return None
+    floats = checks.FLOATS if q.device.type != "cuda" else checks.FLOATS[:-1]
+    checks.tensor("mask", mask, dtypes=(torch.bool, *floats), device=q.device)
+    full = (q.shape[0], q.shape[2], q.shape[1], kv_len)
+    sizes = (1,) * (4 - mask.ndim) + tuple(mask.shape)
+    if mask.ndim > 4 or any(size not in (1, wanted) for size, wanted in zip(sizes, full, strict=True)):
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}; make it broadcast to (batch, q_heads, q_len, kv_len): {full}"
+        )
+    return without_repeats(mask.view(sizes))
+
+
+def without_repeats(tensor: Tensor, axes: int = 4) -> Tensor:
+    """Narrows to size 1 those of the first axes that were expanded, so that no work is done twice."""
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride()[:axes])]
+
+
+def _softcap(softcap: float | None) -> float | None:
+    if softcap is not None and checks.finite_number("softcap", softcap) <= 0:
+        raise ValueError(f"softcap={softcap} is not positive; pass a positive number, or None for no cap")
+    return None if softcap is None else float(softcap)
+
+
+def _slopes(slopes: Tensor | None, batch: int, q: Tensor) -> Tensor | None:
+    if slopes is None:
+        return None
+    heads = q.shape[2]
+    checks.tensor("alibi_slopes", slopes, dtypes=checks.FLOATS, device=q.device)
+    checks.shape("alibi_slopes", slopes, "(q_heads,) or (batch, q_heads)", (heads,), (batch, heads))
+    return torch.atleast_2d(slopes).to(sum_dtype(q))
+
+
+def _sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    checks.tensor("sinks", sinks, dtypes=checks.FLOATS, device=q.device)
+    checks.shape("sinks", sinks, "(q_heads,)", (q.shape[2],))
+    return sinks.to(sum_dtype(q))
+
+
+def _kv_indices(indices: Tensor | None, batch: int, q: Tensor, packed: bool) -> Tensor | None:
+    if indices is None:
+        return None
+    checks.indices("kv_indices", indices, q.device)
+    n = indices.shape[-1] if indices.ndim else 1
+    if packed:
+        lists = max(indices.shape[1], 1) if indices.ndim == 3 else 1
+        meaning = "(tokens, n) or (batch, longest q_len or 1, n)"
+        checks.shape("kv_indices", indices, meaning, (q.shape[1], n), (batch, lists, n))
+    else:
+        checks.shape("kv_indices", indices, "(batch, q_len or 1, n)", (batch, q.shape[1], n), (batch, 1, n))
+    return indices if packed else without_repeats(indices, axes=2)
+
+
+def sum_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32

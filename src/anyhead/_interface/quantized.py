@@ -1,0 +1,152 @@
+"""K or V in one of ggml's storage formats."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyhead._interface import checks
+from anyhead._spec.formats import FORMATS, Format
+
+Scale = float | Tensor | None
+
+
+class Quantized:
+    """Rows of ggml blocks, byte for byte, which the kernels read in place.
+
+    `data` is uint8, (..., bytes per row). `shape` and slicing count elements. `scale` multiplies the
+    values of "f8_e4m3": a number, or a tensor with one element or one for each KV head (axis -2).
+    """
+
+    def __init__(self, data: Tensor, format: str, scale: Scale = None) -> None:
+        layout = format_named(format)
+        checks.tensor("data", data, dtypes=(torch.uint8,), fix="view the bytes with .view(torch.uint8)")
+        if data.ndim == 0 or data.shape[-1] % layout.block_bytes:
+            raise ValueError(
+                f"data has shape {tuple(data.shape)}, but a {format} row is whole blocks of "
+                f"{layout.block_bytes} bytes; make the last axis a multiple of that"
+            )
+        word = layout.dtype.itemsize
+        starts = [stride for size, stride in zip(data.shape[:-1], data.stride(), strict=False) if size > 1]
+        if data.numel() and (data.stride(-1) != 1 or any(n % word for n in (*starts, data.storage_offset()))):
+            raise ValueError(
+                f"data has strides {data.stride()} and storage offset {data.storage_offset()}, but each "
+                f"{format} row must be contiguous and start on a multiple of {word} bytes; "
+                "copy it with .clone(memory_format=torch.contiguous_format)"
+            )
+        self.data, self.format = data, format
+        self.scale = _checked_scale(scale, format, data)
+
+    @classmethod
+    def empty(
+        cls, shape: Sequence[int], format: str, *, device: torch.device | str | None = None, scale: Scale = None
+    ) -> "Quantized":
+        """Uninitialised storage for `shape` elements."""
+        row_bytes = _row_bytes("shape", shape, format)
+        return cls(torch.empty(*shape[:-1], row_bytes, dtype=torch.uint8, device=device), format, scale)
+
+    @property
+    def shape(self) -> torch.Size:
+        layout = FORMATS[self.format]
+        return torch.Size([*self.data.shape[:-1], self.data.shape[-1] // layout.block_bytes * layout.block])
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def to(self, device: torch.device | str) -> "Quantized":
+        device = torch.device(device)
+        return Quantized(self.data.to(device), self.format, None if self.scale is None else self.scale.to(device))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if not self.data.numel():
+            return torch.empty(self.shape, dtype=dtype, device=self.device)
+        values = FORMATS[self.format].decode(stored_words(self))
+        return (values if self.scale is None else values * _along_heads(self.scale)).to(dtype)
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        *leading, columns = _one_entry_an_axis(index, self.data.ndim)
+        layout, dim = FORMATS[self.format], self.shape[-1]
+        start, stop, step = columns.indices(dim) if isinstance(columns, slice) else (0, 0, 0)
+        if step != 1 or start % layout.block or stop % layout.block:
+            raise ValueError(
+                f"index {columns} of the last axis cuts into the blocks of {self.format}; "
+                f"use a slice whose ends are multiples of {layout.block}"
+            )
+        row = slice(start // layout.block * layout.block_bytes, stop // layout.block * layout.block_bytes)
+        scale = self.scale
+        if scale is not None and scale.numel() > 1:
+            if not isinstance(leading[-1], slice | int):
+                raise ValueError(f"index {leading[-1]} cannot follow the scale of each head; use a slice")
+            scale = scale[leading[-1]]
+        return Quantized(self.data[(*leading, row)], self.format, scale)
+
+    def __repr__(self) -> str:
+        return f"Quantized({self.format}, shape={tuple(self.shape)}, device={self.device})"
+
+
+def quantize(x: Tensor, format: str, scale: Scale = None) -> Quantized:
+    """Encodes the last axis of `x`, on its device. With `scale`, "f8_e4m3" stores x / scale."""
+    checks.tensor("x", x, dtypes=checks.FLOATS)
+    checks.no_gradient(x=x)
+    _row_bytes("x", x.shape, format)
+    if not x.numel():
+        return Quantized.empty(x.shape, format, device=x.device, scale=scale)
+    scale = _checked_scale(scale, format, x)
+    scaled = x if scale is None else x.float() / _along_heads(scale)
+    return Quantized(FORMATS[format].encode(scaled), format, scale)
+
+
+def format_named(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"format={name!r} is unknown; use one of {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def stored_words(x: Quantized) -> Tensor:
+    """The bytes, viewed in the dtype that the format is read in."""
+    data, dtype = x.data, FORMATS[x.format].dtype
+    if not data.numel():
+        return data.new_empty(*data.shape[:-1], data.shape[-1] // dtype.itemsize, dtype=dtype)
+    strides = [stride if size > 1 else 0 for size, stride in zip(data.shape[:-1], data.stride(), strict=False)]
+    return data.as_strided(data.shape, (*strides, 1)).view(dtype)
+
+
+def _row_bytes(name: str, shape: Sequence[int], format: str) -> int:
+    layout = format_named(format)
+    if not shape or shape[-1] % layout.block:
+        raise ValueError(
+            f"{name} is {tuple(shape)}, but a {format} row is whole blocks of {layout.block} elements; "
+            "pad the last axis to a multiple of that, or use another format"
+        )
+    return shape[-1] // layout.block * layout.block_bytes
+
+
+def _checked_scale(scale: Scale, format: str, data: Tensor) -> Tensor | None:
+    if scale is None:
+        return None
+    if format != "f8_e4m3":
+        raise ValueError(f"scale={scale} is only for 'f8_e4m3', not {format!r}; leave it out")
+    if not isinstance(scale, Tensor):
+        return torch.full((1,), checks.finite_number("scale", scale), dtype=torch.float32, device=data.device)
+    checks.tensor("scale", scale, dtypes=checks.FLOATS, device=data.device)
+    checks.no_gradient(scale=scale)
+    heads = data.shape[-2] if data.ndim > 1 else 1
+    if scale.numel() != 1 and scale.shape != (heads,):
+        raise ValueError(f"scale has shape {tuple(scale.shape)}; give one number, or one for each head: ({heads},)")
+    return scale.float().flatten()
+
+
+def _along_heads(scale: Tensor) -> Tensor:
+    return scale[:, None] if scale.numel() > 1 else scale
+
+
+def _one_entry_an_axis(index: Any, ndim: int) -> list[Any]:
+    entries = list(index) if isinstance(index, tuple) else [index]
+    if not any(entry is ... for entry in entries):
+        entries.append(...)
+    at = next(i for i, entry in enumerate(entries) if entry is ...)
+    given = [entry for entry in entries if entry is not None and entry is not ...]
+    used = sum(entry.ndim if getattr(entry, "dtype", None) == torch.bool else 1 for entry in given)
+    return [*entries[:at], *[slice(None)] * (ndim - used), *entries[at + 1 :]]

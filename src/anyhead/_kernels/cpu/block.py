@@ -1,0 +1,91 @@
+"""One block of queries against one block of keys.
+
+`key` holds positions as (batch, tokens or 1, keys), so that contiguous and selected keys are one case.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyhead._spec.call import MAX_OFFSET, Call, Source
+
+
+class Queries(NamedTuple):
+    q: Tensor  # (batch, tokens, KV heads, group, head_dim)
+    batch: Tensor  # (batch, 1, 1)
+    token: Tensor  # (1, tokens, 1)
+    position: Tensor  # these three are (batch, tokens, 1)
+    band_start: Tensor
+    band_end: Tensor
+
+
+def queries_of(call: Call, batches: slice, tokens: slice) -> Queries:
+    batch = torch.arange(*batches.indices(call.q.shape[0])).view(-1, 1, 1)
+    token = torch.arange(*tokens.indices(call.q.shape[1])).view(1, -1, 1)
+    kv_len = torch.full_like(batch, call.k.length)
+    if call.kv_lens is not None:
+        kv_len = call.kv_lens[batch].clamp(0, call.k.length)
+    if call.q_offset is None:
+        offset = kv_len - call.q.shape[1]
+    else:
+        offset = torch.as_tensor(call.q_offset).expand(call.batch)[batch].clamp(-MAX_OFFSET, MAX_OFFSET)
+    position = offset + token
+    q = call.q[batches, tokens].to(torch.promote_types(call.q.dtype, torch.float32))
+    band = (position - call.left).clamp(min=0), torch.minimum(position + call.right + 1, kv_len)
+    return Queries(q.unflatten(2, (call.k.heads, call.group)), batch, token, position, *band)
+
+
+def listed_keys(call: Call, queries: Queries, start: int, end: int) -> Tensor:
+    indices = call.kv_indices
+    if indices is None:
+        return torch.arange(start, end).expand(len(queries.batch), 1, -1)
+    token = queries.token if indices.shape[1] > 1 else 0
+    return indices[queries.batch % len(indices), token, torch.arange(start, end)].long()
+
+
+def read(source: Source, call: Call, queries: Queries, key: Tensor) -> tuple[Tensor, Tensor]:
+    """These keys' rows as (batch, tokens or 1, keys, heads, dim), and which of them any query may see."""
+    stored = (key >= queries.band_start.amin(1, keepdim=True)) & (key < queries.band_end.amax(1, keepdim=True))
+    page, row = queries.batch, key.where(stored, 0)
+    if source.table is not None:
+        pages, page_size = source.data.shape[:2]
+        page, row = source.table[queries.batch, row // page_size], row % page_size
+        stored = stored & (page >= 0) & (page < pages)
+        page = page.where(stored, 0)
+    rows = source.data[page, row]
+    if source.format.block > 1:
+        rows = source.format.decode(rows.contiguous())
+    rows = rows.to(queries.q.dtype)
+    return rows if source.scale is None else rows * source.scale[:, None], stored
+
+
+def logits(products: Tensor, call: Call, queries: Queries, key: Tensor, stored: Tensor, entries: Tensor | None) -> Tensor:
+    """Applies the score options to (batch, tokens, KV heads, group, keys), in place."""
+    x = products.flatten(2, 3).mul_(call.scale)
+    if call.softcap is not None:
+        x = x.div_(call.softcap).tanh_().mul_(call.softcap)
+    if call.slopes is not None:
+        slopes = call.slopes[queries.batch[:, 0] % len(call.slopes)]
+        x -= slopes[..., None].to(x.dtype) * (queries.position - key).abs()[:, :, None]
+    visible = (stored & (key >= queries.band_start) & (key < queries.band_end))[:, :, None]
+    if entries is not None and entries.dtype == torch.bool:
+        visible = visible & entries
+    elif entries is not None:
+        x += entries if call.mask_gains is None else entries * call.mask_gains[:, None]
+    return x.masked_fill_(~visible, -math.inf).unflatten(2, products.shape[2:4])
+
+
+def mask_entries(call: Call, queries: Queries, key: Tensor) -> Tensor | None:
+    """Broadcasts to (batch, tokens, heads, keys)."""
+    if call.mask is None:
+        return None
+    batches, heads, tokens, keys = call.mask.shape
+    head = (torch.arange(call.q.shape[2] if heads > 1 else 1) % heads)[:, None]
+    batch, token = (queries.batch % batches)[..., None], (queries.token % tokens)[..., None]
+    return call.mask[batch, head, token if tokens > 1 else 0, (key % keys)[:, :, None]]
+
+
+def leaves_visible(entries: Tensor) -> Tensor:
+    return entries if entries.dtype == torch.bool else entries != -math.inf

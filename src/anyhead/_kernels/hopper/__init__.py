@@ -1,0 +1,1 @@
+"""The warp-specialised Gluon family for sm_90."""

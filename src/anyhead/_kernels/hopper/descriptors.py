@@ -1,0 +1,56 @@
+"""TMA descriptors, one for each chunk of a head. TMA fills what lies outside a descriptor with zeros."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyhead._kernels.arguments import used_strides
+from anyhead._kernels.hopper.gluon import TensorDescriptor, gl
+
+MAX_CHUNKS = 3
+
+
+@dataclass(frozen=True)
+class _Address:
+    """Stands in for a tensor that would begin before its storage."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def for_queries(q: Tensor, edges: tuple[int, ...]) -> list[Any]:
+    """Axes: batch, head, token, column."""
+    batch, tokens, heads, dim = q.shape
+    batch_stride, token_stride, head_stride, _ = used_strides(q)
+    return _per_chunk(q, [batch, heads, tokens, dim], [batch_stride, head_stride, token_stride, 1], 64, edges)
+
+
+def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> list[Any]:
+    """Axes: batch, head, end, row, column; the last `block_k` tokens before `end` are the rows.
+
+    A block with n rows too many starts at row n. Its tail then falls outside the descriptor and reads
+    as zeros, wherever the sequence ends: stale NaN in a cache never reaches shared memory.
+    """
+    _, tokens, heads, dim = keys.shape
+    batch_stride, token_stride, head_stride, _ = used_strides(keys)
+    base = _Address((keys.data_ptr() - block_k * token_stride * keys.itemsize) % 2**64, keys.dtype)
+    shape = [batch, heads, tokens + 1, block_k, dim]
+    return _per_chunk(base, shape, [batch_stride, head_stride, token_stride, token_stride, 1], block_k, edges)
+
+
+def _per_chunk(base: Any, shape: list[int], strides: list[int], rows: int, edges: tuple[int, ...]) -> list[Any]:
+    blocks = [(1,) * (len(shape) - 2) + (rows, end - start) for start, end in pairwise(edges)]
+    descriptors = [TensorDescriptor(base, shape, strides, list(block), _layout(block)) for block in blocks]
+    return descriptors + [None] * (MAX_CHUNKS - len(descriptors))
+
+
+@cache
+def _layout(block: tuple[int, ...]) -> Any:
+    return gl.NVMMASharedLayout.get_default_for(list(block), gl.float16)  # only the element's size matters

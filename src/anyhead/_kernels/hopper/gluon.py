@@ -1,0 +1,21 @@
+"""Gluon is experimental: every name taken from it, and all that differs between releases, is here."""
+
+from triton.experimental.gluon import constexpr_function, jit
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+__all__ = [
+    "GluonASTSource",
+    "TensorDescriptor",
+    "constexpr_function",
+    "gl",
+    "jit",
+    "mbarrier",
+    "tma_load",
+    "warpgroup_mma",
+    "warpgroup_mma_wait",
+]
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

@@ -1,0 +1,1 @@
+"""Passes over a dense mask that tell the attention kernels what to skip."""

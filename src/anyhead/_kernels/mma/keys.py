@@ -1,0 +1,97 @@
+"""Which keys a tile visits, and where their rows lie."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels.arguments import Strided, Value
+from anyhead._kernels.masks.kernel import HIDDEN
+from anyhead._kernels.parts.scores import mask_rows
+from anyhead._kernels.parts.sequences import given
+
+LOOKAHEAD = tl.constexpr(64)  # blocks whose states are read at once
+
+
+class Pages(NamedTuple):
+    table: Value
+    batch_stride: Value
+    count: Value
+    size: Value
+
+
+class Cache(NamedTuple):
+    """K or V."""
+
+    rows: Strided
+    pages: Pages | None
+    scales: Value
+
+
+class Selection(NamedTuple):
+    """Lists of key positions, one for each query or for each sequence."""
+
+    indices: Value
+    counts: Value  # if given, each list's true length. One that overflowed stands for all the keys
+    capacity: Value
+    batches: Value  # the batch picks a list modulo this
+    lists: Value  # of one sequence
+    batch_stride: Value  # these three count lists
+    packed_stride: Value
+    token_stride: Value
+
+
+class KeyList(NamedTuple):
+    indices: Value
+    length: Value
+    overflowed: Value
+
+
+@triton.jit
+def find_key_list(selection, seq, token):
+    place = token * selection.token_stride
+    exists = (place < selection.lists) & (token < seq.q_len)
+    place += seq.index % selection.batches * selection.batch_stride + seq.q_start * selection.packed_stride
+    count = tl.load(selection.counts + place, exists & given(selection.counts), other=0)
+    count = tl.where(given(selection.counts), count, selection.capacity)
+    overflowed = count > selection.capacity
+    length = tl.where(exists, tl.where(overflowed, seq.kv_len, count), 0)
+    return KeyList(selection.indices + place.to(tl.int64) * selection.capacity, length, overflowed)
+
+
+@triton.jit
+def listed_keys(key_list, place, seq, band_start, band_end):
+    """The positions at these places in the list, and which of them lie in the band of keys."""
+    listed = place < key_list.length
+    key = tl.load(key_list.indices + place, listed & ~key_list.overflowed, other=0)
+    key = tl.where(key_list.overflowed, place, key)
+    return key, listed & (key >= band_start) & (key < band_end)
+
+
+@triton.jit
+def key_rows(cache, seq, kv_head, key, key_ok):
+    """Pointers to these keys' rows, and which of them exist."""
+    rows = cache.rows
+    base = rows.data + kv_head * rows.head_stride
+    if cache.pages is None:
+        base += seq.index * rows.batch_stride + seq.kv_start * rows.token_stride
+        return base + key.to(tl.int64) * rows.token_stride, key_ok
+    else:
+        pages = cache.pages
+        entry = (key.to(tl.uint32) // pages.size.to(tl.uint32)).to(tl.int32)
+        page = tl.load(pages.table + seq.index * pages.batch_stride + entry, key_ok, other=-1)
+        within = key - entry * pages.size
+        place = page.to(tl.int64) * rows.batch_stride + within.to(tl.int64) * rows.token_stride
+        return base + place, (page >= 0) & (page < pages.count)
+
+
+@triton.jit
+def next_run(mask, seq, token, head, start, end):
+    """The next range of blocks, from `start` on, of which the mask leaves something to these rows."""
+    block = start + tl.arange(0, LOOKAHEAD)
+    rows = mask_rows(mask.states, mask, seq, token // mask.tokens_per_state, head)
+    states = tl.load(rows[:, None] + block[None, :] * mask.states.column_stride, block[None, :] < end, other=HIDDEN)
+    live = tl.max(states.to(tl.int32), 0) != HIDDEN
+    horizon = tl.minimum(start + LOOKAHEAD, end)
+    first = tl.min(tl.where(live, block, horizon), 0)
+    return first, tl.min(tl.where(~live & (block > first), block, horizon), 0)

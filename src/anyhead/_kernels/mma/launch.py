@@ -1,0 +1,110 @@
+from functools import cache
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from anyhead._kernels import arguments
+from anyhead._kernels.arguments import Head, Mask, optional, strided
+from anyhead._kernels.masks import launch as masks
+from anyhead._kernels.mma import kernel
+from anyhead._kernels.mma.keys import Cache, Pages, Selection
+from anyhead._kernels.parts.loaders import LOADERS
+from anyhead._kernels.runtime import Launch, Stride
+from anyhead._kernels.splits.launch import partial_results
+from anyhead._spec.call import Call, Source
+from anyhead._spec.chunks import cdiv, chunk_edges, padded
+from anyhead._spec.formats import Format
+from anyhead._spec.plan import MmaConfig, Plan
+
+_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+_TOKENS_PER_STATE = 16
+
+
+def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
+    config = plan.config
+    assert isinstance(config, MmaConfig)
+    k, v = call.k, call.v
+    shape = _shape(config, k.dim, k.format, v.dim, v.format, call.product_dtype, v.is_prefix_of(k), call.biased)
+    rows_per_token = padded(call.group, config.block_q) if call.selects_per_query else call.group
+    slots = arguments.tile_slots(call, rows_per_token, config.block_q)
+    grid = kernel.Grid(slots, k.heads, call.q.shape[0], rows_per_token)
+    programs = slots * cdiv(v.dim, shape.v.edges[-1]) * grid.kv_heads * grid.batches * plan.splits
+
+    mask, selection, before = _visibility(call, config)
+    result = arguments.result(call, out, lse)
+    partials, after = partial_results(result, plan.splits)
+    attend = Launch(
+        kernel.attend,
+        programs,
+        (
+            strided(call.q),
+            _cache(k),
+            _cache(v),
+            arguments.sequences(call),
+            arguments.scoring(call),
+            mask,
+            selection,
+            result,
+            partials,
+            grid,
+            shape,
+            LOADERS[k.format.name],
+            LOADERS[v.format.name],
+        ),
+        (("num_warps", config.warps), ("num_stages", config.stages)),
+    )
+    return [*before, attend, *after]
+
+
+@cache
+def _shape(
+    config: MmaConfig,
+    k_dim: int,
+    k_format: Format,
+    v_dim: int,
+    v_format: Format,
+    dtype: torch.dtype,
+    v_in_k: bool,
+    biased: bool,
+) -> kernel.Shape:
+    v_in_k = v_in_k and not config.k_slice and not config.v_slice
+    k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k_dim, after=v_dim if v_in_k else 0)
+    v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v_dim)
+    k = Head(k_dim, k_edges, k_format.block, k_format.block_bytes // 2)
+    v = Head(v_dim, v_edges, v_format.block, v_format.block_bytes // 2)
+    q = Head(k_dim, k_edges)
+    return kernel.Shape(q, k, v, _DTYPES[dtype], config.block_q, config.block_k, v_in_k, biased)
+
+
+def _cache(source: Source) -> Cache:
+    data, pages = source.data, None
+    if source.table is not None:
+        table = source.table if source.table.stride(1) == 1 else source.table.contiguous()
+        pages = Pages(table, Stride(table.stride(0)), data.shape[0], data.shape[1])
+    rows = strided(data, use_alignment=source.format.block == 1)  # blocks start on any even byte
+    return Cache(rows, pages, optional(source.scale, torch.float32, data.device))
+
+
+def _visibility(call: Call, config: MmaConfig) -> tuple[Mask | None, Selection | None, list[Launch]]:
+    """The mask, the lists of selected keys, and the launches that prepare them."""
+    if call.kv_indices is not None:
+        mask = None if call.mask is None else masks.unclassified(call)
+        return mask, _selection(call.kv_indices.contiguous(), None), []
+    if call.mask is None:
+        return None, None, []
+    if call.max_visible:
+        indices, counts, listing = masks.visible_key_lists(call.mask, call.max_visible)
+        return masks.unclassified(call), _selection(indices, counts), [listing]
+    # A small tile reads too little of the mask for its alignment to be worth a variant.
+    mask, classifying = masks.classified(call, _TOKENS_PER_STATE, config.block_k, config.block_q > 32)
+    return mask, None, [classifying]
+
+
+def _selection(indices: Tensor, counts: Tensor | None) -> Selection:
+    known_counts = optional(counts, torch.int32, indices.device)
+    if indices.ndim == 2:
+        tokens, capacity = indices.shape
+        return Selection(indices, known_counts, capacity, 1, tokens, 0, 1, 1)
+    batches, lists, capacity = indices.shape
+    return Selection(indices, known_counts, capacity, batches, lists, lists, 0, int(lists > 1))

@@ -1,0 +1,36 @@
+"""Rows of Q, K and V as tuples of power-of-two chunks. Columns past the real width read as zero."""
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels.parts.portable import convert
+from anyhead._kernels.parts.scores import columns
+
+
+@triton.jit
+def load_head(tensor, rows, row_ok, start, head: tl.constexpr, loader: tl.constexpr, dtype: tl.constexpr):
+    """The chunks from column `start` on, of the rows that `rows` points to."""
+    # fp16 rounds a block's products once, as exact arithmetic would; bf16 cannot hold its scale.
+    decoded_dtype: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.float32
+    chunks = ()
+    for i in tl.static_range(len(head.edges) - 1):
+        if head.block == 1:
+            column = start + tl.arange(head.edges[i], head.edges[i + 1])[None, :]
+            ok = row_ok[:, None] & (column < head.dim)
+            chunk = loader(rows[:, None] + columns(tensor, column), ok, decoded_dtype)
+        else:
+            blocks = tl.arange(head.edges[i] // head.block, head.edges[i + 1] // head.block)
+            block = start // head.block + blocks[None, :, None]
+            ok = row_ok[:, None, None] & (block < head.dim // head.block)
+            chunk = loader(rows[:, None, None] + block * head.words, ok, decoded_dtype)
+            chunk = chunk.reshape(rows.shape[0], head.edges[i + 1] - head.edges[i])
+        chunks += (convert(chunk, dtype),)
+    return chunks
+
+
+@triton.jit
+def store_head(rows, row_ok, start, chunks, factor, head: tl.constexpr):
+    for i in tl.static_range(len(chunks)):
+        column = start + tl.arange(head.edges[i], head.edges[i + 1])[None, :]
+        chunk = convert(chunks[i] * factor[:, None], rows.dtype.element_ty)
+        tl.store(rows[:, None] + column, chunk, row_ok[:, None] & (column < head.dim))

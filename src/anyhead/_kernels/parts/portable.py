@@ -1,0 +1,25 @@
+"""Operations that Triton's interpreter does differently from its compiler."""
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels import runtime
+
+INTERPRETED = tl.constexpr(runtime.INTERPRETED)
+
+
+@triton.jit
+def convert(x, dtype: tl.constexpr):
+    if INTERPRETED and x.dtype != dtype:
+        x = x.to(tl.float32)
+        if dtype == tl.bfloat16:  # the interpreter truncates
+            bits = x.to(tl.uint32, bitcast=True)
+            x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def dot(a, b, acc):
+    if INTERPRETED:  # it has no product of bf16
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision="ieee")

@@ -1,0 +1,69 @@
+"""The online softmax.
+
+A row's state is its `peak` (the greatest input so far), the `shift` that its weights are relative to,
+and their sum. The inputs are either finished logits, or plain products whose positive scale is fused
+into the exponential.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels.arguments import Value
+from anyhead._kernels.parts.sequences import given
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+class Level(NamedTuple):
+    peak: Value
+    shift: Value
+
+
+@triton.jit
+def no_keys_yet(zeros):
+    return Level(zeros + float("-inf"), zeros + LOWEST)
+
+
+@triton.jit
+def softmax_step(inputs, level, scale, fused: tl.constexpr):
+    """One block's weights, the factor by which earlier weights shrink, and the new level."""
+    peak = tl.maximum(level.peak, tl.max(inputs, 1))
+    if fused:
+        # The rounding error of peak * gain stays in the exponent, where it would overflow for a huge
+        # peak. There, scores are too coarse to show the gain, so a power of two (exact) stands in.
+        gain = scale * LOG2_E
+        exact_gain = ((gain.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
+        row_gain = tl.where(tl.abs(peak) < 2.0**24 / gain, gain, exact_gain)
+        shift = tl.maximum(peak * row_gain, LOWEST)
+        weights = tl.exp2(inputs * row_gain[:, None] - shift[:, None])
+        decay = tl.exp2(level.shift - shift)
+    else:  # subtract first: a mask of finfo.min times log2(e) would overflow
+        shift = tl.maximum(peak, LOWEST)
+        weights = tl.exp2((inputs - shift[:, None]) * LOG2_E)
+        decay = tl.exp2((level.shift - shift) * LOG2_E)
+    return weights, decay, Level(peak, shift)
+
+
+@triton.jit
+def natural_peak(level, scale, fused: tl.constexpr):
+    """The logit that has weight 1; -inf for a row that saw no key."""
+    if fused:
+        return level.peak * (scale * LOG2_E) * LN_2
+    else:
+        return level.peak
+
+
+@triton.jit
+def finish(peak, total, sinks, head):
+    """The factor that normalises a row, and its log-sum-exp, counting the head's sink once."""
+    sink = tl.load(sinks + head, given(sinks), other=float("-inf"))
+    top = tl.maximum(tl.maximum(peak, sink), LOWEST)
+    share = tl.exp(peak - top)
+    total = total * share + tl.exp(sink - top)
+    empty = total == 0
+    total = tl.where(empty, 1.0, total)
+    return share / total, tl.where(empty, float("-inf"), top + tl.log(total))

@@ -1,0 +1,144 @@
+"""Compiles and launches Triton and Gluon kernels.
+
+Triton's own launcher compiles a new kernel whenever an integer becomes 1 or a multiple of 16.
+Here the types of the arguments alone choose the binary, so the variants can be counted, and compiled
+for any target without its card.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from anyhead._spec.target import Gpu, Nvidia, target_of
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_POINTER_TYPES = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.uint8: "*u8",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+
+
+class Stride(int):
+    """A 64-bit argument, which the compiler knows to be a multiple of `multiple`."""
+
+    multiple = 1
+
+
+@cache
+def stride_type(multiple: int) -> type[Stride]:
+    return type(f"Stride{multiple}", (Stride,), {"multiple": multiple})
+
+
+class Typed(NamedTuple):
+    name: str
+    multiple: int = 1
+
+
+class Variant(NamedTuple):
+    """All that decides a kernel's binary."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]  # a Typed, a tuple of them, or a constant
+    options: tuple[tuple[str, int], ...]
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    options: tuple[tuple[str, int], ...] = ()
+
+    def variant(self) -> Variant:
+        pairs = zip(self.kernel.params, self.arguments, strict=True)
+        types = tuple(value if param.is_constexpr else _type_of(value) for param, value in pairs)
+        return Variant(self.kernel, types, self.options)
+
+
+def run(launches: list[Launch], device: torch.device) -> None:
+    if INTERPRETED:
+        for launch in launches:
+            launch.kernel[(launch.programs,)](*launch.arguments)
+        return
+    with torch.cuda.device(device):
+        for launch in launches:
+            _binary_for(launch.variant(), device)[launch.programs, 1, 1](*launch.arguments)
+
+
+def compile_variant(variant: Variant, target: Gpu) -> Any:
+    kernel = variant.kernel
+    signature, constants, attributes = {}, {}, {}
+    for index, (param, argument) in enumerate(zip(kernel.params, variant.arguments, strict=True)):
+        if param.is_constexpr:
+            signature[param.name], constants[index,] = "constexpr", argument
+            continue
+        signature[param.name] = _signature_of(argument)
+        for path, leaf in _leaves(argument, (index,)):
+            if leaf is None:
+                constants[path] = None
+            elif leaf.multiple > 1:
+                attributes[path] = [["tt.divisibility", leaf.multiple]]
+    if kernel.is_gluon():
+        from anyhead._kernels.hopper.gluon import GluonASTSource as source_type
+    else:
+        source_type = ASTSource
+    return triton.compile(
+        source_type(kernel, signature, constants, attributes),
+        target=_triton_target(target),
+        options={"enable_fp_fusion": True, **dict(variant.options)},
+    )
+
+
+@cache
+def _binary_for(variant: Variant, device: torch.device) -> Any:
+    target = target_of(device)
+    assert isinstance(target, Gpu)
+    return compile_variant(variant, target)
+
+
+def _triton_target(target: Gpu) -> GPUTarget:
+    if isinstance(target, Nvidia):
+        return GPUTarget("cuda", target.capability, 32)
+    return GPUTarget("hip", target.name, target.wave_size)
+
+
+_INTEGER, _FLOAT = Typed("i32"), Typed("fp32")
+
+
+def _type_of(value: Any) -> Any:
+    if type(value) is int:
+        return _INTEGER
+    if isinstance(value, Stride):
+        return Typed("i64", value.multiple)
+    if isinstance(value, torch.Tensor):  # alignment is worth a variant only for bulk data
+        return Typed(_POINTER_TYPES[value.dtype], 16 if value.ndim > 3 and value.data_ptr() % 16 == 0 else 1)
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(_type_of, value))
+    if isinstance(value, float):
+        return _FLOAT
+    return None if value is None else Typed(mangle_type(value))
+
+
+def _signature_of(argument: Any) -> Any:
+    if argument is None or isinstance(argument, Typed):
+        return "constexpr" if argument is None else argument.name
+    return tuple.__new__(type(argument), map(_signature_of, argument))
+
+
+def _leaves(argument: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Typed | None]]:
+    if argument is None or isinstance(argument, Typed):
+        yield path, argument
+    else:
+        for index, member in enumerate(argument):
+            yield from _leaves(member, (*path, index))

@@ -1,0 +1,1 @@
+"""Joins the partial results of a tile whose keys were split."""

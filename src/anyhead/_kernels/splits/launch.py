@@ -1,0 +1,31 @@
+from typing import NamedTuple
+
+import torch
+
+from anyhead._kernels.arguments import Result, Value, null
+from anyhead._kernels.runtime import Launch, Stride, stride_type
+from anyhead._kernels.splits import kernel
+from anyhead._spec.chunks import cdiv
+
+
+class Partials(NamedTuple):
+    """Each split's result before it is normalised."""
+
+    sums: Value  # (rows, splits, v_dim): the weighted values
+    levels: Value  # (rows, splits, 2): the peak and the total, kept apart since one lse can lose the total
+    splits: Value
+
+
+def partial_results(result: Result, splits: int) -> tuple[Partials, list[Launch]]:
+    """Room for the splits' results, and the launch that joins them; neither if there is one split."""
+    batch, q_len, q_heads, v_dim = result.out.shape
+    rows, device = batch * q_len * q_heads, result.out.device
+    if splits == 1:
+        nothing = null(torch.float32, device)
+        return Partials(nothing.view(0, 0, 0, 0), nothing, 1), []
+    sums = torch.empty(1, rows, splits, v_dim, dtype=torch.float32, device=device)
+    partials = Partials(sums, torch.empty(rows, splits, 2, dtype=torch.float32, device=device), splits)
+    block_s, block_v = next((s, v) for s, v in ((16, 128), (64, 64), (512, 32)) if splits <= s)
+    width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
+    arguments = (partials, result, q_len, q_heads, width, block_s, block_v)
+    return partials, [Launch(kernel.join_splits, rows * cdiv(v_dim, block_v), arguments)]

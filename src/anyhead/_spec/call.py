@@ -1,0 +1,130 @@
+"""One checked attention call, in the single form that every kernel family reads."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from anyhead._spec.formats import Format
+
+MAX_HEAD_DIM = 1024
+# Positions are 32-bit in the kernels; these three keep position ± window clear of overflow.
+MAX_LENGTH = 2**28
+MAX_OFFSET = 2**29
+UNBOUNDED = 2**30
+MAX_ROWS = 2**30
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where K or V lies."""
+
+    data: Tensor  # (batch or pages, tokens, heads, row) in the format's dtype
+    format: Format
+    dim: int
+    table: Tensor | None = None  # (batch, pages per sequence), when the first axis is pages
+    scale: Tensor | None = None  # (heads,) fp32
+
+    @property
+    def heads(self) -> int:
+        return self.data.shape[2]
+
+    @property
+    def length(self) -> int:
+        return self.data.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+    def is_prefix_of(self, other: "Source") -> bool:
+        """Whether each row is the leading columns of `other`'s row, in the same memory."""
+        return (
+            self.dim <= other.dim
+            and self.format is other.format
+            and _same_start(self.data, other.data)
+            and self.data.shape[:3] == other.data.shape[:3]
+            and (self.table is other.table or _same_table(self.table, other.table))
+        )
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Sequences laid end to end along the token axis, under a batch axis of 1."""
+
+    q_starts: Tensor
+    kv_starts: Tensor | None  # None: K and V keep a batch axis
+    max_q_len: int | None
+    max_kv_len: int | None
+
+
+@dataclass(frozen=True)
+class Call:
+    q: Tensor  # (batch, q_len, q_heads, head_dim)
+    k: Source
+    v: Source
+    product_dtype: torch.dtype
+    scale: float
+    left: int = UNBOUNDED  # keys visible before and after a query's position; causal is right = 0
+    right: int = UNBOUNDED
+    q_offset: int | Tensor | None = None
+    mask: Tensor | None = None  # 4-D; the batch and the head index it modulo its size
+    mask_gains: Tensor | None = None  # (q_heads,) fp32 multiplier of an additive mask
+    max_visible: int = 0  # if positive, the keys that a row of the mask is expected to leave at most
+    softcap: float | None = None
+    slopes: Tensor | None = None  # (batch or 1, q_heads) fp32
+    sinks: Tensor | None = None  # (q_heads,) fp32
+    kv_lens: Tensor | None = None
+    kv_indices: Tensor | None = None  # (batch, queries or 1, n), or (tokens, n) with `packing`
+    packing: Packing | None = None
+    return_lse: bool = False
+
+    @property
+    def batch(self) -> int:
+        return self.q.shape[0] if self.packing is None else self.packing.q_starts.shape[0] - 1
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[2] // self.k.heads
+
+    @property
+    def biased(self) -> bool:
+        """Whether the scores are changed by more than a positive factor."""
+        return (
+            not 1e-20 < self.scale < 1e20
+            or self.softcap is not None
+            or self.slopes is not None
+            or self.k.scale is not None
+            or (self.mask is not None and self.mask.dtype != torch.bool)
+        )
+
+    @property
+    def selects_per_query(self) -> bool:
+        """Whether each query has its own list of keys."""
+        if self.kv_indices is None:
+            return self.max_visible > 0
+        return self.kv_indices.ndim == 2 or self.kv_indices.shape[1] != 1
+
+    @property
+    def sees_no_key(self) -> bool:
+        no_indices = self.kv_indices is not None and self.kv_indices.numel() == 0
+        return no_indices or 0 in (self.batch, self.k.length, self.k.data.numel(), self.v.data.numel())
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether every row is contiguous and starts on a 16-byte boundary."""
+    per_line = 16 // tensor.itemsize
+    sizes, strides = tensor.shape, tensor.stride()
+    return (
+        (strides[-1] == 1 or sizes[-1] == 1)
+        and tensor.data_ptr() % 16 == 0
+        and all(strides[axis] % per_line == 0 or sizes[axis] == 1 for axis in range(len(sizes) - 1))
+    )
+
+
+def _same_start(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.data_ptr() == b.data_ptr()
+        and a.stride() == b.stride()
+        and (not a.is_meta or a.untyped_storage() is b.untyped_storage())  # meta tensors all start at 0
+    )
+
+
+def _same_table(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is not None and b is not None and a.shape == b.shape and _same_start(a, b)

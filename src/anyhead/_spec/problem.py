@@ -1,0 +1,68 @@
+"""What the planner may know about a call: no tensors, and hashable."""
+
+from typing import NamedTuple
+
+import torch
+
+from anyhead._spec.call import UNBOUNDED, Call, is_aligned
+from anyhead._spec.formats import Format
+
+
+class Problem(NamedTuple):
+    batch: int
+    tokens: int  # queries over the whole batch
+    q_len: int  # of the longest sequence, as far as the host knows
+    kv_len: int  # keys that one query may see, as far as the host knows
+    kv_heads: int
+    group: int
+    head_dim: int
+    v_dim: int
+    dtype: torch.dtype  # of the products
+    k_format: Format
+    v_format: Format
+    v_in_k: bool
+    aligned: bool
+    paged: bool
+    gathered: bool
+    selects_per_query: bool
+    mask_itemsize: int  # 0 without a mask
+    biased: bool
+    scaled_kv: bool
+    uneven: bool  # tiles differ in their amount of work
+
+
+def describe(call: Call) -> Problem:
+    batch, q_len = call.q.shape[:2]
+    tokens, kv_len = batch * q_len, call.k.length
+    if packing := call.packing:
+        batch = call.batch
+        q_len = packing.max_q_len or -(-tokens // max(batch, 1))
+        even_share = -(-kv_len // max(batch, 1)) if packing.kv_starts is not None else kv_len
+        kv_len = min(packing.max_kv_len or even_share, kv_len)
+    selected = call.max_visible if call.kv_indices is None else call.kv_indices.shape[-1]
+    gathered = call.kv_indices is not None or call.max_visible > 0
+    banded = min(call.left, call.right) < UNBOUNDED
+    return Problem(
+        batch=batch,
+        tokens=tokens,
+        q_len=q_len,
+        kv_len=selected if gathered else min(kv_len, call.left + call.right + q_len),
+        kv_heads=call.k.heads,
+        group=call.group,
+        head_dim=call.k.dim,
+        v_dim=call.v.dim,
+        dtype=call.product_dtype,
+        k_format=call.k.format,
+        v_format=call.v.format,
+        v_in_k=call.v.is_prefix_of(call.k),
+        aligned=is_aligned(call.k.data)
+        and is_aligned(call.v.data)
+        and (is_aligned(call.q) or call.q.dtype != call.product_dtype),  # rounding q makes an aligned copy
+        paged=call.k.table is not None or call.v.table is not None,
+        gathered=gathered,
+        selects_per_query=call.selects_per_query,
+        mask_itemsize=0 if call.mask is None else call.mask.itemsize,
+        biased=call.biased,
+        scaled_kv=call.k.scale is not None or call.v.scale is not None,
+        uneven=banded or packing is not None or call.mask is not None or call.kv_lens is not None,
+    )

@@ -1,0 +1,79 @@
+"""The processors that a plan can be made for. Each vendor is its own type."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+KB = 1024
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name = "cpu"
+
+
+@dataclass(frozen=True)
+class Nvidia:
+    capability: int
+    shared_bytes: int  # a block's limit
+    processors: int
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.capability}"
+
+
+@dataclass(frozen=True)
+class Amd:
+    name: str
+    shared_bytes: int
+    processors: int
+
+    @property
+    def wave_size(self) -> int:
+        return 64 if self.name.startswith("gfx9") else 32
+
+
+Gpu = Nvidia | Amd
+Target = Cpu | Gpu
+
+# The processor counts are those of a typical card; a real device reports its own.
+_KNOWN: tuple[Target, ...] = (
+    Cpu(),
+    Nvidia(70, 96 * KB, 80),
+    Nvidia(75, 64 * KB, 40),
+    Nvidia(80, 163 * KB, 108),
+    Nvidia(86, 99 * KB, 82),
+    Nvidia(89, 99 * KB, 128),
+    Nvidia(90, 227 * KB, 132),
+    Nvidia(100, 227 * KB, 148),
+    Nvidia(120, 99 * KB, 170),
+    Nvidia(121, 99 * KB, 48),
+    Amd("gfx1030", 64 * KB, 40),
+    Amd("gfx1100", 64 * KB, 48),
+    Amd("gfx1201", 64 * KB, 32),
+    Amd("gfx90a", 64 * KB, 104),
+    Amd("gfx942", 64 * KB, 304),
+    Amd("gfx950", 160 * KB, 256),
+)
+TARGETS = {target.name: target for target in _KNOWN}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise ValueError(f"target={name!r} is unknown; use one of {', '.join(TARGETS)}")
+    return TARGETS[name]
+
+
+@cache
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return Cpu()
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        name = card.gcnArchName.partition(":")[0]
+        known = TARGETS.get(name)
+        typical = known if isinstance(known, Amd) else Amd(name, 64 * KB, 0)
+        return replace(typical, processors=card.multi_processor_count)
+    return Nvidia(card.major * 10 + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)

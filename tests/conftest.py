@@ -1,0 +1,82 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is imported
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def device_for(family):
+    """Where the family runs here; skips the test if it cannot."""
+    if family == "cpu":
+        return "cpu"
+    triton = pytest.importorskip("triton")
+    if INTERPRETED and family == "mma":
+        import numpy as np
+        from packaging.version import Version
+
+        if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
+            pytest.skip("Triton 3.6's interpreter needs numpy<2.4")
+        return "cpu"
+    if INTERPRETED or (family == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0))):
+        pytest.skip(f"no GPU for {family}")
+    return "cuda"
+
+
+def _on_family(family):
+    import anyhead
+
+    device = device_for(family)
+    with anyhead.use_kernel(family):
+        yield device
+
+
+@pytest.fixture(params=["cpu", "mma", "hopper"])
+def device(request):
+    """Forces each family in turn, and gives its device."""
+    yield from _on_family(request.param)
+
+
+@pytest.fixture(params=["cpu", "mma"])
+def general_device(request):
+    """Likewise for the families that take every call."""
+    yield from _on_family(request.param)
+
+
+@pytest.fixture(params=["mma", "hopper"])
+def gpu(request):
+    """Likewise for the families on a real GPU."""
+    if INTERPRETED:
+        pytest.skip("needs a GPU")
+    yield from _on_family(request.param)
+
+
+@pytest.fixture
+def cuda():
+    """A GPU, with the planner left to choose."""
+    if INTERPRETED:
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_poisoned(monkeypatch):
+    """Results are allocated full of NaN, so that an element that is never written shows."""
+    from anyhead._interface import dispatch
+
+    def poisoned(call, allocate=dispatch._allocate):
+        return tuple(None if tensor is None else tensor.fill_(float("nan")) for tensor in allocate(call))
+
+    monkeypatch.setattr(dispatch, "_allocate", poisoned)
+    torch.manual_seed(0)

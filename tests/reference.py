@@ -1,0 +1,87 @@
+"""Attention written plainly from its definition. It shares no code with the library."""
+
+import math
+
+import torch
+
+import anyhead
+
+# Added to twice the plain computation's error; about one rounding of the result.
+FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 2**-21, torch.float64: 2**-45}
+
+
+def reference(
+    q, k, v, dtype=torch.float64, *, scale=None, causal=False, window=None, q_offset=None, mask=None,
+    softcap=None, alibi_slopes=None, sinks=None, kv_lens=None, kv_indices=None,
+):  # fmt: skip
+    """(out, lse), with the products and the weights held in `dtype`."""
+    (k, k_exists), (v, v_exists) = as_dense(k), as_dense(v)
+    batch, q_len, heads, head_dim = q.shape
+    kv_len, device, wide = k.shape[1], q.device, torch.promote_types(dtype, torch.float32)
+    lengths = torch.full((batch,), kv_len, device=device) if kv_lens is None else kv_lens.long().clamp(0, kv_len)
+    offsets = lengths - q_len if q_offset is None else torch.as_tensor(q_offset, device=device).expand(batch)
+    key = torch.arange(kv_len, device=device)
+    ahead = key - (offsets[:, None, None, None] + torch.arange(q_len, device=device)[:, None])
+
+    repeats = ((key < lengths[:, None]) & k_exists & v_exists)[:, None, None].expand_as(ahead).long()
+    if kv_indices is not None:
+        repeats = repeats * (kv_indices[..., None] == key).sum(2)[:, None]
+    in_use = (repeats > 0).any(2)[:, 0, :, None, None]
+    left, right = window or (None, None)
+    if causal:
+        repeats = repeats * (ahead <= 0)
+    if left is not None:
+        repeats = repeats * (ahead >= -left)
+    if right is not None:
+        repeats = repeats * (ahead <= right)
+
+    k, v = (x.where(in_use, 0).to(dtype).repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k).to(wide)
+    scores = scores * (head_dim**-0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(wide)[..., None, None] * ahead.abs()
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask.to(wide)
+    scores = (scores + repeats.to(wide).log()).where(repeats > 0, -math.inf)
+    sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(wide)
+    scores = torch.cat([scores, sink[:, None, None].expand(batch, heads, q_len, 1)], -1)
+    weights = scores.softmax(-1).where(scores.amax(-1, keepdim=True) != -math.inf, 0)[..., :-1]
+    return torch.einsum("bhqk,bkhd->bqhd", weights.to(dtype), v), scores.logsumexp(-1)
+
+
+def as_dense(x):
+    """(values in float64, which keys exist)."""
+    if isinstance(x, anyhead.Paged):
+        pages = as_dense(x.pages)[0]
+        exists = (x.table >= 0) & (x.table < len(pages))
+        return pages[x.table.where(exists, 0)].flatten(1, 2), exists.repeat_interleave(pages.shape[1], 1)
+    return (x.dequantize() if isinstance(x, anyhead.Quantized) else x).double(), True
+
+
+def assert_right(out, lse, q, k, v, **options):
+    """The error against float64 is at most twice that of plain PyTorch in q's dtype, plus a floor."""
+    exact, exact_lse = reference(q, k, v, **options)
+    plain, plain_lse = reference(q, k, v, q.dtype, **options)
+    assert out.shape == exact.shape
+    assert out.dtype == q.dtype
+    if not exact.numel():
+        return
+    assert plain.isfinite().all(), "the plain computation overflowed, so it gives no bound"
+    error, plain_error = (out - exact).abs().max(), (plain - exact).abs().max()
+    assert error <= 2 * plain_error + FLOOR[q.dtype] * exact.abs().max(), f"{error=}, {plain_error=}"
+    if lse is not None:
+        empty = exact_lse == -math.inf
+        assert lse.dtype == torch.promote_types(q.dtype, torch.float32)
+        assert torch.equal(lse == -math.inf, empty)
+        assert not out[empty.mT].any()
+        error, plain_error = ((x - exact_lse).where(~empty, 0).abs().max() for x in (lse, plain_lse))
+        floor = FLOOR[lse.dtype] * 4 * (1 + exact_lse.where(~empty, 0).abs().max())
+        assert error <= 2 * plain_error + floor, f"lse: {error=}, {plain_error=}"
+
+
+def check(q, k, v, **options):
+    out, lse = anyhead.attention(q, k, v, return_lse=True, **options)
+    assert_right(out, lse, q, k, v, **options)
+    return out

@@ -1,0 +1,140 @@
+"""K/V formats: their bytes, their values, and attention that reads them in place."""
+
+import struct
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from conftest import INTERPRETED
+from inputs import BLOCK_FORMATS, DTYPES, FORMATS, qkv, stored_as
+from reference import check
+
+import anyhead
+
+GGUF_WRITES = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "f16", "bf16", "f32"]
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    if request.param == "cuda" and INTERPRETED:
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+def gguf_type(format):
+    return gguf.GGMLQuantizationType[format.upper()]
+
+
+def awkward_rows():
+    rows = torch.randn(4000, 128) * torch.logspace(-6, 3, 4000)[:, None]
+    rows[0], rows[1], rows[2] = 0, 1.5, -2
+    rows[3:40] = torch.randint(-8, 9, (37, 128)) / 2  # ties for the extreme, and for rounding
+    rows[40] = torch.tensor([127, 0.5, -0.5, 1.5, 2.5, -2.5, 0.49999997, 0]).repeat(16)
+    return rows
+
+
+@pytest.mark.parametrize("format", GGUF_WRITES)
+def test_bytes_equal_those_of_gguf(place, format):
+    rows = awkward_rows()
+    expected = gguf.quants.quantize(rows.numpy(), gguf_type(format)).view(np.uint8)
+    assert np.array_equal(anyhead.quantize(rows.to(place), format).data.cpu().numpy(), expected)
+
+
+@pytest.mark.parametrize("format", [*GGUF_WRITES, "iq4_nl"])
+def test_values_equal_those_of_gguf(place, format):
+    stored = anyhead.quantize(awkward_rows().to(place), format)
+    expected = gguf.quants.dequantize(stored.data.cpu().numpy(), gguf_type(format))
+    assert np.array_equal(stored.dequantize().cpu().numpy(), expected)
+
+
+def test_iq4_nl_takes_the_nearest_level(place):
+    rows = torch.randn(50, 32)
+    stored = anyhead.quantize(rows.to(place), "iq4_nl")
+    levels = stored.data[:, :2].cpu().contiguous().view(torch.float16) * torch.tensor(gguf.quants.IQ4_NL.kvalues).float()
+    best = (rows[..., None] - levels[:, None]).abs().amin(-1)
+    torch.testing.assert_close((stored.dequantize().cpu() - rows).abs(), best)
+    assert best.norm() < 0.1 * rows.norm()
+
+
+def test_q1_0_layout(place):
+    row = torch.full((128,), -2.0)
+    row[[0, 9, 127]] = 2
+    stored = anyhead.quantize(row.to(place), "q1_0")
+    assert bytes(stored.data.tolist()) == struct.pack("<e", 2) + bytes([1, 2, *[0] * 13, 128])
+    assert torch.equal(stored.dequantize().cpu(), row)
+
+
+def test_q2_0_layout(place):
+    row = torch.zeros(64)
+    row[:5] = torch.tensor([-3, 1.4, 3, 1.6, -1.6])
+    stored = anyhead.quantize(row.to(place), "q2_0")
+    assert bytes(stored.data.tolist()) == struct.pack("<e", 3) + bytes([0b10100100, 0b01010100, *[0b01010101] * 14])
+    assert stored.dequantize()[:6].tolist() == [-3, 0, 3, 3, -3, 0]
+
+
+def test_f8_rounds_to_even_and_saturates(place):
+    stored = anyhead.quantize(torch.tensor([1e4, -1e4, 17, 19, 1 / 512], device=place), "f8_e4m3")
+    assert stored.dequantize().tolist() == [448, -448, 16, 20, 1 / 512]
+
+
+@pytest.mark.parametrize("format", [*BLOCK_FORMATS, "f8_e4m3"])
+def test_kernels_decode_arbitrary_bytes(general_device, format):
+    """With one key, the result is that key's V."""
+    data = torch.randint_like(anyhead.Quantized.empty((16, 1, 1, 256), format).data, 256)
+    if format == "f8_e4m3":
+        data[0, 0, 0] = torch.arange(256)
+    v = anyhead.Quantized(data.to(general_device), format)
+    q = torch.zeros(16, 1, 1, 16, device=general_device)
+    out, expected = anyhead.attention(q, q, v), v.dequantize()
+    finite = expected.isfinite()
+    torch.testing.assert_close(out[finite], expected[finite], rtol=1e-6, atol=0)
+    assert not out[~finite].isfinite().any()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_reads_each_format(general_device, format, dtype):
+    q, k, v = qkv(general_device, 3, 300, 128, heads=4, kv_heads=2, dtype=dtype)
+    check(q, stored_as(k, format), stored_as(v, format), causal=True)
+
+
+@pytest.mark.parametrize(
+    ("k_format", "dim", "v_format", "v_dim"),
+    [("q8_0", 96, "q4_0", 160), (None, 72, "q5_1", 32), ("q2_0", 192, None, 40), ("q4_1", 1024, "q1_0", 896)],
+)
+def test_k_and_v_in_different_formats(general_device, k_format, dim, v_format, v_dim):
+    q, k, v = qkv(general_device, 70, 100, dim, v_dim)
+    check(q, stored_as(k, k_format), stored_as(v, v_format))
+
+
+def test_a_quantised_latent_cache(general_device):
+    q, k, _ = qkv(general_device, 2, 200, 576, heads=20, kv_heads=1)
+    cache = anyhead.quantize(k, "q8_0")
+    check(q, cache, cache[..., :512], causal=True)
+
+
+@pytest.mark.parametrize("scale", [0.01, [0.5, -0.02]], ids=["per tensor", "per head"])
+def test_f8_with_a_scale(general_device, scale):
+    q, k, v = qkv(general_device, 3, 300, heads=4, kv_heads=2)
+    scale = torch.tensor(scale, device=general_device) if isinstance(scale, list) else scale
+    stored = [anyhead.quantize(x, "f8_e4m3", scale) for x in (k, v)]
+    assert (stored[0].dequantize() - k).norm() < 0.04 * k.float().norm()
+    check(q, *stored)
+    check(q[:, :, 2:], *(x[:, :, 1:] for x in stored))
+
+
+def test_plain_tensors_of_other_dtypes(general_device):
+    q, k, v = qkv(general_device, 3, 100)
+    check(q, k.to(torch.float8_e4m3fn), v.float())
+
+
+def test_slicing_counts_elements():
+    stored = anyhead.quantize(torch.randn(2, 5, 3, 128), "q4_0")
+    assert stored.shape == (2, 5, 3, 128)
+    assert stored.data.shape == (2, 5, 3, 72)
+    rows = torch.tensor([1, 0])
+    for index in [1, (slice(None), slice(1, 4)), (..., slice(32, 96)), (None, rows), (0, ..., 2, slice(-32, None))]:
+        assert torch.equal(stored[index].dequantize(), stored.dequantize()[index])
+    assert stored[..., :64].data.data_ptr() == stored.data.data_ptr()
+    assert stored[:, :0].dequantize().shape == (2, 0, 3, 128)
