@@ -6,15 +6,16 @@ import torch
 
 import anyhead
 
-# Added to twice the plain computation's error; about one rounding of the result.
-FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 2**-21, torch.float64: 2**-45}
+# Added to twice the plain computation's error. In 16 bits it is one rounding of the result. In fp32 it is
+# what the order of a dot product's sum alone does to PyTorch's own attention on these inputs.
+FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 2**-19, torch.float64: 2**-45}
 
 
 def reference(
-    q, k, v, dtype=torch.float64, *, scale=None, causal=False, window=None, q_offset=None, mask=None,
+    q, k, v, dtype=torch.float64, product_dtype=None, *, scale=None, causal=False, window=None, q_offset=None, mask=None,
     softcap=None, alibi_slopes=None, sinks=None, kv_lens=None, kv_indices=None,
 ):  # fmt: skip
-    """(out, lse), with the products and the weights held in `dtype`."""
+    """(out, lse), with the operands and the weights held in `dtype`, and by default the products too."""
     (k, k_exists), (v, v_exists) = as_dense(k), as_dense(v)
     batch, q_len, heads, head_dim = q.shape
     kv_len, device, wide = k.shape[1], q.device, torch.promote_types(dtype, torch.float32)
@@ -36,7 +37,7 @@ def reference(
         repeats = repeats * (ahead <= right)
 
     k, v = (x.where(in_use, 0).to(dtype).repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k).to(wide)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.to(product_dtype or dtype), k.to(product_dtype or dtype)).to(wide)
     scores = scores * (head_dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
@@ -63,7 +64,7 @@ def as_dense(x):
 def assert_right(out, lse, q, k, v, **options):
     """The error against float64 is at most twice that of plain PyTorch in q's dtype, plus a floor."""
     exact, exact_lse = reference(q, k, v, **options)
-    plain, plain_lse = reference(q, k, v, q.dtype, **options)
+    plain = reference(q, k, v, q.dtype, **options)[0]
     assert out.shape == exact.shape
     assert out.dtype == q.dtype
     if not exact.numel():
@@ -72,16 +73,19 @@ def assert_right(out, lse, q, k, v, **options):
     error, plain_error = (out - exact).abs().max(), (plain - exact).abs().max()
     assert error <= 2 * plain_error + FLOOR[q.dtype] * exact.abs().max(), f"{error=}, {plain_error=}"
     if lse is not None:
+        plain_lse = reference(q, k, v, q.dtype, lse.dtype, **options)[1]  # lse has more precision than q
         empty = exact_lse == -math.inf
         assert lse.dtype == torch.promote_types(q.dtype, torch.float32)
         assert torch.equal(lse == -math.inf, empty)
         assert not out[empty.mT].any()
         error, plain_error = ((x - exact_lse).where(~empty, 0).abs().max() for x in (lse, plain_lse))
-        floor = FLOOR[lse.dtype] * 4 * (1 + exact_lse.where(~empty, 0).abs().max())
+        floor = FLOOR[lse.dtype] * (1 + exact_lse.where(~empty, 0).abs().max())
         assert error <= 2 * plain_error + floor, f"lse: {error=}, {plain_error=}"
 
 
 def check(q, k, v, **options):
     out, lse = anyhead.attention(q, k, v, return_lse=True, **options)
     assert_right(out, lse, q, k, v, **options)
+    if not options and anyhead.explain(q, k, v).family == "cpu":  # without lse it takes another path
+        assert_right(anyhead.attention(q, k, v), None, q, k, v)
     return out

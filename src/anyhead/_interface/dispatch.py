@@ -15,13 +15,13 @@ from anyhead._planning import planner
 from anyhead._spec.call import Call
 from anyhead._spec.plan import Plan
 from anyhead._spec.problem import describe
-from anyhead._spec.target import TARGETS, Target, target_of
+from anyhead._spec.target import KB, Nvidia, Target, target_of
 
 if TYPE_CHECKING:
     from anyhead._kernels.runtime import Launch
 
 _forced: ContextVar[str | None] = ContextVar("anyhead_forced_family", default=None)
-_INTERPRETED_AS = TARGETS["sm_80"]
+_INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2)  # programs run one after another, so few splits
 
 
 @contextmanager

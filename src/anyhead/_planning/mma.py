@@ -6,11 +6,10 @@ import torch
 
 from anyhead._planning.table import tuned_config
 from anyhead._spec.chunks import cdiv, padded
-from anyhead._spec.plan import MmaConfig, Plan
+from anyhead._spec.plan import MAX_SPLITS, MmaConfig, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
-_MAX_SPLITS = 512
 _MIN_KEYS_PER_SPLIT = 128
 
 
@@ -92,4 +91,4 @@ def _splits(problem: Problem, config: MmaConfig, room: int) -> int:
     rows_per_token = padded(problem.group, config.block_q) if problem.selects_per_query else problem.group
     tiles = problem.batch * cdiv(cdiv(problem.tokens, max(problem.batch, 1)) * rows_per_token, config.block_q)
     programs = tiles * problem.kv_heads * cdiv(problem.v_dim, config.v_slice or problem.v_dim)
-    return max(min(room // max(programs, 1), problem.kv_len // _MIN_KEYS_PER_SPLIT, _MAX_SPLITS), 1)
+    return max(min(room // max(programs, 1), problem.kv_len // _MIN_KEYS_PER_SPLIT, MAX_SPLITS), 1)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MAX_SPLITS = 256
+
 
 @dataclass(frozen=True)
 class HopperConfig:

@@ -20,7 +20,7 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
     elif call.max_visible:
         attend(_with_visible_keys_listed(call), out, lse)
     elif _is_plain(call):
-        _attend_fused(call, out, lse)
+        _attend_fused(call, out)
     else:
         batch, q_len, q_heads, head_dim = call.q.shape
         keys = min(_key_count(call), _BLOCK_K)
@@ -85,6 +85,7 @@ def _is_plain(call: Call) -> bool:
     options = (call.mask, call.sinks, call.kv_lens, call.kv_indices, call.q_offset, k.table, v.table, v.scale)
     return (
         all(option is None for option in options)
+        and not call.return_lse  # that kernel's lse has only the precision of its inputs
         and not call.biased
         and call.left >= k.length - 1
         and call.right >= q.shape[1] - 1
@@ -94,13 +95,10 @@ def _is_plain(call: Call) -> bool:
     )
 
 
-def _attend_fused(call: Call, out: Tensor, lse: Tensor | None) -> None:
+def _attend_fused(call: Call, out: Tensor) -> None:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     q, k, v = (tensor.transpose(1, 2) for tensor in (call.q, call.k.data, call.v.data))
-    fused_out, fused_lse = kernel(q, k, v, scale=call.scale)
-    out.copy_(fused_out.transpose(1, 2))
-    if lse is not None:
-        lse.copy_(fused_lse)
+    out.copy_(kernel(q, k, v, scale=call.scale)[0].transpose(1, 2))
 
 
 def _attend_packed(call: Call, out: Tensor, lse: Tensor | None) -> None:

@@ -85,7 +85,7 @@ def _weigh(scores, level, work, tile, rows, block, shape: gl.constexpr):
     key = block * shape.block_k + gl.arange(0, shape.block_k, gl.SliceLayout(0, product_layout(shape.block_k)))
     if shape.biased:
         scores = bias(scores, scoring.scale, seq, token, tile.head, key, scoring)
-    if work.mask is not None:
+    if shape.masked:
         if block_state(work.mask, tile, block) == MIXED:
             in_mask = key < work.mask.keys.to(gl.int32)
             scores = apply_mask(scores, work.mask, seq, token, tile.head, key, in_mask, scoring)
@@ -118,7 +118,7 @@ def _attend(acc, level, channels, turns, work, tile, block, step, q_count, warpg
     weights, decay, level = _weigh(scores, level, work, tile, rows, block, shape)
     totals = _lane_sums(weights)
     rounded = weights.to(keys.chunks[0].dtype)
-    block = next_block(work.mask, tile, block + 1)
+    block = next_block(work, tile, block + 1, shape)
 
     while block < tile.end_block:
         await_block(keys, step + 1)
@@ -139,7 +139,7 @@ def _attend(acc, level, channels, turns, work, tile, block, step, q_count, warpg
         acc = [sums * _per_row(decay, sums) for sums in acc]
         rounded = weights.to(keys.chunks[0].dtype)
         step += 1
-        block = next_block(work.mask, tile, block + 1)
+        block = next_block(work, tile, block + 1, shape)
 
     if not shape.q_in_registers:
         release(queries, q_count)
@@ -181,7 +181,7 @@ def consume(channels, turns, work, result, warpgroup: gl.constexpr, shape: gl.co
             acc += (_zeros(shape.v.edges[i + 1] - shape.v.edges[i]),)
         total = gl.zeros([64], gl.float32, gl.SliceLayout(1, product_layout(shape.block_k)))
         level = no_keys_yet(total)
-        block = next_block(work.mask, tile, tile.first_block)
+        block = next_block(work, tile, tile.first_block, shape)
         if block < tile.end_block:
             acc, level, total, step = _attend(acc, level, channels, turns, work, tile, block, step, q_count, warpgroup, shape)
             q_count += shape.warpgroups

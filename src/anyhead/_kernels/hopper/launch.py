@@ -53,7 +53,7 @@ def _shape(call: Call, config: HopperConfig) -> Shape:
     stages = config.stages * (k.edges[-1] + v.edges[-1]) // k.edges[-1] if v_in_k else config.stages
     return Shape(
         k, v, config.block_k, config.warpgroups, stages, config.q_in_registers,
-        config.take_turns, config.late_wait, v_in_k, call.biased,
+        config.take_turns, config.late_wait, v_in_k, call.biased, call.mask is not None,
     )  # fmt: skip
 
 

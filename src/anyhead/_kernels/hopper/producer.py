@@ -15,7 +15,7 @@ def produce(descriptors, channels, work, shape: gl.constexpr):
     for index in range(gl.program_id(0), tile_count(work), gl.num_programs(0)):
         tile = tile_at(work, index, shape)
         seq, kv_head = tile.seq, tile.head // work.seqs.group
-        block = next_block(work.mask, tile, tile.first_block)
+        block = next_block(work, tile, tile.first_block, shape)
         if block < tile.end_block:
             for warpgroup in gl.static_range(warpgroups):
                 origin = (tile.batch, tile.head, seq.q_start + tile.first_token + 64 * warpgroup)
@@ -28,4 +28,4 @@ def produce(descriptors, channels, work, shape: gl.constexpr):
             if not shape.v_in_k:
                 fill(values, steps, descriptors[2], clipped, shape.block_k, v_shape)
             steps += 1
-            block = next_block(work.mask, tile, block + 1)
+            block = next_block(work, tile, block + 1, shape)

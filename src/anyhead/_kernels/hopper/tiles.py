@@ -22,6 +22,7 @@ class Shape:
     late_wait: bool
     v_in_k: bool
     biased: bool
+    masked: bool
 
 
 class Schedule(NamedTuple):
@@ -75,9 +76,9 @@ def block_state(mask, tile, block):
 
 
 @jit
-def next_block(mask, tile, block):
+def next_block(work, tile, block, shape: gl.constexpr):
     """The first block from this one on that the mask does not wholly hide."""
-    if mask is not None:
-        while block_state(mask, tile, block) == HIDDEN:
+    if shape.masked:
+        while block_state(work.mask, tile, block) == HIDDEN:
             block += 1
     return block

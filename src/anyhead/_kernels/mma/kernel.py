@@ -26,6 +26,7 @@ class Shape:
     block_k: int
     v_in_k: bool
     biased: bool
+    masked: bool  # Triton 3.6 cannot compare a tuple that holds None with None
 
 
 class Grid(NamedTuple):
@@ -102,7 +103,7 @@ def _sweep(state, inputs, tile, q, first, end, shape: tl.constexpr, load_k: tl.c
         scores, k = _multiply_keys(inputs, tile, q, k_rows, stored, shape, load_k)
         if shape.biased:
             scores = bias(scores, tile.scale, seq, tile.token, tile.head, key, scoring)
-        if inputs.mask is not None:
+        if shape.masked:
             in_mask = key < inputs.mask.keys.to(tl.int32) if inputs.key_list is None else key_ok
             scores = apply_mask(scores, inputs.mask, seq, tile.token, tile.head, key, in_mask, scoring)
         if scattered:
@@ -192,7 +193,7 @@ def attend(
     zeros = tl.full([shape.block_q], 0, tl.float32)
     state = (acc, no_keys_yet(zeros), zeros)
     inputs = Inputs(q, k, v, scoring, mask, key_list)
-    if mask is None or selection is not None:
+    if not shape.masked or selection is not None:
         state = _sweep(state, inputs, tile, q_chunks, first, end, shape, load_k, load_v)
     else:
         while first < end:

@@ -25,7 +25,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     config = plan.config
     assert isinstance(config, MmaConfig)
     k, v = call.k, call.v
-    shape = _shape(config, k.dim, k.format, v.dim, v.format, call.product_dtype, v.is_prefix_of(k), call.biased)
+    shape = _shape(config, k.dim, k.format, v.dim, v.format, call.product_dtype, v.is_prefix_of(k), call.biased, call.mask is not None)
     rows_per_token = padded(call.group, config.block_q) if call.selects_per_query else call.group
     slots = arguments.tile_slots(call, rows_per_token, config.block_q)
     grid = kernel.Grid(slots, k.heads, call.q.shape[0], rows_per_token)
@@ -67,6 +67,7 @@ def _shape(
     dtype: torch.dtype,
     v_in_k: bool,
     biased: bool,
+    masked: bool,
 ) -> kernel.Shape:
     v_in_k = v_in_k and not config.k_slice and not config.v_slice
     k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k_dim, after=v_dim if v_in_k else 0)
@@ -74,7 +75,7 @@ def _shape(
     k = Head(k_dim, k_edges, k_format.block, k_format.block_bytes // 2)
     v = Head(v_dim, v_edges, v_format.block, v_format.block_bytes // 2)
     q = Head(k_dim, k_edges)
-    return kernel.Shape(q, k, v, _DTYPES[dtype], config.block_q, config.block_k, v_in_k, biased)
+    return kernel.Shape(q, k, v, _DTYPES[dtype], config.block_q, config.block_k, v_in_k, biased, masked)
 
 
 def _cache(source: Source) -> Cache:

@@ -8,6 +8,7 @@ Either returns 0 where `ok` is false.
 import triton
 import triton.language as tl
 
+from anyhead._kernels.parts.portable import multiply_add
 from anyhead._spec import codecs
 
 _IQ4_BYTES = bytes(level + 128 for level in codecs.IQ4_LEVELS)
@@ -79,7 +80,8 @@ def q4_0(block, ok, dtype: tl.constexpr):
 
 @triton.jit
 def q4_1(block, ok, dtype: tl.constexpr):
-    return _half(block, ok, 0, dtype) * _minus(_nibbles(block, ok, 2), 0, dtype) + _half(block, ok, 1, dtype)
+    codes = _minus(_nibbles(block, ok, 2), 0, dtype)
+    return multiply_add(_half(block, ok, 0, dtype), codes, _half(block, ok, 1, dtype))
 
 
 @triton.jit
@@ -90,7 +92,7 @@ def q5_0(block, ok, dtype: tl.constexpr):
 @triton.jit
 def q5_1(block, ok, dtype: tl.constexpr):
     codes = _minus(_five_bit_codes(block, ok, 2), 0, dtype)
-    return _half(block, ok, 0, dtype) * codes + _half(block, ok, 1, dtype)
+    return multiply_add(_half(block, ok, 0, dtype), codes, _half(block, ok, 1, dtype))
 
 
 @triton.jit

@@ -23,3 +23,12 @@ def dot(a, b, acc):
     if INTERPRETED:  # it has no product of bf16
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def multiply_add(a, b, c):
+    """Rounded once."""
+    if INTERPRETED:
+        return (a.to(tl.float32) * b + c).to(a.dtype)
+    else:
+        return a * b + c

@@ -7,22 +7,29 @@ from anyhead._kernels.parts.softmax import LOWEST, finish
 
 
 @triton.jit
-def join_splits(partials, result, q_len, q_heads, v_dim, block_s: tl.constexpr, block_v: tl.constexpr):
-    """One program for `block_v` columns of one row. The splits are always added in the same order."""
-    slabs = tl.cdiv(v_dim, block_v)
-    row, slab = tl.program_id(0) // slabs, tl.program_id(0) % slabs
-    column = slab * block_v + tl.arange(0, block_v)
-    split = tl.arange(0, block_s)
-    used = split < partials.splits
-    place = row.to(tl.int64) * partials.splits + split
+def join_splits(
+    partials, result, rows, q_len, q_heads, v_dim,
+    block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr,
+):  # fmt: skip
+    """A program reads all its rows' splits at once, and always adds them in the same order."""
+    slabs = tl.cdiv(v_dim.to(tl.int32), block_columns)
+    first_row, slab = tl.program_id(0) // slabs * block_rows, tl.program_id(0) % slabs
+    row = first_row + tl.arange(0, block_rows)
+    split = tl.arange(0, block_splits)[None, :]
+    column = slab * block_columns + tl.arange(0, block_columns)
+    used = (row < rows)[:, None] & (split < partials.splits)
+    place = row.to(tl.int64)[:, None] * partials.splits + split
     peaks = tl.load(partials.levels + place * 2, used, other=float("-inf"))
     totals = tl.load(partials.levels + place * 2 + 1, used, other=0.0)
-    pointers = partials.sums + place[:, None] * v_dim + column[None, :]
-    sums = tl.load(pointers, used[:, None] & (column[None, :] < v_dim), other=0.0)
-    peak = tl.max(peaks, 0)
-    shares = tl.exp(peaks - tl.maximum(peak, LOWEST))
+    pointers = partials.sums + place[:, :, None] * v_dim + column[None, None, :]
+    sums = tl.load(pointers, used[:, :, None] & (column < v_dim)[None, None, :], other=0.0)
+
+    peak = tl.max(peaks, 1)
+    shares = tl.exp(peaks - tl.maximum(peak, LOWEST)[:, None])
     head, token = row % q_heads, row // q_heads
-    factor, lse = finish(peak, tl.sum(totals * shares, 0), result.sinks, head)
-    out = convert(tl.sum(sums * shares[:, None], 0) * factor, result.out.dtype.element_ty)
-    tl.store(result.out + row.to(tl.int64) * v_dim + column, out, column < v_dim)
-    tl.store(result.lse + (token // q_len * q_heads + head) * q_len + token % q_len, lse, given(result.lse) & (slab == 0))
+    factor, lse = finish(peak, tl.sum(totals * shares, 1), result.sinks, head)
+    out = convert(tl.sum(sums * shares[:, :, None], 1) * factor[:, None], result.out.dtype.element_ty)
+    pointers = result.out + row.to(tl.int64)[:, None] * v_dim + column[None, :]
+    tl.store(pointers, out, (row < rows)[:, None] & (column < v_dim)[None, :])
+    lse_place = (token // q_len * q_heads + head) * q_len + token % q_len
+    tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & (slab == 0))

@@ -6,6 +6,9 @@ from anyhead._kernels.arguments import Result, Value, null
 from anyhead._kernels.runtime import Launch, Stride, stride_type
 from anyhead._kernels.splits import kernel
 from anyhead._spec.chunks import cdiv
+from anyhead._spec.plan import MAX_SPLITS
+
+_TILES = ((8, 4, 128), (2, 16, 128), (1, 64, 64), (1, MAX_SPLITS, 32))  # rows, splits, columns
 
 
 class Partials(NamedTuple):
@@ -25,7 +28,7 @@ def partial_results(result: Result, splits: int) -> tuple[Partials, list[Launch]
         return Partials(nothing.view(0, 0, 0, 0), nothing, 1), []
     sums = torch.empty(1, rows, splits, v_dim, dtype=torch.float32, device=device)
     partials = Partials(sums, torch.empty(rows, splits, 2, dtype=torch.float32, device=device), splits)
-    block_s, block_v = next((s, v) for s, v in ((16, 128), (64, 64), (512, 32)) if splits <= s)
+    block_rows, block_splits, block_columns = next(tile for tile in _TILES if splits <= tile[1])
     width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
-    arguments = (partials, result, q_len, q_heads, width, block_s, block_v)
-    return partials, [Launch(kernel.join_splits, rows * cdiv(v_dim, block_v), arguments)]
+    arguments = (partials, result, rows, q_len, q_heads, width, block_rows, block_splits, block_columns)
+    return partials, [Launch(kernel.join_splits, cdiv(rows, block_rows) * cdiv(v_dim, block_columns), arguments)]

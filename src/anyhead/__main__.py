@@ -1,0 +1,3 @@
+from anyhead._cli.app import main
+
+main()

@@ -1,0 +1,56 @@
+"""PyTorch's ways to do the same work, each in its best case."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from anyhead._bench.rows import Row
+
+_GPU_BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FA2": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_CPU_BACKENDS = {"SDPA": SDPBackend.FLASH_ATTENTION}
+_MAX_STORED_SCORES = 2**28
+
+
+class Peer(NamedTuple):
+    name: str
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor]  # in anyhead's layout
+    causal: bool = False
+
+
+def peers_for(row: Row, device: torch.device) -> list[Peer]:
+    """With fewer queries than keys they run unmasked, which is little more work and their fastest path."""
+    causal = row.causal and row.q_len == row.kv_len
+    backends = _GPU_BACKENDS if device.type == "cuda" else _CPU_BACKENDS
+    peers = [Peer(name, partial(_sdpa, backend, causal), causal) for name, backend in backends.items()]
+    if row.q_len < row.kv_len and row.q_heads > row.kv_heads:
+        peers += [Peer(f"{peer.name} folded", partial(_folded, peer.attend)) for peer in peers]
+    if row.q_len < row.kv_len and row.batch * row.q_heads * row.q_len * row.kv_len <= _MAX_STORED_SCORES:
+        peers.append(Peer("cuBLAS" if device.type == "cuda" else "BLAS", partial(_folded, _two_products)))
+    return peers
+
+
+def _sdpa(backend: SDPBackend, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    grouped = q.shape[2] != k.shape[2]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel(backend):
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+
+
+def _folded(attend: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The GQA group as more queries, so that K and V are read once. The result keeps its head axes apart."""
+    out = attend(q.unflatten(2, (k.shape[2], -1)).transpose(2, 3).flatten(1, 2), k, v)
+    return out.unflatten(1, (q.shape[1], -1)).transpose(2, 3)
+
+
+def _two_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = (q * q.shape[-1] ** -0.5).transpose(1, 2) @ k.permute(0, 2, 3, 1)
+    return (scores.softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)

@@ -1,0 +1,60 @@
+"""Measurements as a table, a JSON file and a chart."""
+
+import json
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from rich import box
+from rich.table import Table
+
+from anyhead._bench.measure import Measurement
+
+FORMAT_VERSION = 1
+
+
+def table(measurements: list[Measurement]) -> Table:
+    """Times are in microseconds."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    result.add_column("row", no_wrap=True)
+    result.add_column("family", no_wrap=True)
+    for heading in ("µs", "rate", "of floor", "speed-up", "target"):
+        result.add_column(heading, justify="right", no_wrap=True)
+    result.add_column("peers, µs")
+    for m in measurements:
+        rate = f"{m.bytes_moved / m.us / 1e3:.0f} GB/s" if m.memory_bound else f"{m.row.flops / m.us / 1e6:.3g} TFLOP/s"
+        peers = ", ".join(f"{name} {us:.1f}" for name, us in sorted(m.peers_us.items(), key=lambda peer: peer[1]))
+        cells = (f"{m.us:.1f}", rate, f"{m.floor_us / m.us:.0%}", _ratio(m.speed_up), _ratio(m.row.target))
+        result.add_row(m.row.name, m.family, *cells, peers or "all refuse")
+    return result
+
+
+def save_json(path: Path, measurements: list[Measurement], device: str, dtype: str) -> None:
+    versions = {"anyhead": version("anyhead"), "torch": torch.__version__}
+    if device != "CPU":
+        import triton
+
+        versions |= {"triton": triton.__version__, "cudnn": str(torch.backends.cudnn.version())}
+    results = [asdict(m) | {"fastest_peer": m.fastest_peer, "speed_up": m.speed_up} for m in measurements]
+    document = {"format_version": FORMAT_VERSION, "device": device, "dtype": dtype, "versions": versions}
+    path.write_text(json.dumps(document | {"results": results}, indent=1) + "\n", encoding="utf-8")
+
+
+def save_chart(path: Path, measurements: list[Measurement], device: str, dtype: str) -> None:
+    from matplotlib.figure import Figure
+
+    compared = [m for m in measurements if m.speed_up]
+    figure = Figure(figsize=(8, 1.2 + 0.28 * len(compared)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([m.row.name for m in compared], [m.speed_up for m in compared], color="#3b74b5")
+    axes.bar_label(bars, [f"{_ratio(m.speed_up)} {m.fastest_peer}" for m in compared], padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.25, y=0.01)
+    axes.invert_yaxis()
+    axes.set(title=f"anyhead on {device}, {dtype}", xlabel="speed-up over the fastest PyTorch peer")
+    figure.savefig(path, dpi=110)
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}×"

@@ -1,0 +1,121 @@
+"""`explain` and `use_kernel`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import anyhead
+from anyhead._interface.attention import dense_call
+from anyhead._interface.dispatch import planned_launches
+from anyhead._interface.options import Options
+from anyhead._spec.target import TARGETS
+
+
+def meta(dim=72, q_len=4096, kv_len=4096, batch=1, heads=16, kv_heads=16, dtype=torch.float16):
+    shapes = [(batch, q_len, heads, dim)] + [(batch, kv_len, kv_heads, dim)] * 2
+    return [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_hopper_serves_every_multiple_of_8(causal):
+    for dim in range(8, 257, 8):
+        assert anyhead.explain(*meta(dim), causal=causal, target="sm_90").family == "hopper"
+    assert "72 is computed as 80" in anyhead.explain(*meta(), target="sm_90").reason
+
+
+def test_score_options_stay_on_hopper():
+    vector, lengths = torch.empty(16, device="meta"), torch.empty(1, dtype=torch.int32, device="meta")
+    mask = torch.empty(4096, dtype=torch.bool, device="meta")
+    options = {"mask": mask, "window": (9, 9), "softcap": 5.0, "alibi_slopes": vector, "sinks": vector, "kv_lens": lengths}
+    assert anyhead.explain(*meta(), target="sm_90", **options).family == "hopper"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "target", "reason"),
+    [
+        (meta(), "sm_80", "sm_90"),
+        (meta(), "gfx942", "sm_90"),
+        (meta(65), "sm_90", "multiples of 8"),
+        (meta(264), "sm_90", "up to 256"),
+        (meta(dtype=torch.float32), "sm_90", "float32"),
+        ([x[..., 1:73] for x in meta(80)], "sm_90", "16-byte"),
+    ],
+)
+def test_what_hopper_refuses_runs_on_mma_for_the_same_reason(inputs, target, reason):
+    plan = anyhead.explain(*inputs, target=target)
+    assert plan.family == "mma"
+    assert reason in plan.reason
+    with anyhead.use_kernel("hopper"), pytest.raises(ValueError, match=reason):
+        anyhead.explain(*inputs, target=target)
+
+
+def test_decoding_splits_the_keys_to_fill_the_gpu():
+    plan = anyhead.explain(*meta(128, 1, 32768, heads=32, kv_heads=8), target="sm_90")
+    assert plan.family == "mma"
+    assert plan.splits * 8 > 120
+    assert anyhead.explain(*meta(128, 1, 32768, batch=256), target="sm_90").splits == 1
+
+
+def test_use_kernel_nests_and_ends():
+    with anyhead.use_kernel("mma"):
+        with pytest.raises(ValueError, match="needs CPU tensors"), anyhead.use_kernel("cpu"):
+            anyhead.explain(*meta(), target="sm_90")
+        assert anyhead.explain(*meta(), target="sm_90").family == "mma"
+    assert anyhead.explain(*meta(), target="sm_90").family == "hopper"
+
+
+def test_cpu_tensors_run_on_the_cpu_family():
+    x = torch.zeros(1, 100, 1, 72, dtype=torch.float16)
+    assert anyhead.explain(x, x, x).family == "cpu"
+    with anyhead.use_kernel("hopper"), pytest.raises(ValueError, match="needs GPU tensors"):
+        anyhead.attention(x, x, x)
+
+
+def test_v_within_k_is_read_once():
+    pytest.importorskip("triton")
+    for dim, v_dim, q_len in [(576, 512, 1), (576, 512, 512), (320, 256, 4), (512, 512, 1), (192, 128, 4096)]:
+        q, k, other = meta(dim, q_len, heads=20, kv_heads=1)
+        for v, shared in ((k[..., :v_dim], True), (other[..., :v_dim], False)):
+            launch = planned_launches(dense_call(q, k, v, Options()), TARGETS["sm_90"])[0]
+            assert [shape.v_in_k for shape in launch.arguments if hasattr(shape, "v_in_k")] == [shared]
+
+
+def test_new_lengths_compile_only_a_few_kernels():
+    script = """
+import test_planning as t
+variants = {
+    launch.variant()
+    for n in range(1, 4000, 19) for q_len in (1, n)
+    for launch in t.planned_launches(
+        t.dense_call(*t.meta(128, q_len, n, batch=n % 5 + 1, kv_heads=4), t.Options(causal=True)), t.TARGETS["sm_90"]
+    )
+}
+print(len(variants))
+"""
+    assert int(in_a_fresh_process(script)) <= 10
+
+
+def test_the_cpu_needs_no_triton_and_linear_memory():
+    script = """
+import resource, sys
+sys.modules["triton"] = None
+import torch, anyhead
+x = torch.randn(1, 20_000, 1, 8)
+anyhead.attention(x[:, :600], x[:, :600], x[:, :600], causal=True)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+anyhead.attention(x, x, x), anyhead.attention(x, x, x, causal=True)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+    assert int(in_a_fresh_process(script)) < 100_000  # KiB; the scores would take 1,600,000
+
+
+def in_a_fresh_process(script):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, cwd=Path(__file__).parent, env=environment, text=True)
