@@ -82,7 +82,9 @@ def main(target):
     report = {}
     for name, checked in calls().items():
         plan = plan_for(checked, target)
-        built = {launch.kernel.__name__: build(launch, target) for launch in planned_launches(checked, target)}
+        built = {
+            launch.kernel.__name__: build(launch, target) for launch in planned_launches(checked, target)
+        }
         estimate = shared_bytes(plan.config, describe(checked)) if plan.family == "mma" else None
         report[name] = built["attend"] | {"family": plan.family, "estimated_bytes": estimate}
     build(*scatter.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)

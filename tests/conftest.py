@@ -8,6 +8,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is imported
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+SMALL_TOWER = os.environ.get("ANYHEAD_TEST_TOWER", "facebook/dinov2-small")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -34,7 +35,9 @@ def device_for(family):
         if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
             pytest.skip("Triton 3.6's interpreter needs numpy<2.4")
         return "cpu"
-    if INTERPRETED or (family == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0))):
+    if INTERPRETED or (
+        family == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0))
+    ):
         pytest.skip(f"no GPU for {family}")
     return "cuda"
 

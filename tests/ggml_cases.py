@@ -33,7 +33,10 @@ def read_cases(path):
             return text if text[:1].isalpha() else float(text)
 
     with open(path, newline="", encoding="utf-8-sig") as file:
-        return [SimpleNamespace(**{name: parsed(text) for name, text in row.items()}) for row in csv.DictReader(file)]
+        return [
+            SimpleNamespace(**{name: parsed(text) for name, text in row.items()})
+            for row in csv.DictReader(file)
+        ]
 
 
 def uniform(shape, bound, device):
@@ -45,7 +48,9 @@ def make_cache(case, format, width, device):
     batch, tokens = (1, case.pool_rows) if case.kv_rows else (case.batch, case.kv_len)
     copies = 2 if case.kv_view else 1
     tokens_first = case.permute or case.kv_rows
-    shape = (batch, tokens, case.kv_heads * copies) if tokens_first else (batch, case.kv_heads, tokens * copies)
+    shape = (
+        (batch, tokens, case.kv_heads * copies) if tokens_first else (batch, case.kv_heads, tokens * copies)
+    )
     if device == "meta":
         data = anyhead.Quantized.empty((*shape, width), format, device=device).data
     else:
@@ -66,7 +71,9 @@ def make_mask(case, kv_rows, device):
     shape = (case.mask_batch, case.mask_heads, case.q_len, case.kv_len)
     if device == "meta":
         return torch.empty(shape, dtype=torch.float16, device=device)
-    b, g, i, j = (torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(shape))
+    b, g, i, j = (
+        torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(shape)
+    )
     mask = uniform(shape, 1, device)
     if case.mask_fill == "random":
         for _ in range(int(0.2 * mask.numel() / 8192)):
@@ -112,18 +119,24 @@ def exact_result(q, k, v, mask, scale, max_bias, logit_softcap, sinks, n_kv_max,
     k, v = ((x.dequantize() if isinstance(x, anyhead.Quantized) else x).double() for x in (k, v))
     if kv_rows is not None:
         k, v = (pool[0][:, kv_rows.clamp(min=0)].transpose(0, 1) for pool in (k, v))
-    scores = (q.double().reshape(batch, k.shape[1], -1, q.shape[-1]) @ k.mT).view(batch, heads, q_len, -1) * scale
+    scores = (q.double().reshape(batch, k.shape[1], -1, q.shape[-1]) @ k.mT).view(
+        batch, heads, q_len, -1
+    ) * scale
     if logit_softcap:
         scores = logit_softcap * (scores / logit_softcap).tanh()
     if mask is not None:
         whole = 2 ** int(math.log2(heads))
-        exponents = [(h + 1) / whole if h < whole else (2 * (h - whole) + 1) / (2 * whole) for h in range(heads)]
+        exponents = [
+            (h + 1) / whole if h < whole else (2 * (h - whole) + 1) / (2 * whole) for h in range(heads)
+        ]
         slopes = scores.new_tensor([2 ** (-max_bias * exponent) for exponent in exponents])
         scores += slopes[:, None, None] * mask.repeat(batch // len(mask), heads // mask.shape[1], 1, 1)
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.double()
     scores = torch.cat([scores, sink[:, None, None].expand(batch, heads, q_len, 1)], -1)
     weights = scores.softmax(-1).nan_to_num()[..., :-1]
-    return (weights.reshape(batch, k.shape[1], -1, k.shape[2]) @ v).view(batch, heads, q_len, -1).transpose(1, 2)
+    return (
+        (weights.reshape(batch, k.shape[1], -1, k.shape[2]) @ v).view(batch, heads, q_len, -1).transpose(1, 2)
+    )
 
 
 def error_of(arguments):
@@ -136,7 +149,9 @@ def error_of(arguments):
 
 
 def variants_of(case, target):
-    return [launch.variant() for launch in planned_launches(ggml._call(**make_arguments(case, "meta")), target)]
+    return [
+        launch.variant() for launch in planned_launches(ggml._call(**make_arguments(case, "meta")), target)
+    ]
 
 
 def compile_case(case, target):
@@ -160,7 +175,9 @@ def main():
     parser.add_argument("cases", help="a CSV file")
     parser.add_argument("--sample", type=int, help="run only this many cases")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count-for", metavar="TARGET", help="only count the kernel variants, such as for sm_90")
+    parser.add_argument(
+        "--count-for", metavar="TARGET", help="only count the kernel variants, such as for sm_90"
+    )
     args = parser.parse_args()
     random.seed(args.seed)
     torch.manual_seed(args.seed)
@@ -182,7 +199,7 @@ def main():
     failed = [(case, error) for case, error in zip(cases, errors, strict=True) if not error <= LIMIT]
     for case, error in failed:
         print(f"error {error:.1e}: {vars(case)}")
-    print(f"on {device} after {time.perf_counter() - start:.0f} s, the largest error is {max(errors, default=0):.1e}")
+    print(f"{device}, {time.perf_counter() - start:.0f} s; the largest error is {max(errors, default=0):.1e}")
     print(f"{len(cases) - len(failed)} passed, {len(failed)} failed")
     return 1 if failed else 0
 

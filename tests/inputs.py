@@ -12,7 +12,9 @@ BLOCK_FORMATS = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "q1_0", "q2_0
 FORMATS = [*BLOCK_FORMATS, "f8_e4m3", "f16", "bf16", "f32"]
 
 
-def qkv(device, q_len, kv_len, dim=72, v_dim=None, *, batch=1, heads=2, kv_heads=None, dtype=torch.float16, peak=3):
+def qkv(
+    device, q_len, kv_len, dim=72, v_dim=None, *, batch=1, heads=2, kv_heads=None, dtype=torch.float16, peak=3
+):
     """Scores have a deviation of `peak`, so that a missing rescale shows."""
     q = torch.randn(batch, q_len, heads, dim) * peak
     k, v = (torch.randn(batch, kv_len, kv_heads or heads, width) for width in (dim, v_dim or dim))
@@ -43,7 +45,9 @@ def paged(tensors, page_size, format=None):
     pools = []
     for x in tensors:
         pool = x.new_full((count, page_size, *x.shape[2:]), math.nan)
-        filled = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, per_sequence * page_size - kv_len), value=math.nan)
+        filled = torch.nn.functional.pad(
+            x, (0, 0, 0, 0, 0, per_sequence * page_size - kv_len), value=math.nan
+        )
         pool[table.flatten()] = filled.view(-1, *pool.shape[1:])
         pools.append(anyhead.Paged(stored_as(pool, format), table))
     return pools

@@ -12,14 +12,16 @@ FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 2**-19, to
 
 
 def reference(
-    q, k, v, dtype=torch.float64, product_dtype=None, *, scale=None, causal=False, window=None, q_offset=None, mask=None,
-    softcap=None, alibi_slopes=None, sinks=None, kv_lens=None, kv_indices=None,
+    q, k, v, dtype=torch.float64, product_dtype=None, *, scale=None, causal=False, window=None,
+    q_offset=None, mask=None, softcap=None, alibi_slopes=None, sinks=None, kv_lens=None, kv_indices=None,
 ):  # fmt: skip
     """(out, lse), with the operands and the weights held in `dtype`, and by default the products too."""
     (k, k_exists), (v, v_exists) = as_dense(k), as_dense(v)
     batch, q_len, heads, head_dim = q.shape
     kv_len, device, wide = k.shape[1], q.device, torch.promote_types(dtype, torch.float32)
-    lengths = torch.full((batch,), kv_len, device=device) if kv_lens is None else kv_lens.long().clamp(0, kv_len)
+    lengths = (
+        torch.full((batch,), kv_len, device=device) if kv_lens is None else kv_lens.long().clamp(0, kv_len)
+    )
     offsets = lengths - q_len if q_offset is None else torch.as_tensor(q_offset, device=device).expand(batch)
     key = torch.arange(kv_len, device=device)
     ahead = key - (offsets[:, None, None, None] + torch.arange(q_len, device=device)[:, None])
@@ -37,7 +39,9 @@ def reference(
         repeats = repeats * (ahead <= right)
 
     k, v = (x.where(in_use, 0).to(dtype).repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.to(product_dtype or dtype), k.to(product_dtype or dtype)).to(wide)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.to(product_dtype or dtype), k.to(product_dtype or dtype)).to(
+        wide
+    )
     scores = scores * (head_dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)

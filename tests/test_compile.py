@@ -15,7 +15,9 @@ from anyhead._spec.target import TARGETS
 
 pytest.importorskip("triton")
 
-TRITONS = [folder for folder in os.environ.get("ANYHEAD_TEST_TRITONS", "").split(os.pathsep) if folder] or [None]
+TRITONS = [folder for folder in os.environ.get("ANYHEAD_TEST_TRITONS", "").split(os.pathsep) if folder] or [
+    None
+]
 ON_HOPPER = {"d40", "d72", "d72 bf16 causal", "d112", "d256", "d72 padding", "d128 bias", "192/128"}
 
 
@@ -23,7 +25,11 @@ ON_HOPPER = {"d40", "d72", "d72 bf16 causal", "d112", "d256", "d72 padding", "d1
 @pytest.mark.parametrize("triton", TRITONS, ids=lambda folder: Path(folder or "installed").name)
 def test_kernels_compile(triton, target, tmp_path):
     search_path = os.pathsep.join(filter(None, [triton, os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": search_path}
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": search_path,
+    }
     script = Path(__file__).with_name("compiling.py")
     done = subprocess.run([sys.executable, script, target], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

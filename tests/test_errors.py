@@ -71,7 +71,10 @@ def test_attention_refuses(change, message):
         (lambda: write_cache(k, q[0], bounds), r"slots has shape \(2,\)"),
         (lambda: write_cache(k, q[0, :2], bounds), r"new has shape \(2, 4, 32\)"),
         (lambda: ggml.flash_attn_ext(*heads_first, scale=1, max_bias=8), "mask is None, but max_bias=8"),
-        (lambda: ggml.flash_attn_ext(*heads_first, torch.zeros(1, 3, 3, 5), scale=1), r"mask has shape \(1, 3, 3, 5\)"),
+        (
+            lambda: ggml.flash_attn_ext(*heads_first, torch.zeros(1, 3, 3, 5), scale=1),
+            r"mask has shape \(1, 3, 3, 5\)",
+        ),
         (lambda: ggml.flash_attn_ext(*heads_first, scale=1, kv_rows=table), "k has shape.*one pool"),
         (lambda: anyhead.explain(q, k, k, target="h100"), "target='h100'.*sm_90"),
         (lambda: anyhead.explain(q, k, k, casual=True), "casual=True"),
@@ -92,7 +95,14 @@ def test_dropout_is_not_built():
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "mask", "sinks", "alibi_slopes"])
 def test_a_call_that_needs_gradients_raises(name):
-    arguments = {"q": q, "k": k, "v": k, "mask": torch.zeros(5), "sinks": torch.zeros(4), "alibi_slopes": torch.zeros(4)}
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": k,
+        "mask": torch.zeros(5),
+        "sinks": torch.zeros(4),
+        "alibi_slopes": torch.zeros(4),
+    }
     arguments[name] = arguments[name].clone().requires_grad_()
     with pytest.raises(NotImplementedError, match=f"{name} has requires_grad"):
         attention(**arguments)

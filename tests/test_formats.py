@@ -51,7 +51,10 @@ def test_values_equal_those_of_gguf(place, format):
 def test_iq4_nl_takes_the_nearest_level(place):
     rows = torch.randn(50, 32)
     stored = anyhead.quantize(rows.to(place), "iq4_nl")
-    levels = stored.data[:, :2].cpu().contiguous().view(torch.float16) * torch.tensor(gguf.quants.IQ4_NL.kvalues).float()
+    levels = (
+        stored.data[:, :2].cpu().contiguous().view(torch.float16)
+        * torch.tensor(gguf.quants.IQ4_NL.kvalues).float()
+    )
     best = (rows[..., None] - levels[:, None]).abs().amin(-1)
     torch.testing.assert_close((stored.dequantize().cpu() - rows).abs(), best)
     assert best.norm() < 0.1 * rows.norm()
@@ -69,7 +72,9 @@ def test_q2_0_layout(place):
     row = torch.zeros(64)
     row[:5] = torch.tensor([-3, 1.4, 3, 1.6, -1.6])
     stored = anyhead.quantize(row.to(place), "q2_0")
-    assert bytes(stored.data.tolist()) == struct.pack("<e", 3) + bytes([0b10100100, 0b01010100, *[0b01010101] * 14])
+    assert bytes(stored.data.tolist()) == struct.pack("<e", 3) + bytes(
+        [0b10100100, 0b01010100, *[0b01010101] * 14]
+    )
     assert stored.dequantize()[:6].tolist() == [-3, 0, 3, 3, -3, 0]
 
 
@@ -134,7 +139,13 @@ def test_slicing_counts_elements():
     assert stored.shape == (2, 5, 3, 128)
     assert stored.data.shape == (2, 5, 3, 72)
     rows = torch.tensor([1, 0])
-    for index in [1, (slice(None), slice(1, 4)), (..., slice(32, 96)), (None, rows), (0, ..., 2, slice(-32, None))]:
+    for index in [
+        1,
+        (slice(None), slice(1, 4)),
+        (..., slice(32, 96)),
+        (None, rows),
+        (0, ..., 2, slice(-32, None)),
+    ]:
         assert torch.equal(stored[index].dequantize(), stored.dequantize()[index])
     assert stored[..., :64].data.data_ptr() == stored.data.data_ptr()
     assert stored[:, :0].dequantize().shape == (2, 0, 3, 128)

@@ -45,7 +45,10 @@ def test_kinds_of_case(general_device, changes):
 
 
 def test_many_queries_on_every_family(device):
-    assert error_of(arguments(device, q_len=70, mask_fill="per_head", mask_heads=2, max_bias=8, sinks=1)) <= LIMIT
+    assert (
+        error_of(arguments(device, q_len=70, mask_fill="per_head", mask_heads=2, max_bias=8, sinks=1))
+        <= LIMIT
+    )
 
 
 @pytest.mark.parametrize("format", FORMATS)

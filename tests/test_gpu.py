@@ -37,7 +37,11 @@ def test_no_scores_are_stored_and_nothing_is_padded(gpu, dim):
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_decoding_makes_no_copy_of_the_cache(cuda, format, page_size):
     q, k, v = qkv(cuda, 1, 65536, 128, heads=32, kv_heads=8)
-    cache = paged((k, v), page_size, format) if page_size else [anyhead.quantize(x, format or "f16") for x in (k, v)]
+    cache = (
+        paged((k, v), page_size, format)
+        if page_size
+        else [anyhead.quantize(x, format or "f16") for x in (k, v)]
+    )
     assert extra_bytes(lambda: anyhead.attention(q, *cache)) < 2**21  # K alone is 36 MiB or more
 
 

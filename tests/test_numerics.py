@@ -43,7 +43,9 @@ def test_equal_huge_scores_give_the_mean_of_v(device, score, softmax_is_fused):
 
 
 def test_sums_beyond_the_range_of_fp16(device):
-    q, k, v = (torch.full_like(x, value) for x, value in zip(qkv(device, 2, 4096), (300, 300, 100), strict=True))
+    q, k, v = (
+        torch.full_like(x, value) for x, value in zip(qkv(device, 2, 4096), (300, 300, 100), strict=True)
+    )
     assert (anyhead.attention(q, k, v) - 100).abs().max() <= 100 * 2**-10
 
 

@@ -101,7 +101,9 @@ def test_a_sink_counts_once_however_the_keys_are_split(device):
 def test_masks_broadcast(device, q_len, kv_len, dtype, axes):
     sizes = {"b": 2, "h": 4, "q": q_len, "k": kv_len, "_": 1}
     visible = torch.rand([sizes[axis] for axis in axes], device=device) < 0.7
-    mask = visible if dtype == torch.bool else torch.randn_like(visible, dtype=dtype).where(visible, -math.inf)
+    mask = (
+        visible if dtype == torch.bool else torch.randn_like(visible, dtype=dtype).where(visible, -math.inf)
+    )
     check(*qkv(device, q_len, kv_len, batch=2, heads=4, kv_heads=2), mask=mask)
 
 
@@ -144,8 +146,14 @@ def test_wholly_hidden_blocks_are_never_read(device, q_len):
 @pytest.mark.parametrize("heads", [2, 40])
 def test_kv_indices(general_device, lists, heads):
     q, k, v = qkv(general_device, 5, 900, batch=2, heads=heads, kv_heads=2)
-    indices = torch.randint(0, 450, (2, lists, 300), dtype=torch.int32, device=general_device) * 2  # with repeats
-    indices[0, :, :130], indices[1, -1], indices[0, 0, -3:] = -1, 900, ints(general_device, [2**31 - 1, -(2**31), 0])
+    indices = (
+        torch.randint(0, 450, (2, lists, 300), dtype=torch.int32, device=general_device) * 2
+    )  # with repeats
+    indices[0, :, :130], indices[1, -1], indices[0, 0, -3:] = (
+        -1,
+        900,
+        ints(general_device, [2**31 - 1, -(2**31), 0]),
+    )
     k[:, 1::2] = v[:, 1::2] = math.nan
     check(q, k, v, kv_indices=indices)
     check(q, k, v, kv_indices=indices, causal=True, q_offset=500, kv_lens=ints(general_device, [502, 900]))
@@ -162,7 +170,13 @@ def test_merge_joins_disjoint_keys(device, packed):
     sinks, cuts = torch.tensor([2.0, -1.0], device=device), [(0, 100), (100, 100), (100, 280), (280, 300)]
     parts = [
         anyhead.attention(
-            q, k[:, a:b], v[:, a:b], causal=True, q_offset=230 - a, sinks=None if a else sinks, return_lse=True
+            q,
+            k[:, a:b],
+            v[:, a:b],
+            causal=True,
+            q_offset=230 - a,
+            sinks=None if a else sinks,
+            return_lse=True,
         )
         for a, b in cuts
     ]

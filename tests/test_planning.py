@@ -30,7 +30,14 @@ def test_hopper_serves_every_multiple_of_8(causal):
 def test_score_options_stay_on_hopper():
     vector, lengths = torch.empty(16, device="meta"), torch.empty(1, dtype=torch.int32, device="meta")
     mask = torch.empty(4096, dtype=torch.bool, device="meta")
-    options = {"mask": mask, "window": (9, 9), "softcap": 5.0, "alibi_slopes": vector, "sinks": vector, "kv_lens": lengths}
+    options = {
+        "mask": mask,
+        "window": (9, 9),
+        "softcap": 5.0,
+        "alibi_slopes": vector,
+        "sinks": vector,
+        "kv_lens": lengths,
+    }
     assert anyhead.explain(*meta(), target="sm_90", **options).family == "hopper"
 
 
@@ -91,7 +98,8 @@ variants = {
     launch.variant()
     for n in range(1, 4000, 19) for q_len in (1, n)
     for launch in t.planned_launches(
-        t.dense_call(*t.meta(128, q_len, n, batch=n % 5 + 1, kv_heads=4), t.Options(causal=True)), t.TARGETS["sm_90"]
+        t.dense_call(*t.meta(128, q_len, n, batch=n % 5 + 1, kv_heads=4), t.Options(causal=True)),
+        t.TARGETS["sm_90"],
     )
 }
 print(len(variants))

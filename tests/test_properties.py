@@ -28,7 +28,11 @@ def calls(draw, device, dim):
         shape = [size if draw(st.booleans()) else 1 for size in (batch, heads, q_len)]
         patches = torch.rand(*shape, kv_len // 100 + 1, device=device) < 0.6
         visible = patches.repeat_interleave(100, -1)[..., :kv_len].contiguous()
-        return visible if draw(st.booleans()) else torch.randn_like(visible, dtype=q.dtype).where(visible, -math.inf)
+        return (
+            visible
+            if draw(st.booleans())
+            else torch.randn_like(visible, dtype=q.dtype).where(visible, -math.inf)
+        )
 
     choices = {
         "causal": lambda: True,
@@ -59,5 +63,7 @@ def test_score_options_combine_with_formats_pages_and_selection(general_device, 
     k, v = paged((k, v), page_size, format) if page_size else (stored_as(k, format), stored_as(v, format))
     if data.draw(st.booleans()):
         shape = (len(q), q.shape[1] if q.shape[1] < 10 else 1, 90)
-        options["kv_indices"] = torch.randint(-5, k.shape[1] + 5, shape, dtype=torch.int32, device=general_device)
+        options["kv_indices"] = torch.randint(
+            -5, k.shape[1] + 5, shape, dtype=torch.int32, device=general_device
+        )
     check(q, k, v, **options)

@@ -23,7 +23,10 @@ def assert_each_sequence_right(out, lse, q, q_starts, inputs_of):
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (20, 3), "softcap": 9.0}], ids=str)
 def test_packed_sequences(device, options):
-    q_starts, kv_starts = starts(device, [70, 0, 1, 200, 5], first=2), starts(device, [90, 7, 130, 200, 0], first=3)
+    q_starts, kv_starts = (
+        starts(device, [70, 0, 1, 200, 5], first=2),
+        starts(device, [90, 7, 130, 200, 0], first=3),
+    )
     q, k, v = (x[0] for x in qkv(device, 420, 440, heads=4, kv_heads=2))
     for x in (k, v):
         x[:3] = x[93:100] = x[430:] = math.nan  # the keys of no query
@@ -39,7 +42,11 @@ def test_packed_sequences(device, options):
 def test_packed_self_attention_whatever_the_length_hints(device, hint):
     bounds = starts(device, [100, 30, 300])
     q, k, v = (x[0] for x in qkv(device, 430, 430))
-    slopes, sinks, offsets = torch.rand(3, 2, device=device), torch.randn(2, device=device), ints(device, [0, 5, -5])
+    slopes, sinks, offsets = (
+        torch.rand(3, 2, device=device),
+        torch.randn(2, device=device),
+        ints(device, [0, 5, -5]),
+    )
     out, lse = anyhead.varlen_attention(
         q, k, v, bounds, max_q_len=hint, max_kv_len=hint, causal=True,
         alibi_slopes=slopes, sinks=sinks, q_offset=offsets, return_lse=True,
@@ -107,7 +114,9 @@ def test_selected_keys_of_a_paged_latent_cache(general_device):
 def test_write_cache_quantises_and_skips(general_device, format):
     before = torch.randn(4, 8, 2, 128, device=general_device)
     cache, new = anyhead.quantize(before, format), torch.randn(5, 2, 128, device=general_device).half()
-    anyhead.write_cache(anyhead.Paged(cache, ints(general_device, [[0]])), new, ints(general_device, [31, -1, 0, 32, 13]))
+    anyhead.write_cache(
+        anyhead.Paged(cache, ints(general_device, [[0]])), new, ints(general_device, [31, -1, 0, 32, 13])
+    )
     before.view(32, 2, 128)[[31, 0, 13]] = new[[0, 2, 4]].float()
     assert torch.equal(cache.data, anyhead.quantize(before, format).data)
 

@@ -66,7 +66,9 @@ def _call(
     checks.integer("n_kv_max", n_kv_max, 0)
     if kv_rows is not None:
         checks.indices("kv_rows", kv_rows, q.device)
-        checks.shape("kv_rows", kv_rows, "(batch, kv_len)", (len(q), kv_rows.shape[-1] if kv_rows.ndim else 1))
+        checks.shape(
+            "kv_rows", kv_rows, "(batch, kv_len)", (len(q), kv_rows.shape[-1] if kv_rows.ndim else 1)
+        )
     softcap = abs(checks.finite_number("logit_softcap", logit_softcap)) or None  # tanh is odd
     options = Options(scale=checks.finite_number("scale", scale), softcap=softcap, sinks=sinks)
     keys, values = _tokens_first("k", k, kv_rows), _tokens_first("v", v, kv_rows)
@@ -92,7 +94,9 @@ def _tokens_first(name: str, x: Tensor | Quantized, kv_rows: Tensor | None) -> T
         raise TypeError(f"{name} is a {type(x).__name__}; pass a tensor or a Quantized")
     checks.axes(name, x.shape, "batch", "kv_heads", "kv_len", "dim")
     if kv_rows is not None and x.shape[0] != 1:
-        raise ValueError(f"{name} has shape {tuple(x.shape)}; with kv_rows make it one pool: (1, kv_heads, rows, dim)")
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}; with kv_rows make it one pool: (1, kv_heads, rows, dim)"
+        )
     order = (0, 2, 1, 3) if kv_rows is None else (2, 0, 1, 3)  # a pool is pages of one token
     moved: Tensor | Quantized
     if isinstance(x, Tensor):
@@ -100,7 +104,9 @@ def _tokens_first(name: str, x: Tensor | Quantized, kv_rows: Tensor | None) -> T
     elif x.scale is None or x.scale.numel() == 1:
         moved = Quantized(x.data.permute(order), x.format, x.scale)
     else:
-        raise ValueError(f"{name} has {x.scale.numel()} scales, which here would follow the tokens; give it one")
+        raise ValueError(
+            f"{name} has {x.scale.numel()} scales, which here would follow the tokens; give it one"
+        )
     return moved if kv_rows is None else Paged(moved, kv_rows)
 
 

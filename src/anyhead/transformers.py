@@ -35,7 +35,9 @@ def _forward(
         if extras.get(name) is not None:
             raise NotImplementedError(f"the model passed {name}, which is not built yet; load it with 'sdpa'")
     if extras.get("output_attentions"):
-        raise ValueError("output_attentions=True needs the weights, which are never stored; load it with 'eager'")
+        raise ValueError(
+            "output_attentions=True needs the weights, which are never stored; load it with 'eager'"
+        )
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     # A mask holds all that is hidden, a sliding window included. Without one, a prefill starts at key 0.

@@ -15,7 +15,9 @@ class Exact:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, kv_indices: Tensor | None) -> None:
         (batch, q_len, _, head_dim), (kv_len, kv_heads) = q.shape, k.shape[1:3]
         self.limit = _LIMITS[q.dtype]
-        self.queries = torch.linspace(0, q_len - 1, min(q_len, _CHECKED_QUERIES), device=q.device).round().long()
+        self.queries = (
+            torch.linspace(0, q_len - 1, min(q_len, _CHECKED_QUERIES), device=q.device).round().long()
+        )
         visible = torch.ones(batch, len(self.queries), kv_len, dtype=torch.bool, device=q.device)
         if kv_indices is not None:
             visible = torch.zeros_like(visible).scatter_(2, kv_indices[:, self.queries].long(), True)

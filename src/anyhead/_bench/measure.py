@@ -53,7 +53,9 @@ def measure(row: Row, dtype: torch.dtype, device: torch.device) -> Measurement:
     exact = Exact(q, *plain[0], row.causal, options["kv_indices"])
     error = exact.error_of(out)
     if not error <= exact.limit:
-        raise WrongResult(f"{row.name}: the error against float64 is {error:.1e}, over {exact.limit:.0e}; not timed")
+        raise WrongResult(
+            f"{row.name}: the error against float64 is {error:.1e}, over {exact.limit:.0e}; not timed"
+        )
 
     exact_for_peers = cache(lambda causal: Exact(q, *plain[0], causal, None))
     peer_calls, left_out = {}, {}
@@ -78,7 +80,9 @@ def measure(row: Row, dtype: torch.dtype, device: torch.device) -> Measurement:
     limits, moved = ceilings(device, dtype), row.bytes_moved(dtype)
     floor_us = limits.floor_us(row.flops, row.scores, moved)
     family = anyhead.explain(q, *stored[0], **options).family
-    return Measurement(row, family, us, error, floor_us, moved, floor_us == limits.floor_us(0, 0, moved), peers_us, left_out)
+    return Measurement(
+        row, family, us, error, floor_us, moved, floor_us == limits.floor_us(0, 0, moved), peers_us, left_out
+    )
 
 
 def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
@@ -86,7 +90,9 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
     normal = partial(torch.randn, dtype=dtype, device=device, generator=generator)
     sets = 1
     if device.type == "cuda":
-        sets = min(2 * torch.cuda.get_device_properties(device).L2_cache_size // row.kv_bytes(dtype) + 1, CALLS)
+        sets = min(
+            2 * torch.cuda.get_device_properties(device).L2_cache_size // row.kv_bytes(dtype) + 1, CALLS
+        )
 
     def keys_or_values(dim: int) -> tuple[Any, Tensor]:
         values = normal(row.batch, row.kv_len, row.kv_heads, dim)
@@ -98,7 +104,9 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
     stored, plain = [], []
     for _ in range(sets):
         k, plain_k = keys_or_values(row.head_dim)
-        v, plain_v = (k[..., : row.v_dim], plain_k[..., : row.v_dim]) if row.v_in_k else keys_or_values(row.v_dim)
+        v, plain_v = (
+            (k[..., : row.v_dim], plain_k[..., : row.v_dim]) if row.v_in_k else keys_or_values(row.v_dim)
+        )
         stored.append((k, v))
         plain.append((plain_k, plain_v))
     indices = None

@@ -23,8 +23,14 @@ def table(measurements: list[Measurement]) -> Table:
         result.add_column(heading, justify="right", no_wrap=True)
     result.add_column("peers, µs")
     for m in measurements:
-        rate = f"{m.bytes_moved / m.us / 1e3:.0f} GB/s" if m.memory_bound else f"{m.row.flops / m.us / 1e6:.3g} TFLOP/s"
-        peers = ", ".join(f"{name} {us:.1f}" for name, us in sorted(m.peers_us.items(), key=lambda peer: peer[1]))
+        rate = (
+            f"{m.bytes_moved / m.us / 1e3:.0f} GB/s"
+            if m.memory_bound
+            else f"{m.row.flops / m.us / 1e6:.3g} TFLOP/s"
+        )
+        peers = ", ".join(
+            f"{name} {us:.1f}" for name, us in sorted(m.peers_us.items(), key=lambda peer: peer[1])
+        )
         cells = (f"{m.us:.1f}", rate, f"{m.floor_us / m.us:.0%}", _ratio(m.speed_up), _ratio(m.row.target))
         result.add_row(m.row.name, m.family, *cells, peers or "all refuse")
     return result
@@ -47,7 +53,7 @@ def save_chart(path: Path, measurements: list[Measurement], device: str, dtype: 
     compared = [m for m in measurements if m.speed_up]
     figure = Figure(figsize=(8, 1.2 + 0.28 * len(compared)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([m.row.name for m in compared], [m.speed_up for m in compared], color="#3b74b5")
+    bars = axes.barh([m.row.name for m in compared], [m.speed_up or 0 for m in compared], color="#3b74b5")
     axes.bar_label(bars, [f"{_ratio(m.speed_up)} {m.fastest_peer}" for m in compared], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.25, y=0.01)

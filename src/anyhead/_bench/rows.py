@@ -45,7 +45,11 @@ class Row:
         keys = min(self.q_len * self.top_k, self.kv_len) or self.kv_len
         elements = self.batch * keys * self.kv_heads * (self.head_dim + (0 if self.v_in_k else self.v_dim))
         stored = FORMATS[self.kv_format]
-        return elements * dtype.itemsize if self.kv_format == "f16" else elements * stored.block_bytes // stored.block
+        return (
+            elements * dtype.itemsize
+            if self.kv_format == "f16"
+            else elements * stored.block_bytes // stored.block
+        )
 
     def bytes_moved(self, dtype: torch.dtype) -> int:
         rows = self.batch * self.q_len * self.q_heads
@@ -55,12 +59,16 @@ class Row:
         """Small enough for a CPU."""
         kv_len = min(self.kv_len, 256 if self.q_len == self.kv_len else 512)
         q_len = kv_len if self.q_len == self.kv_len else min(self.q_len, 32)
-        return replace(self, batch=min(self.batch, 2), q_len=q_len, kv_len=kv_len, top_k=min(self.top_k, 64), target=None)
+        return replace(
+            self, batch=min(self.batch, 2), q_len=q_len, kv_len=kv_len, top_k=min(self.top_k, 64), target=None
+        )
 
 
 def scoreboard() -> list[Row]:
     lines = (files(__package__) / "scoreboard.csv").read_text(encoding="utf-8").splitlines()
-    return [Row(**{f.name: _parsed(line[f.name], f.type) for f in fields(Row)}) for line in csv.DictReader(lines)]
+    return [
+        Row(**{f.name: _parsed(line[f.name], f.type) for f in fields(Row)}) for line in csv.DictReader(lines)
+    ]
 
 
 def _parsed(text: str, kind: Any) -> Any:

@@ -45,7 +45,9 @@ def bench(
     dtype: Annotated[Precision | None, Option(help="By default fp16, or fp32 on a CPU.")] = None,
     family: Annotated[str | None, Option(help="Force a kernel family.")] = None,
     json: Annotated[Path | None, Option(dir_okay=False, help="Save the results here.")] = None,
-    chart: Annotated[Path | None, Option(dir_okay=False, help="Save a chart here: .png, .svg or .pdf.")] = None,
+    chart: Annotated[
+        Path | None, Option(dir_okay=False, help="Save a chart here: .png, .svg or .pdf.")
+    ] = None,
 ) -> None:
     """Time anyhead beside each of PyTorch's attention kernels."""
     device = best_device()
@@ -53,7 +55,8 @@ def bench(
     precision = dtype or (Precision.fp32 if on_cpu else Precision.fp16)
     flags = {
         "head_dim": head_dim, "v_dim": v_dim, "batch": batch, "q_heads": q_heads, "kv_heads": kv_heads,
-        "q_len": q_len, "kv_len": kv_len, "kv_format": kv_format, "top_k": top_k, "causal": causal, "v_in_k": v_in_k,
+        "q_len": q_len, "kv_len": kv_len, "kv_format": kv_format, "top_k": top_k,
+        "causal": causal, "v_in_k": v_in_k,
     }  # fmt: skip
     shape = {name: value for name, value in flags.items() if value}
     if shape and rows:
@@ -62,7 +65,9 @@ def bench(
     try:
         chosen = [_custom_row(shape, on_cpu)] if shape else _scoreboard_rows(rows or [], on_cpu)
         if on_cpu:
-            console.print("No GPU found: timing small shapes on the CPU. This says nothing of the GPU kernels.")
+            console.print(
+                "No GPU found: timing small shapes on the CPU. This says nothing of the GPU kernels."
+            )
         progress = track(chosen, "Measuring", console=errors, transient=True, disable=not errors.is_terminal)
         with anyhead.use_kernel(family) if family else nullcontext():
             measurements = [measure(row, _DTYPES[precision], device) for row in progress]

@@ -23,8 +23,12 @@ DEFAULT_MODEL = "google/siglip-so400m-patch14-384"
 
 
 def demo(
-    image: Annotated[Path | None, Argument(help="A photograph; by default matplotlib's of Grace Hopper.")] = None,
-    model: Annotated[str, Option(help="A vision model's name on the Hugging Face Hub, or a folder.")] = DEFAULT_MODEL,
+    image: Annotated[
+        Path | None, Argument(help="A photograph; by default matplotlib's of Grace Hopper.")
+    ] = None,
+    model: Annotated[
+        str, Option(help="A vision model's name on the Hugging Face Hub, or a folder.")
+    ] = DEFAULT_MODEL,
     caption: Annotated[list[str] | None, Option(help="A caption to choose from; repeat it for more.")] = None,
 ) -> None:
     """Run a pretrained vision tower on a photograph, through anyhead and through PyTorch."""
@@ -67,9 +71,11 @@ def _compare(tower: "Tower", captions: list[str] | None, device: torch.device) -
     sdpa, sdpa_us = _timed(tower, "sdpa", device)
     tower.use("eager")
     differences = (float((ours - other).norm() / other.norm()) for other in (sdpa, tower.look()))
-    console.print("Difference  {:.1e} from PyTorch's SDPA, {:.1e} from eager attention (relative)".format(*differences))
+    console.print(
+        "Difference  {:.1e} from PyTorch's SDPA, {:.1e} from eager attention (relative)".format(*differences)
+    )
     attention_us = microseconds([partial(anyhead.attention, q, k, v)], device)
-    heads_first = [x.transpose(1, 2) for x in (q, k, v)]
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     peer_us = microseconds([partial(scaled_dot_product_attention, *heads_first)], device)
     console.print(f"One call    {attention_us:,.1f} µs with anyhead, {peer_us:,.1f} µs with SDPA")
     console.print(f"Whole tower {our_us / 1e3:,.1f} ms with anyhead, {sdpa_us / 1e3:,.1f} ms with SDPA")

@@ -57,7 +57,9 @@ class Tower:
     def first_attention_inputs(self) -> tuple[list[Tensor], int]:
         """Q, K and V of the first layer, and how many calls anyhead served in the last look."""
         if not self._calls:
-            raise ValueError("it has no attention layer that a backend can replace; choose a vision transformer")
+            raise ValueError(
+                "it has no attention layer that a backend can replace; choose a vision transformer"
+            )
         return self._first_inputs, self._calls
 
     def answer(self, seen: Tensor, captions: list[str] | None) -> str:
@@ -74,7 +76,9 @@ class Tower:
     def _best_caption(self, image: Tensor, captions: list[str]) -> str:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
         length = self.model.config.text_config.max_position_embeddings
-        tokens = tokenizer(captions, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
+        tokens = tokenizer(
+            captions, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+        )
         texts = self.model.get_text_features(**tokens.to(image.device)).pooler_output.float()
         logits = torch.cosine_similarity(texts, image) * self.model.logit_scale.float().exp()
         chance, best = logits.softmax(-1).max(-1)

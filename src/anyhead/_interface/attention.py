@@ -62,13 +62,16 @@ def attention(  # type: ignore[misc]
         (batch, q_len, q_heads, v_dim) in `q`'s dtype. A row that sees no key is 0, and its lse -inf.
     """
     options = Options(
-        scale, causal, window, q_offset, mask, softcap, alibi_slopes, sinks, kv_lens, kv_indices, dropout, return_lse
+        scale, causal, window, q_offset, mask, softcap, alibi_slopes, sinks,
+        kv_lens, kv_indices, dropout, return_lse,
     )  # fmt: skip
     out, lse = execute(dense_call(q, k, v, options))
     return out if lse is None else (out, lse)
 
 
-def explain(q: Tensor, k: KeysOrValues, v: KeysOrValues, *, target: str | None = None, **options: Any) -> Plan:
+def explain(
+    q: Tensor, k: KeysOrValues, v: KeysOrValues, *, target: str | None = None, **options: Any
+) -> Plan:
     """The plan that `attention` would run with these arguments: its `family`, `config` and `reason`.
 
     With meta tensors and a `target` such as "sm_90" or "gfx942", it needs no GPU.

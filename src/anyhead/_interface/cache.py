@@ -34,7 +34,9 @@ def write_cache(cache: KeysOrValues, new: Tensor, slots: Tensor) -> None:
         rows = new if new.dtype == pages.dtype else target.format.encode(new).view(pages.dtype)
     if new.device.type == "cuda":
         if rows.dtype == torch.float64:
-            raise TypeError("cache has dtype torch.float64, which only the CPU takes; convert it to torch.float32")
+            raise TypeError(
+                "cache has dtype torch.float64, which only the CPU takes; convert it to torch.float32"
+            )
         from anyhead._kernels import runtime
         from anyhead._kernels.scatter.launch import launches
 

@@ -79,7 +79,11 @@ def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
 
 def _target_for(device: torch.device) -> Target:
     if device.type == "meta":
-        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        device = (
+            torch.device("cuda", torch.cuda.current_device())
+            if torch.cuda.is_available()
+            else torch.device("cpu")
+        )
     if device.type == "cpu" and _forced.get() == "mma":
         from anyhead._kernels import runtime
 

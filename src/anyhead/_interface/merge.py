@@ -29,7 +29,9 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
 
 def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     if len(outs) != len(lses) or len(outs) == 0:
-        raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; give both the same number, 1 or more")
+        raise ValueError(
+            f"outs has {len(outs)} parts and lses {len(lses)}; give both the same number, 1 or more"
+        )
     first = outs[0]
     checks.tensor("outs[0]", first, dtypes=checks.FLOATS)
     if first.ndim not in (3, 4):

@@ -56,10 +56,14 @@ def _band(causal: Any, window: Any) -> tuple[int, int]:
     if window is None:
         window = (None, None)
     if not isinstance(window, tuple | list) or len(window) != 2:
-        raise TypeError(f"window={window!r} is not a pair; pass (left, right), with None for an unbounded side")
+        raise TypeError(
+            f"window={window!r} is not a pair; pass (left, right), with None for an unbounded side"
+        )
     if any(isinstance(side, int) and side < 0 for side in window):
         raise ValueError(f"window={window} has a negative side; use 0 or more, or None for an unbounded side")
-    left, right = (UNBOUNDED if side is None else min(checks.integer("window", side, 0), UNBOUNDED) for side in window)
+    left, right = (
+        UNBOUNDED if side is None else min(checks.integer("window", side, 0), UNBOUNDED) for side in window
+    )
     return left, 0 if checks.flag("causal", causal) else right
 
 
@@ -85,7 +89,7 @@ def _mask(mask: Tensor | None, q: Tensor, kv_len: int) -> Tensor | None:
     sizes = (1,) * (4 - mask.ndim) + tuple(mask.shape)
     if mask.ndim > 4 or any(size not in (1, wanted) for size, wanted in zip(sizes, full, strict=True)):
         raise ValueError(
-            f"mask has shape {tuple(mask.shape)}; make it broadcast to (batch, q_heads, q_len, kv_len): {full}"
+            f"mask has shape {tuple(mask.shape)}; broadcast it to (batch, q_heads, q_len, kv_len): {full}"
         )
     return without_repeats(mask.view(sizes))
 

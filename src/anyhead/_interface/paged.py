@@ -19,7 +19,9 @@ class Paged:
         if not isinstance(pages, Tensor | Quantized):
             raise TypeError(f"pages is a {type(pages).__name__}; pass a tensor or a Quantized")
         if len(pages.shape) != 4 or pages.shape[1] == 0:
-            raise ValueError(f"pages has shape {tuple(pages.shape)}; make it (n_pages, page_size >= 1, kv_heads, dim)")
+            raise ValueError(
+                f"pages has shape {tuple(pages.shape)}; make it (n_pages, page_size >= 1, kv_heads, dim)"
+            )
         checks.indices("table", table, pages.device)
         if table.ndim != 2:
             raise ValueError(f"table has shape {tuple(table.shape)}; make it (batch, pages per sequence)")
@@ -36,8 +38,12 @@ class Paged:
         return self.pages.device
 
     def __getitem__(self, index: Any) -> "Paged":
-        if not (isinstance(index, tuple) and len(index) == 2 and index[0] is ... and isinstance(index[1], slice)):
-            raise IndexError(f"index {index} is not of the form [..., a:b]; slice .pages or .table for the rest")
+        if not (
+            isinstance(index, tuple) and len(index) == 2 and index[0] is ... and isinstance(index[1], slice)
+        ):
+            raise IndexError(
+                f"index {index} is not of the form [..., a:b]; slice .pages or .table for the rest"
+            )
         return Paged(self.pages[index], self.table)
 
     def __repr__(self) -> str:

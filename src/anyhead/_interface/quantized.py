@@ -40,7 +40,12 @@ class Quantized:
 
     @classmethod
     def empty(
-        cls, shape: Sequence[int], format: str, *, device: torch.device | str | None = None, scale: Scale = None
+        cls,
+        shape: Sequence[int],
+        format: str,
+        *,
+        device: torch.device | str | None = None,
+        scale: Scale = None,
     ) -> "Quantized":
         """Uninitialised storage for `shape` elements."""
         row_bytes = _row_bytes("shape", shape, format)
@@ -57,7 +62,9 @@ class Quantized:
 
     def to(self, device: torch.device | str) -> "Quantized":
         device = torch.device(device)
-        return Quantized(self.data.to(device), self.format, None if self.scale is None else self.scale.to(device))
+        return Quantized(
+            self.data.to(device), self.format, None if self.scale is None else self.scale.to(device)
+        )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if not self.data.numel():
@@ -109,7 +116,9 @@ def stored_words(x: Quantized) -> Tensor:
     data, dtype = x.data, FORMATS[x.format].dtype
     if not data.numel():
         return data.new_empty(*data.shape[:-1], data.shape[-1] // dtype.itemsize, dtype=dtype)
-    strides = [stride if size > 1 else 0 for size, stride in zip(data.shape[:-1], data.stride(), strict=False)]
+    strides = [
+        stride if size > 1 else 0 for size, stride in zip(data.shape[:-1], data.stride(), strict=False)
+    ]
     return data.as_strided(data.shape, (*strides, 1)).view(dtype)
 
 
@@ -134,7 +143,9 @@ def _checked_scale(scale: Scale, format: str, data: Tensor) -> Tensor | None:
     checks.no_gradient(scale=scale)
     heads = data.shape[-2] if data.ndim > 1 else 1
     if scale.numel() != 1 and scale.shape != (heads,):
-        raise ValueError(f"scale has shape {tuple(scale.shape)}; give one number, or one for each head: ({heads},)")
+        raise ValueError(
+            f"scale has shape {tuple(scale.shape)}; give one number, or one for each head: ({heads},)"
+        )
     return scale.float().flatten()
 
 

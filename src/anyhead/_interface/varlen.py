@@ -58,9 +58,12 @@ def varlen_attention(  # type: ignore[misc]
         (tokens, q_heads, v_dim), and with `return_lse` (q_heads, tokens). A token of no sequence sees no key.
     """
     options = Options(
-        scale, causal, window, q_offset, None, softcap, alibi_slopes, sinks, kv_lens, kv_indices, dropout, return_lse
+        scale, causal, window, q_offset, None, softcap, alibi_slopes, sinks,
+        kv_lens, kv_indices, dropout, return_lse,
     )  # fmt: skip
-    out, lse = execute(packed_call(q, k, v, Packing(cu_seqlens_q, cu_seqlens_k, max_q_len, max_kv_len), options))
+    out, lse = execute(
+        packed_call(q, k, v, Packing(cu_seqlens_q, cu_seqlens_k, max_q_len, max_kv_len), options)
+    )
     return out[0] if lse is None else (out[0], lse[0])
 
 
@@ -76,7 +79,9 @@ def packed_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, given: Packing, opt
     if cached and kv_starts is not None:
         raise ValueError("cu_seqlens_k is given, but k is Paged; pass the lengths as kv_lens instead")
     if cached and options.kv_lens is None:
-        raise ValueError(f"kv_lens is None, but k is a cache of shape {tuple(k.shape)}; pass each sequence's length")
+        raise ValueError(
+            f"kv_lens is None, but k is a cache of shape {tuple(k.shape)}; pass each sequence's length"
+        )
     if kv_starts is not None:
         _check_starts("cu_seqlens_k", kv_starts, q.device)
         checks.shape("cu_seqlens_k", kv_starts, "like cu_seqlens_q", tuple(given.q_starts.shape))
@@ -86,7 +91,9 @@ def packed_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, given: Packing, opt
         kv_starts = given.q_starts
     max_q_len = None if given.max_q_len is None else checks.integer("max_q_len", given.max_q_len, 0)
     max_kv_len = None if given.max_kv_len is None else checks.integer("max_kv_len", given.max_kv_len, 0)
-    return build_call(q[None], keys, values, options, Packing(given.q_starts, kv_starts, max_q_len, max_kv_len))
+    return build_call(
+        q[None], keys, values, options, Packing(given.q_starts, kv_starts, max_q_len, max_kv_len)
+    )
 
 
 def _check_starts(name: str, starts: Tensor, device: torch.device) -> None:

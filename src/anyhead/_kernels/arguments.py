@@ -95,7 +95,9 @@ def strided(tensor: Tensor, use_alignment: bool = True) -> Strided:
         tensor = tensor.view(torch.uint8)
     batch, token, head, column = used_strides(tensor)
     stride = stride_type(16 // tensor.itemsize) if use_alignment and is_aligned(tensor) else Stride
-    return Strided(tensor, stride(batch), stride(token), stride(head), None if column == 1 else Stride(column))
+    return Strided(
+        tensor, stride(batch), stride(token), stride(head), None if column == 1 else Stride(column)
+    )
 
 
 def sequences(call: Call) -> Sequences:

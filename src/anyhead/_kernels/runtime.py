@@ -78,7 +78,8 @@ def run(launches: list[Launch], device: torch.device) -> None:
 
 def compile_variant(variant: Variant, target: Gpu) -> Any:
     kernel = variant.kernel
-    signature, constants, attributes = {}, {}, {}
+    signature, attributes = {}, {}
+    constants: dict[tuple[int, ...], Any] = {}
     for index, (param, argument) in enumerate(zip(kernel.params, variant.arguments, strict=True)):
         if param.is_constexpr:
             signature[param.name], constants[index,] = "constexpr", argument

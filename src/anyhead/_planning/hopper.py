@@ -3,13 +3,14 @@
 import torch
 
 from anyhead._planning.table import tuned_config
-from anyhead._spec.chunks import cdiv, chunk_edges, padded
+from anyhead._spec.chunks import cdiv, tma_edges
 from anyhead._spec.plan import HopperConfig, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
 _MAX_HEAD_DIM = 256
 _BARRIER_BYTES = 2048  # barriers, and the arguments that the warpgroups are handed
+_FREE_REGISTERS = {"plain": 192, "masked": 160, "biased": 120}  # of a thread's 240, for the matrices
 
 
 def refusal(problem: Problem, target: Gpu) -> str | None:
@@ -18,7 +19,9 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return f"hopper multiplies in float16 or bfloat16, not {problem.dtype}"
     if not problem.dtype == problem.k_format.dtype == problem.v_format.dtype:
-        return f"hopper cannot convert {problem.k_format.name} K and {problem.v_format.name} V as it loads them"
+        return (
+            f"hopper cannot convert {problem.k_format.name} K and {problem.v_format.name} V as it loads them"
+        )
     if any(dim % 8 or dim > _MAX_HEAD_DIM for dim in (problem.head_dim, problem.v_dim)):
         sizes = f"{problem.head_dim}/{problem.v_dim}"
         return f"hopper takes head sizes that are multiples of 8 up to {_MAX_HEAD_DIM}, not {sizes}"
@@ -40,27 +43,36 @@ def drawback(problem: Problem, target: Gpu) -> str | None:
 
 
 def plan(problem: Problem, target: Gpu, reason: str) -> Plan:
-    key = {
-        "head_dim": padded(problem.head_dim),
-        "v_dim": padded(problem.v_dim),
-        "uneven": problem.uneven,
-        "heavy_scores": problem.biased or problem.mask_itemsize > 0,
-    }
-    tuned = tuned_config(target.name, "hopper", key)
-    config = HopperConfig(**tuned) if tuned else _safe_config(problem, target)
-    width = chunk_edges(problem.head_dim, config.max_chunks)[-1]
-    reason += f"; head size {problem.head_dim} is computed as {width}"
+    k_width, v_width = (tma_edges(dim)[-1] for dim in (problem.head_dim, problem.v_dim))
+    scores = "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
+    key = {"k_width": k_width, "v_width": v_width, "scores": scores}
+    two, three = (tuned_config(target.name, "hopper", key | {"warpgroups": count}) for count in (2, 3))
+    config = HopperConfig(warpgroups=2, **two) if two else _safe_config(k_width, v_width, scores, target)
+    if three and not problem.uneven and _three_end_sooner(problem, k_width, target):
+        config = HopperConfig(warpgroups=3, **three)
+    reason += f"; head size {problem.head_dim} is computed as {k_width}"
     # Tiles of equal work are dealt out in advance; the hardware balances unequal ones better.
-    return Plan("hopper", config, reason, target.name, resident_programs=0 if problem.uneven else target.processors)
+    return Plan(
+        "hopper", config, reason, target.name, resident_programs=0 if problem.uneven else target.processors
+    )
 
 
-def _safe_config(problem: Problem, target: Gpu) -> HopperConfig:
+def _three_end_sooner(problem: Problem, width: int, target: Gpu) -> bool:
+    """Three warpgroups are faster per row than two, but their larger tiles can fill the GPU less evenly."""
+
+    def rows_of_busiest_processor(block_q: int) -> int:
+        tiles = problem.batch * problem.kv_heads * problem.group * cdiv(problem.q_len, block_q)
+        return cdiv(tiles, target.processors) * block_q
+
+    advantage = 1.15 if width <= 48 else 1.06  # a narrow head is mostly softmax, which a third one hides
+    return rows_of_busiest_processor(192) < advantage * rows_of_busiest_processor(128)
+
+
+def _safe_config(k_width: int, v_width: int, scores: str, target: Gpu) -> HopperConfig:
     """The most keys a step that registers and shared memory hold."""
-    k_width, v_width = (chunk_edges(dim, 3)[-1] for dim in (problem.head_dim, problem.v_dim))
-    heavy_scores = problem.biased or problem.mask_itemsize > 0
     room = target.shared_bytes - _BARRIER_BYTES - 128 * k_width * 2
-    wide_step = not heavy_scores and v_width <= 128 and 2 * 128 * (k_width + v_width) * 2 <= room
-    block_k = 128 if wide_step else 64
+    registers = _FREE_REGISTERS[scores] - v_width // 2
+    block_k = 128 if registers >= 96 and 2 * 128 * (k_width + v_width) * 2 <= room else 64
     stages = min(room // (block_k * (k_width + v_width) * 2), 4)
-    registers = block_k * 3 // 4 + v_width // 2 + k_width // 4  # scores and weights, sums, Q
-    return HopperConfig(block_k, 2, stages, q_in_registers=registers <= (144 if heavy_scores else 192))
+    registers -= block_k * 3 // 4  # the scores, and the weights in 16 bits
+    return HopperConfig(block_k, 2, stages, q_in_registers=registers >= k_width // 4)

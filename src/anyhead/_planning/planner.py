@@ -24,7 +24,9 @@ def plan(problem: Problem, target: Target, forced: str | None = None) -> Plan:
         raise ValueError(f"{refusal}; convert q, k and v to float32, or move them to the CPU")
     if objection := hopper.refusal(problem, target) or hopper.drawback(problem, target):
         return _plan_for("mma", problem, target, f"the portable kernel, because {objection}")
-    return _plan_for("hopper", problem, target, "TMA can address these tensors, and the queries fill its tiles")
+    return _plan_for(
+        "hopper", problem, target, "TMA can address these tensors, and the queries fill its tiles"
+    )
 
 
 def _refusal(family: str, problem: Problem, target: Target) -> str | None:

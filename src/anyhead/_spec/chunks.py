@@ -1,8 +1,11 @@
 """How a head is cut into power-of-two chunks: 72 is computed as 64 + 16."""
 
 from functools import cache
+from itertools import pairwise
 
 TENSOR_CORE_STEP = 16
+MAX_TMA_CHUNKS = 3
+_WIDEST_CHUNK = 128  # a wider one gives each thread more rows, and a pointer to keep for each
 
 
 def cdiv(count: int, size: int) -> int:
@@ -18,16 +21,21 @@ def power_of_two_above(count: int) -> int:
 
 
 @cache
-def chunk_edges(dim: int, max_chunks: int = 16, after: int = 0) -> tuple[int, ...]:
-    """Chunk i covers columns edges[i] to edges[i + 1].
-
-    With `after`, the chunks of a head of that size come first, so V can reuse them from K.
-    """
-    if after:
-        first = chunk_edges(after, max_chunks)
-        rest = chunk_edges(max(dim - first[-1], 0), max_chunks)
-        return first + tuple(first[-1] + edge for edge in rest[1:])
+def tma_edges(dim: int) -> tuple[int, ...]:
+    """Chunk i covers columns edges[i] to edges[i + 1]. Each chunk needs a descriptor, so they are few."""
     width = padded(dim)
-    while width.bit_count() > max_chunks:
+    while width.bit_count() > MAX_TMA_CHUNKS:
         width += TENSOR_CORE_STEP
+    return _binary_edges(width)
+
+
+@cache
+def chunk_edges(dim: int, prefix: int = 0) -> tuple[int, ...]:
+    """Likewise for loads by pointer. The chunks of a head of size `prefix` come first, for V to reuse."""
+    first = _binary_edges(padded(prefix))
+    edges = first + tuple(first[-1] + edge for edge in _binary_edges(padded(dim) - first[-1])[1:])
+    return (*(edge for start, end in pairwise(edges) for edge in range(start, end, _WIDEST_CHUNK)), edges[-1])
+
+
+def _binary_edges(width: int) -> tuple[int, ...]:
     return tuple(sorted({width >> bit << bit for bit in range(width.bit_length() + 1)}))

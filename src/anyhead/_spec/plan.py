@@ -11,7 +11,7 @@ class HopperConfig:
     warpgroups: int  # of 64 queries each
     stages: int  # blocks of K and of V in flight
     q_in_registers: bool
-    max_chunks: int = 3
+    q_stages: int = 1  # 2 loads the next tile's Q while this one's is still in shared memory
     take_turns: bool = True  # one warpgroup multiplies while the others do softmax
     late_wait: bool = False  # hold the wait for P·V back until the softmax is done
 
@@ -28,6 +28,9 @@ class MmaConfig:
     stages: int
     k_slice: int = 0  # if set, Q and K stream through their product in slices of this width
     v_slice: int = 0  # if set, each program computes this many columns of the result
+    programs_per_processor: int = 1  # that splitting the keys aims for
+    split_fp32: bool = False  # multiply fp32 on tensor cores, as three products of its halves
+    early_join: bool = False  # launch the join of splits while the splits still run; from sm_90 on
 
 
 @dataclass(frozen=True)

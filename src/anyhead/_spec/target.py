@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -70,10 +71,12 @@ def target_named(name: str) -> Target:
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return Cpu()
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         name = card.gcnArchName.partition(":")[0]
         known = TARGETS.get(name)
         typical = known if isinstance(known, Amd) else Amd(name, 64 * KB, 0)
         return replace(typical, processors=card.multi_processor_count)
-    return Nvidia(card.major * 10 + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)
+    return Nvidia(
+        card.major * 10 + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count
+    )

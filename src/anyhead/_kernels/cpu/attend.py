@@ -7,7 +7,15 @@ from itertools import pairwise, product
 import torch
 from torch import Tensor
 
-from anyhead._kernels.cpu.block import Queries, leaves_visible, listed_keys, logits, mask_entries, queries_of, read
+from anyhead._kernels.cpu.block import (
+    Queries,
+    leaves_visible,
+    listed_keys,
+    logits,
+    mask_entries,
+    queries_of,
+    read,
+)
 from anyhead._spec.call import Call
 
 _BLOCK_Q, _BLOCK_K = 256, 512
@@ -28,7 +36,10 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
         block_q = min(max(_BLOCK_ELEMENTS // per_query, 1), _BLOCK_Q, q_len)
         block_b = max(_BLOCK_ELEMENTS // max(block_q * per_query, keys * call.k.heads * head_dim), 1)
         for first_batch, first_token in product(range(0, batch, block_b), range(0, q_len, block_q)):
-            batches, tokens = slice(first_batch, first_batch + block_b), slice(first_token, first_token + block_q)
+            batches, tokens = (
+                slice(first_batch, first_batch + block_b),
+                slice(first_token, first_token + block_q),
+            )
             out[batches, tokens], block_lse = _attend_block(call, queries_of(call, batches, tokens))
             if lse is not None:
                 lse[batches, :, tokens] = block_lse.mT

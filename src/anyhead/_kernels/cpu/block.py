@@ -47,7 +47,9 @@ def listed_keys(call: Call, queries: Queries, start: int, end: int) -> Tensor:
 
 def read(source: Source, call: Call, queries: Queries, key: Tensor) -> tuple[Tensor, Tensor]:
     """These keys' rows as (batch, tokens or 1, keys, heads, dim), and which of them any query may see."""
-    stored = (key >= queries.band_start.amin(1, keepdim=True)) & (key < queries.band_end.amax(1, keepdim=True))
+    stored = (key >= queries.band_start.amin(1, keepdim=True)) & (
+        key < queries.band_end.amax(1, keepdim=True)
+    )
     page, row = queries.batch, key.where(stored, 0)
     if source.table is not None:
         pages, page_size = source.data.shape[:2]
@@ -61,7 +63,9 @@ def read(source: Source, call: Call, queries: Queries, key: Tensor) -> tuple[Ten
     return rows if source.scale is None else rows * source.scale[:, None], stored
 
 
-def logits(products: Tensor, call: Call, queries: Queries, key: Tensor, stored: Tensor, entries: Tensor | None) -> Tensor:
+def logits(
+    products: Tensor, call: Call, queries: Queries, key: Tensor, stored: Tensor, entries: Tensor | None
+) -> Tensor:
     """Applies the score options to (batch, tokens, KV heads, group, keys), in place."""
     x = products.flatten(2, 3).mul_(call.scale)
     if call.softcap is not None:

@@ -4,12 +4,21 @@ from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.hopper.channel import await_block, block_chunks, release
-from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.hopper.gluon import (
+    constexpr_function,
+    gl,
+    jit,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from anyhead._kernels.hopper.tiles import block_state, next_block, tile_at, tile_count
 from anyhead._kernels.masks.kernel import MIXED
 from anyhead._kernels.parts.scores import apply_mask, bias, hide_outside_band
 from anyhead._kernels.parts.sequences import given, whole_blocks
-from anyhead._kernels.parts.softmax import finish, natural_peak, no_keys_yet, softmax_step
+from anyhead._kernels.parts.softmax import finish, natural_peak, no_keys_yet, raise_level, weights_at
+
+WEIGHT_LIMIT = gl.constexpr(2.0**15)  # of a thread's sum in one step, and so of each weight: fp16 holds it
 
 
 class Rows(NamedTuple):
@@ -53,7 +62,9 @@ def _start_values(weights, values, step, acc):
     v = block_chunks(values, step)
     pending = ()
     for i in gl.static_range(len(acc)):
-        operand = gl.convert_layout(weights, gl.DotOperandLayout(0, acc[i].type.layout, 2), assert_trivial=True)
+        operand = gl.convert_layout(
+            weights, gl.DotOperandLayout(0, acc[i].type.layout, 2), assert_trivial=True
+        )
         pending += (warpgroup_mma(operand, v[i], acc[i], is_async=True),)
     return pending
 
@@ -79,10 +90,13 @@ def _pass_turn(turns, warpgroup: gl.constexpr, shape: gl.constexpr):
 
 
 @jit
-def _weigh(scores, level, work, tile, rows, block, shape: gl.constexpr):
+def _apply_options(scores, work, tile, rows, block, shape: gl.constexpr):
     seq, scoring = tile.seq, work.scoring
     token = gl.minimum(rows.first_token + _row_numbers(shape.block_k), seq.q_len - 1)
-    key = block * shape.block_k + gl.arange(0, shape.block_k, gl.SliceLayout(0, product_layout(shape.block_k)))
+    column = gl.arange(0, shape.block_k, gl.SliceLayout(0, product_layout(shape.block_k)))
+    # Bits 1 and 2 of a column are the thread's. The rest are constants, which then take no registers.
+    origin, step = block * shape.block_k + (column & 6), column & ~6
+    key = origin + step
     if shape.biased:
         scores = bias(scores, scoring.scale, seq, token, tile.head, key, scoring)
     if shape.masked:
@@ -90,16 +104,62 @@ def _weigh(scores, level, work, tile, rows, block, shape: gl.constexpr):
             in_mask = key < work.mask.keys.to(gl.int32)
             scores = apply_mask(scores, work.mask, seq, token, tile.head, key, in_mask, scoring)
     if (block < rows.whole_first) | (block >= rows.whole_end):
-        scores = hide_outside_band(scores, seq, token, key, scoring)
-    return softmax_step(scores, level, scoring.scale, not shape.biased)
+        scores = hide_outside_band(scores, seq, token, origin[None, :], step[None, :], scoring)
+    return scores
 
 
 @jit
-def _attend(acc, level, channels, turns, work, tile, block, step, q_count, warpgroup: gl.constexpr, shape: gl.constexpr):
+def _any_in_warp_above(lane_sums, limit: gl.constexpr):
+    """A flag for each warp, where a reduction would make all four meet in shared memory.
+
+    Triton has no way from a tensor to such a scalar, so one PTX scope spans the two statements.
+    """
+    compare: gl.constexpr = (
+        "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
+    )
+    gl.inline_asm_elementwise(compare, "=r,=r,r,r,r,r", [lane_sums, limit], gl.int32, is_pure=False, pack=2)
+    vote: gl.constexpr = "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }"
+    return gl.inline_asm_elementwise(vote, "=r", [], gl.int32, is_pure=False, pack=1) != 0
+
+
+@jit
+def _round_now(x, dtype: gl.constexpr):
+    """x.to(dtype), where it stands: left to sink past a branch, it would keep all of x in registers."""
+    if dtype == gl.float16:
+        return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.float16, False, 2)
+    else:
+        return gl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, False, 2
+        )
+
+
+@jit
+def _weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
+    weights = weights_at(scores, level, not shape.biased)
+    return _round_now(weights, dtype), _lane_sums(weights)
+
+
+@jit
+def _attend(
+    acc,
+    level,
+    channels,
+    turns,
+    work,
+    tile,
+    block,
+    step,
+    q_count,
+    warpgroup: gl.constexpr,
+    shape: gl.constexpr,
+):
     """All the tile's blocks from `block` on. Each step's softmax overlaps the previous step's P·V."""
     queries, keys, values = channels
+    dtype: gl.constexpr = keys.chunks[0].dtype
     first_token = tile.first_token + 64 * warpgroup
-    whole_first, whole_end = whole_blocks(tile.seq, first_token, first_token + 63, work.scoring, shape.block_k)
+    whole_first, whole_end = whole_blocks(
+        tile.seq, first_token, first_token + 63, work.scoring, shape.block_k
+    )
     rows = Rows(first_token, whole_first, whole_end)
     await_block(queries, q_count)
     q = block_chunks(queries, q_count)
@@ -115,9 +175,9 @@ def _attend(acc, level, channels, turns, work, tile, block, step, q_count, warpg
         release(queries, q_count)
     if not shape.v_in_k:
         release(keys, step)
-    weights, decay, level = _weigh(scores, level, work, tile, rows, block, shape)
-    totals = _lane_sums(weights)
-    rounded = weights.to(keys.chunks[0].dtype)
+    scores = _apply_options(scores, work, tile, rows, block, shape)
+    level, decay = raise_level(scores, level, work.scoring.scale, not shape.biased)
+    weights, totals = _weigh(scores, level, dtype, shape)
     block = next_block(work, tile, block + 1, shape)
 
     while block < tile.end_block:
@@ -125,26 +185,34 @@ def _attend(acc, level, channels, turns, work, tile, block, step, q_count, warpg
         await_block(values, step)
         _await_turn(turns, step + 1, warpgroup, shape)
         pending_scores = _start_scores(q, keys, step + 1, shape)
-        pending = _start_values(rounded, values, step, acc)
+        pending = _start_values(weights, values, step, acc)
         _pass_turn(turns, warpgroup, shape)
         scores = warpgroup_mma_wait(len(acc), [pending_scores])
         if not shape.v_in_k:
             release(keys, step + 1)
-        weights, decay, level = _weigh(scores, level, work, tile, rows, block, shape)
-        totals = totals * _per_row(decay, totals) + _lane_sums(weights)
-        if shape.late_wait:  # passes at once, but its branch stops ptxas hoisting the next wait
-            await_block(values, step)
-        acc = _await_values(pending)
-        release(values, step)
-        acc = [sums * _per_row(decay, sums) for sums in acc]
-        rounded = weights.to(keys.chunks[0].dtype)
+        scores = _apply_options(scores, work, tile, rows, block, shape)
+        if not shape.late_wait:
+            acc = _await_values(pending)
+            release(values, step)
+        weights, added = _weigh(scores, level, dtype, shape)
+        outgrown = _any_in_warp_above(added, WEIGHT_LIMIT)
+        if shape.late_wait:
+            await_block(values, step)  # passes at once, but its branch stops ptxas hoisting the next wait
+            acc = _await_values(pending)
+            release(values, step)
+        if outgrown:  # rare, so most steps need neither a maximum nor a rescale
+            level, decay = raise_level(scores, level, work.scoring.scale, not shape.biased)
+            weights, added = _weigh(scores, level, dtype, shape)
+            totals *= _per_row(decay, totals)
+            acc = [sums * _per_row(decay, sums) for sums in acc]
+        totals += added
         step += 1
         block = next_block(work, tile, block + 1, shape)
 
     if not shape.q_in_registers:
         release(queries, q_count)
     await_block(values, step)
-    acc = _await_values(_start_values(rounded, values, step, acc))
+    acc = _await_values(_start_values(weights, values, step, acc))
     release(values, step)
     return acc, level, gl.convert_layout(gl.sum(totals, 1), decay.type.layout, assert_trivial=True), step + 1
 
@@ -183,6 +251,8 @@ def consume(channels, turns, work, result, warpgroup: gl.constexpr, shape: gl.co
         level = no_keys_yet(total)
         block = next_block(work, tile, tile.first_block, shape)
         if block < tile.end_block:
-            acc, level, total, step = _attend(acc, level, channels, turns, work, tile, block, step, q_count, warpgroup, shape)
+            acc, level, total, step = _attend(
+                acc, level, channels, turns, work, tile, block, step, q_count, warpgroup, shape
+            )
             q_count += shape.warpgroups
         _store(acc, level, total, result, work, tile, warpgroup, shape)

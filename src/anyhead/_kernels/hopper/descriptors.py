@@ -10,8 +10,7 @@ from torch import Tensor
 
 from anyhead._kernels.arguments import used_strides
 from anyhead._kernels.hopper.gluon import TensorDescriptor, gl
-
-MAX_CHUNKS = 3
+from anyhead._spec.chunks import MAX_TMA_CHUNKS
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,12 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
     return _per_chunk(base, shape, [batch_stride, head_stride, token_stride, token_stride, 1], block_k, edges)
 
 
-def _per_chunk(base: Any, shape: list[int], strides: list[int], rows: int, edges: tuple[int, ...]) -> list[Any]:
+def _per_chunk(
+    base: Any, shape: list[int], strides: list[int], rows: int, edges: tuple[int, ...]
+) -> list[Any]:
     blocks = [(1,) * (len(shape) - 2) + (rows, end - start) for start, end in pairwise(edges)]
     descriptors = [TensorDescriptor(base, shape, strides, list(block), _layout(block)) for block in blocks]
-    return descriptors + [None] * (MAX_CHUNKS - len(descriptors))
+    return descriptors + [None] * (MAX_TMA_CHUNKS - len(descriptors))
 
 
 @cache

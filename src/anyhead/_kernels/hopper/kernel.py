@@ -22,7 +22,7 @@ def attend(q0, q1, q2, k0, k1, k2, v0, v1, v2, work, result, shape: gl.constexpr
     q, k, v = _used(q0, q1, q2), _used(k0, k1, k2), _used(v0, v1, v2)
     keys = make_channel(k, shape.stages, shape.warpgroups)
     values = keys if shape.v_in_k else make_channel(v, shape.stages, shape.warpgroups)
-    channels = (make_channel(q, shape.warpgroups, 1), keys, values)
+    channels = (make_channel(q, shape.warpgroups * shape.q_stages, 1), keys, values)
     turns = make_barriers(4, 1)
     if shape.warpgroups == 2:
         gl.warp_specialize(

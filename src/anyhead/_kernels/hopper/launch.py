@@ -8,7 +8,7 @@ from anyhead._kernels.hopper.tiles import Schedule, Shape, Work
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.runtime import Launch
 from anyhead._spec.call import UNBOUNDED, Call
-from anyhead._spec.chunks import chunk_edges
+from anyhead._spec.chunks import tma_edges
 from anyhead._spec.plan import HopperConfig, Plan
 
 _SECTION_BYTES = 24 * 2**20  # of K and V in use at a time: about half the L2 cache
@@ -47,12 +47,12 @@ def _is_rounded(call: Call) -> bool:
 
 
 def _shape(call: Call, config: HopperConfig) -> Shape:
-    k, v = (Head(source.dim, chunk_edges(source.dim, config.max_chunks)) for source in (call.k, call.v))
+    k, v = (Head(source.dim, tma_edges(source.dim)) for source in (call.k, call.v))
     v_in_k = call.v.is_prefix_of(call.k) and k.edges[: len(v.edges)] == v.edges
     # Without V's buffers K gets more, which it needs: a block then stays until P·V is done.
     stages = config.stages * (k.edges[-1] + v.edges[-1]) // k.edges[-1] if v_in_k else config.stages
     return Shape(
-        k, v, config.block_k, config.warpgroups, stages, config.q_in_registers,
+        k, v, config.block_k, config.warpgroups, stages, config.q_in_registers, config.q_stages,
         config.take_turns, config.late_wait, v_in_k, call.biased, call.mask is not None,
     )  # fmt: skip
 

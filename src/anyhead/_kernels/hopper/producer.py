@@ -23,7 +23,12 @@ def produce(descriptors, channels, work, shape: gl.constexpr):
             visits += 1
         while block < tile.end_block:
             end = gl.minimum((block + 1) * shape.block_k, seq.kv_len)
-            clipped = (seq.index, kv_head, seq.kv_start + end, (block + 1) * shape.block_k - end)  # see descriptors
+            clipped = (
+                seq.index,
+                kv_head,
+                seq.kv_start + end,
+                (block + 1) * shape.block_k - end,
+            )  # see descriptors
             fill(keys, steps, descriptors[1], clipped, shape.block_k, k_shape)
             if not shape.v_in_k:
                 fill(values, steps, descriptors[2], clipped, shape.block_k, v_shape)

@@ -18,6 +18,7 @@ class Shape:
     warpgroups: int
     stages: int
     q_in_registers: bool
+    q_stages: int
     take_turns: bool
     late_wait: bool
     v_in_k: bool

@@ -24,7 +24,9 @@ def classify_blocks(mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.con
     entries, keys, runs = mask.entries, mask.keys.to(tl.int32), tl.cdiv(tokens, mask.tokens_per_state)
     index = tl.program_id(0)
     block, run, plane = index % blocks, index // blocks % runs, index // blocks // runs
-    base = entries.data + plane // mask.heads * entries.batch_stride + plane % mask.heads * entries.head_stride
+    base = (
+        entries.data + plane // mask.heads * entries.batch_stride + plane % mask.heads * entries.head_stride
+    )
     key = block * block_k + tl.arange(0, block_k)[None, :]
     start = run * mask.tokens_per_state
     end = tl.minimum(start + mask.tokens_per_state, tokens)
@@ -48,7 +50,9 @@ def list_visible_keys(entries, heads, tokens, keys, indices, counts, capacity, b
         key = start + tl.arange(0, block_k)
         visible = tl.zeros([block_k], tl.int32)
         for head in range(heads):
-            states = _states_of(tl.load(base + head * entries.head_stride + columns(entries, key), key < keys))
+            states = _states_of(
+                tl.load(base + head * entries.head_stride + columns(entries, key), key < keys)
+            )
             visible |= ((states != HIDDEN) & (key < keys)).to(tl.int32)
         place = count + tl.cumsum(visible, 0) - 1
         tl.store(indices + row * capacity + place, key, (visible != 0) & (place < capacity))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from anyhead._kernels.arguments import Head, Value
 from anyhead._kernels.mma.keys import find_key_list, key_rows, listed_keys, next_run
@@ -13,7 +14,7 @@ from anyhead._kernels.parts.loaders import plain
 from anyhead._kernels.parts.portable import convert, dot
 from anyhead._kernels.parts.scores import apply_mask, bias, hide_outside_band
 from anyhead._kernels.parts.sequences import find_tile, given, key_blocks, visible_keys, whole_blocks
-from anyhead._kernels.parts.softmax import finish, natural_peak, no_keys_yet, softmax_step
+from anyhead._kernels.parts.softmax import finish, natural_peak, no_keys_yet, raise_level, weights_at
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Shape:
     block_q: int
     block_k: int
     v_in_k: bool
+    narrow_steps: bool  # a block's rows lie within 32 bits of its first
+    split_fp32: bool
+    early_join: bool
     biased: bool
     masked: bool  # Triton 3.6 cannot compare a tuple that holds None with None
 
@@ -70,17 +74,19 @@ def _multiply_keys(inputs, tile, q, k_rows, key_ok, shape: tl.constexpr, load_k:
     if shape.k.edges[-1] >= shape.k.dim:
         k = load_head(inputs.k.rows, k_rows, key_ok, 0, k_shape, load_k, shape.dtype)
         for i in tl.static_range(len(k)):
-            products = dot(q[i], k[i].T, products)
+            products = dot(q[i], k[i].T, products, shape.split_fp32)
     else:
         for start in range(0, shape.k.dim, shape.k.edges[-1]):
             q_slice = load_head(inputs.q, tile.q_rows, tile.row_ok, start, q_shape, plain, shape.dtype)
             k_slice = load_head(inputs.k.rows, k_rows, key_ok, start, k_shape, load_k, shape.dtype)
-            products = dot(q_slice[0], k_slice[0].T, products)
+            products = dot(q_slice[0], k_slice[0].T, products, shape.split_fp32)
     return products, k
 
 
 @triton.jit
-def _sweep(state, inputs, tile, q, first, end, shape: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr):
+def _sweep(
+    state, inputs, tile, q, first, end, shape: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
+):
     """Folds blocks `first` to `end` into the state."""
     v_shape: tl.constexpr = shape.v
     acc, level, total = state
@@ -88,16 +94,20 @@ def _sweep(state, inputs, tile, q, first, end, shape: tl.constexpr, load_k: tl.c
     whole_first, whole_end = whole_blocks(seq, tile.first_token, tile.last_token, scoring, shape.block_k)
     band_start, _ = visible_keys(seq, tile.first_token, scoring)
     _, band_end = visible_keys(seq, tile.last_token, scoring)
-    scattered: tl.constexpr = inputs.key_list is not None or inputs.k.pages is not None or inputs.v.pages is not None
+    scattered: tl.constexpr = (
+        inputs.key_list is not None or inputs.k.pages is not None or inputs.v.pages is not None
+    )
     for block in range(first, end):
-        key = block * shape.block_k + tl.arange(0, shape.block_k)
+        origin, step = block * shape.block_k, tl.arange(0, shape.block_k)
         if inputs.key_list is None:
-            key_ok = (key >= band_start) & (key < band_end)
+            key_ok = step < band_end - origin
         else:
-            key, key_ok = listed_keys(inputs.key_list, key, seq, band_start, band_end)
-        k_rows, stored = key_rows(inputs.k, seq, tile.kv_head, key, key_ok)
+            step, key_ok = listed_keys(inputs.key_list, origin + step, band_start, band_end)
+            origin = 0
+        key = origin + step
+        k_rows, stored = key_rows(inputs.k, seq, tile.kv_head, origin, step, key_ok, shape.narrow_steps)
         if not shape.v_in_k:
-            v_rows, v_stored = key_rows(inputs.v, seq, tile.kv_head, key, key_ok)
+            v_rows, v_stored = key_rows(inputs.v, seq, tile.kv_head, origin, step, key_ok, shape.narrow_steps)
             stored &= v_stored
 
         scores, k = _multiply_keys(inputs, tile, q, k_rows, stored, shape, load_k)
@@ -107,10 +117,13 @@ def _sweep(state, inputs, tile, q, first, end, shape: tl.constexpr, load_k: tl.c
             in_mask = key < inputs.mask.keys.to(tl.int32) if inputs.key_list is None else key_ok
             scores = apply_mask(scores, inputs.mask, seq, tile.token, tile.head, key, in_mask, scoring)
         if scattered:
-            scores = hide_outside_band(scores, seq, tile.token, tl.where(stored, key, -1), scoring)
+            scores = hide_outside_band(
+                scores, seq, tile.token, 0, tl.where(stored, key, -1)[None, :], scoring
+            )
         elif (block < whole_first) | (block >= whole_end):
-            scores = hide_outside_band(scores, seq, tile.token, key, scoring)
-        weights, decay, level = softmax_step(scores, level, tile.scale, not shape.biased)
+            scores = hide_outside_band(scores, seq, tile.token, origin, step[None, :], scoring)
+        level, decay = raise_level(scores, level, tile.scale, not shape.biased)
+        weights = weights_at(scores, level, not shape.biased)
         total = total * decay + tl.sum(weights, 1)
 
         if shape.v_in_k:
@@ -120,7 +133,7 @@ def _sweep(state, inputs, tile, q, first, end, shape: tl.constexpr, load_k: tl.c
         rounded = convert(weights, shape.dtype)
         updated = ()
         for i in tl.static_range(len(acc)):
-            updated += (dot(rounded, v[i], acc[i] * decay[:, None]),)
+            updated += (dot(rounded, v[i], acc[i] * decay[:, None], shape.split_fp32),)
         acc = updated
     return acc, level, total
 
@@ -146,7 +159,11 @@ def _find_work(q, k, seqs, scoring, grid, shape: tl.constexpr):
     q_rows += (seq.q_start + token).to(tl.int64) * q.token_stride
     scale = scoring.scale * tl.load(k.scales + kv_head, given(k.scales), other=1.0)
     first_token = first_row // grid.rows_per_token
-    return Tile(seq, kv_head, v_start, first_token, last_token, token, head, row_ok, q_rows, scale), batch, split
+    return (
+        Tile(seq, kv_head, v_start, first_token, last_token, token, head, row_ok, q_rows, scale),
+        batch,
+        split,
+    )
 
 
 @triton.jit
@@ -167,7 +184,11 @@ def _store(state, tile, v, seqs, result, partials, batch, split, shape: tl.const
     else:
         factor, lse = finish(peak, total, result.sinks, tile.head)
         store_head(result.out + row * shape.v.dim, tile.row_ok, tile.v_start, acc, factor * v_scale, v_shape)
-        tl.store(result.lse + (batch * seqs.q_heads + tile.head) * seqs.q_len + token, lse, leads & given(result.lse))
+        tl.store(
+            result.lse + (batch * seqs.q_heads + tile.head) * seqs.q_len + token,
+            lse,
+            leads & given(result.lse),
+        )
 
 
 @triton.jit
@@ -199,4 +220,6 @@ def attend(
         while first < end:
             run_first, first = next_run(mask, tile.seq, tile.token, tile.head, first, end)
             state = _sweep(state, inputs, tile, q_chunks, run_first, first, shape, load_k, load_v)
+    if shape.early_join:
+        gdc_launch_dependents()
     _store(state, tile, v, seqs, result, partials, batch, split, shape)

@@ -60,7 +60,7 @@ def find_key_list(selection, seq, token):
 
 
 @triton.jit
-def listed_keys(key_list, place, seq, band_start, band_end):
+def listed_keys(key_list, place, band_start, band_end):
     """The positions at these places in the list, and which of them lie in the band of keys."""
     listed = place < key_list.length
     key = tl.load(key_list.indices + place, listed & ~key_list.overflowed, other=0)
@@ -69,15 +69,18 @@ def listed_keys(key_list, place, seq, band_start, band_end):
 
 
 @triton.jit
-def key_rows(cache, seq, kv_head, key, key_ok):
-    """Pointers to these keys' rows, and which of them exist."""
+def key_rows(cache, seq, kv_head, origin, step, key_ok, narrow: tl.constexpr):
+    """Pointers to the rows of the keys `origin + step`, and which of them exist."""
     rows = cache.rows
     base = rows.data + kv_head * rows.head_stride
     if cache.pages is None:
-        base += seq.index * rows.batch_stride + seq.kv_start * rows.token_stride
-        return base + key.to(tl.int64) * rows.token_stride, key_ok
+        base += seq.index * rows.batch_stride + (seq.kv_start + origin).to(tl.int64) * rows.token_stride
+        if narrow:
+            return base + step * rows.token_stride.to(tl.int32), key_ok
+        else:
+            return base + step.to(tl.int64) * rows.token_stride, key_ok
     else:
-        pages = cache.pages
+        pages, key = cache.pages, origin + step
         entry = (key.to(tl.uint32) // pages.size.to(tl.uint32)).to(tl.int32)
         page = tl.load(pages.table + seq.index * pages.batch_stride + entry, key_ok, other=-1)
         within = key - entry * pages.size
@@ -90,7 +93,9 @@ def next_run(mask, seq, token, head, start, end):
     """The next range of blocks, from `start` on, of which the mask leaves something to these rows."""
     block = start + tl.arange(0, LOOKAHEAD)
     rows = mask_rows(mask.states, mask, seq, token // mask.tokens_per_state, head)
-    states = tl.load(rows[:, None] + block[None, :] * mask.states.column_stride, block[None, :] < end, other=HIDDEN)
+    states = tl.load(
+        rows[:, None] + block[None, :] * mask.states.column_stride, block[None, :] < end, other=HIDDEN
+    )
     live = tl.max(states.to(tl.int32), 0) != HIDDEN
     horizon = tl.minimum(start + LOOKAHEAD, end)
     first = tl.min(tl.where(live, block, horizon), 0)

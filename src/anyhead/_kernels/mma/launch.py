@@ -1,5 +1,3 @@
-from functools import cache
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -14,7 +12,6 @@ from anyhead._kernels.runtime import Launch, Stride
 from anyhead._kernels.splits.launch import partial_results
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import cdiv, chunk_edges, padded
-from anyhead._spec.formats import Format
 from anyhead._spec.plan import MmaConfig, Plan
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
@@ -25,7 +22,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     config = plan.config
     assert isinstance(config, MmaConfig)
     k, v = call.k, call.v
-    shape = _shape(config, k.dim, k.format, v.dim, v.format, call.product_dtype, v.is_prefix_of(k), call.biased, call.mask is not None)
+    shape = _shape(call, config)
     rows_per_token = padded(call.group, config.block_q) if call.selects_per_query else call.group
     slots = arguments.tile_slots(call, rows_per_token, config.block_q)
     grid = kernel.Grid(slots, k.heads, call.q.shape[0], rows_per_token)
@@ -33,7 +30,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
 
     mask, selection, before = _visibility(call, config)
     result = arguments.result(call, out, lse)
-    partials, after = partial_results(result, plan.splits)
+    partials, after = partial_results(result, plan.splits, config.early_join)
     attend = Launch(
         kernel.attend,
         programs,
@@ -57,25 +54,26 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     return [*before, attend, *after]
 
 
-@cache
-def _shape(
-    config: MmaConfig,
-    k_dim: int,
-    k_format: Format,
-    v_dim: int,
-    v_format: Format,
-    dtype: torch.dtype,
-    v_in_k: bool,
-    biased: bool,
-    masked: bool,
-) -> kernel.Shape:
-    v_in_k = v_in_k and not config.k_slice and not config.v_slice
-    k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k_dim, after=v_dim if v_in_k else 0)
-    v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v_dim)
-    k = Head(k_dim, k_edges, k_format.block, k_format.block_bytes // 2)
-    v = Head(v_dim, v_edges, v_format.block, v_format.block_bytes // 2)
-    q = Head(k_dim, k_edges)
-    return kernel.Shape(q, k, v, _DTYPES[dtype], config.block_q, config.block_k, v_in_k, biased, masked)
+def _shape(call: Call, config: MmaConfig) -> kernel.Shape:
+    k, v = call.k, call.v
+    v_in_k = v.is_prefix_of(k) and not config.k_slice and not config.v_slice
+    k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k.dim, prefix=v.dim if v_in_k else 0)
+    v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v.dim)
+    block_span = max(k.data.stride(1), v.data.stride(1)) * config.block_k
+    return kernel.Shape(
+        q=Head(k.dim, k_edges),
+        k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
+        v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
+        dtype=_DTYPES[call.product_dtype],
+        block_q=config.block_q,
+        block_k=config.block_k,
+        v_in_k=v_in_k,
+        narrow_steps=block_span < 2**31 and call.kv_indices is None and not call.max_visible,
+        biased=call.biased,
+        masked=call.mask is not None,
+        split_fp32=config.split_fp32,
+        early_join=config.early_join,
+    )
 
 
 def _cache(source: Source) -> Cache:

@@ -19,10 +19,13 @@ def convert(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, acc):
+def dot(a, b, acc, split_fp32: tl.constexpr):
     if INTERPRETED:  # it has no product of bf16
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, acc, input_precision="ieee")
+    if split_fp32:  # tensor cores truncate as they add, which must not build up in acc
+        return acc + tl.dot(a, b, input_precision="tf32x3")
+    else:
+        return tl.dot(a, b, acc, input_precision="ieee")
 
 
 @triton.jit

@@ -54,6 +54,7 @@ def apply_mask(logits, mask, seq, token, head, key, key_ok, scoring):
 
 
 @triton.jit
-def hide_outside_band(logits, seq, token, key, scoring):
+def hide_outside_band(logits, seq, token, origin, step, scoring):
+    """The keys are `origin + step`, both of which broadcast along the rows."""
     start, end = visible_keys(seq, token, scoring)
-    return tl.where((key[None, :] >= start[:, None]) & (key[None, :] < end[:, None]), logits, float("-inf"))
+    return tl.where((step >= start[:, None] - origin) & (step < end[:, None] - origin), logits, float("-inf"))

@@ -1,8 +1,8 @@
 """The online softmax.
 
-A row's state is its `peak` (the greatest input so far), the `shift` that its weights are relative to,
-and their sum. The inputs are either finished logits, or plain products whose positive scale is fused
-into the exponential.
+A row's weights are relative to its level: the input `peak` has weight 1. Softmax is exact for any level
+at which no weight overflows. The inputs are either finished logits, or plain products whose positive
+scale is fused into the exponential.
 """
 
 from typing import NamedTuple
@@ -20,39 +20,45 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 class Level(NamedTuple):
     peak: Value
+    gain: Value
     shift: Value
 
 
 @triton.jit
 def no_keys_yet(zeros):
-    return Level(zeros + float("-inf"), zeros + LOWEST)
+    return Level(zeros + float("-inf"), zeros + 1, zeros + LOWEST)
 
 
 @triton.jit
-def softmax_step(inputs, level, scale, fused: tl.constexpr):
-    """One block's weights, the factor by which earlier weights shrink, and the new level."""
+def raise_level(inputs, level, scale, fused: tl.constexpr):
+    """The level that covers these inputs too, and the factor by which earlier weights shrink."""
     peak = tl.maximum(level.peak, tl.max(inputs, 1))
     if fused:
         # The rounding error of peak * gain stays in the exponent, where it would overflow for a huge
         # peak. There, scores are too coarse to show the gain, so a power of two (exact) stands in.
-        gain = scale * LOG2_E
-        exact_gain = ((gain.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
-        row_gain = tl.where(tl.abs(peak) < 2.0**24 / gain, gain, exact_gain)
-        shift = tl.maximum(peak * row_gain, LOWEST)
-        weights = tl.exp2(inputs * row_gain[:, None] - shift[:, None])
-        decay = tl.exp2(level.shift - shift)
-    else:  # subtract first: a mask of finfo.min times log2(e) would overflow
+        true_gain = scale * LOG2_E
+        exact_gain = ((true_gain.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
+        gain = tl.where(tl.abs(peak) < 2.0**24 / true_gain, true_gain, exact_gain)
+        shift = tl.maximum(peak * gain, LOWEST)
+        return Level(peak, gain, shift), tl.exp2(level.shift - shift)
+    else:
         shift = tl.maximum(peak, LOWEST)
-        weights = tl.exp2((inputs - shift[:, None]) * LOG2_E)
-        decay = tl.exp2((level.shift - shift) * LOG2_E)
-    return weights, decay, Level(peak, shift)
+        return Level(peak, level.gain, shift), tl.exp2((level.shift - shift) * LOG2_E)
+
+
+@triton.jit
+def weights_at(inputs, level, fused: tl.constexpr):
+    if fused:
+        return tl.exp2(inputs * level.gain[:, None] - level.shift[:, None])
+    else:  # subtract first: a mask of finfo.min times log2(e) would overflow
+        return tl.exp2((inputs - level.shift[:, None]) * LOG2_E)
 
 
 @triton.jit
 def natural_peak(level, scale, fused: tl.constexpr):
     """The logit that has weight 1; -inf for a row that saw no key."""
-    if fused:
-        return level.peak * (scale * LOG2_E) * LN_2
+    if fused:  # the minimum keeps the product from fusing, unrounded, into `peak - top`
+        return tl.minimum(level.peak * (scale * LOG2_E) * LN_2, -LOWEST)
     else:
         return level.peak
 

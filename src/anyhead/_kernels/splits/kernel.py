@@ -1,5 +1,6 @@
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from anyhead._kernels.parts.portable import convert
 from anyhead._kernels.parts.sequences import given
@@ -9,7 +10,7 @@ from anyhead._kernels.parts.softmax import LOWEST, finish
 @triton.jit
 def join_splits(
     partials, result, rows, q_len, q_heads, v_dim,
-    block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr,
+    block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr, early: tl.constexpr,
 ):  # fmt: skip
     """A program reads all its rows' splits at once, and always adds them in the same order."""
     slabs = tl.cdiv(v_dim.to(tl.int32), block_columns)
@@ -19,6 +20,8 @@ def join_splits(
     column = slab * block_columns + tl.arange(0, block_columns)
     used = (row < rows)[:, None] & (split < partials.splits)
     place = row.to(tl.int64)[:, None] * partials.splits + split
+    if early:
+        gdc_wait()
     peaks = tl.load(partials.levels + place * 2, used, other=float("-inf"))
     totals = tl.load(partials.levels + place * 2 + 1, used, other=0.0)
     pointers = partials.sums + place[:, :, None] * v_dim + column[None, None, :]

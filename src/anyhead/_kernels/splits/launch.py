@@ -19,7 +19,7 @@ class Partials(NamedTuple):
     splits: Value
 
 
-def partial_results(result: Result, splits: int) -> tuple[Partials, list[Launch]]:
+def partial_results(result: Result, splits: int, early: bool) -> tuple[Partials, list[Launch]]:
     """Room for the splits' results, and the launch that joins them; neither if there is one split."""
     batch, q_len, q_heads, v_dim = result.out.shape
     rows, device = batch * q_len * q_heads, result.out.device
@@ -30,5 +30,23 @@ def partial_results(result: Result, splits: int) -> tuple[Partials, list[Launch]
     partials = Partials(sums, torch.empty(rows, splits, 2, dtype=torch.float32, device=device), splits)
     block_rows, block_splits, block_columns = next(tile for tile in _TILES if splits <= tile[1])
     width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
-    arguments = (partials, result, rows, q_len, q_heads, width, block_rows, block_splits, block_columns)
-    return partials, [Launch(kernel.join_splits, cdiv(rows, block_rows) * cdiv(v_dim, block_columns), arguments)]
+    arguments = (
+        partials,
+        result,
+        rows,
+        q_len,
+        q_heads,
+        width,
+        block_rows,
+        block_splits,
+        block_columns,
+        early,
+    )
+    return partials, [
+        Launch(
+            kernel.join_splits,
+            cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
+            arguments,
+            (("launch_pdl", True),) if early else (),
+        )
+    ]

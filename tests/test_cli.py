@@ -1,0 +1,109 @@
+"""The command line."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from conftest import SMALL_TOWER
+from PIL import Image
+from typer.testing import CliRunner
+
+import anyhead
+from anyhead._bench.rows import scoreboard
+from anyhead._bench.timing import _H100
+from anyhead._cli.app import app
+
+SMALL_SHAPE = ["--head-dim", "72", "--q-len", "128", "--q-heads", "4"]
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU's path")
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def test_demo_on_a_pretrained_tower():
+    result = run("demo", "--model", SMALL_TOWER)
+    assert result.exit_code == 0, result.output
+    assert "an embedding of 384 numbers" in result.output
+    assert "6 heads × 64, 257 tokens, 12 calls" in result.output
+    assert re.search(r"Kernel +(cpu|mma|hopper): ", result.output)
+    assert float(re.search(r"(\S+) from eager", result.output)[1]) < 2e-2
+    assert len(re.findall(r"[\d.,]+ .s with anyhead, [\d.,]+ .s with SDPA", result.output)) == 2
+
+
+def test_demo_on_a_classifier_in_a_folder(tmp_path):
+    sizes = {"hidden_size": 80, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 16}
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(id2label={0: "cat", 1: "ship"}, **sizes)
+    )
+    model.classifier.bias.data[1] = 50
+    model.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
+    Image.new("LA", (40, 30)).save(tmp_path / "[bold]grey.png")
+    result = run("demo", tmp_path / "[bold]grey.png", "--model", tmp_path)
+    assert "ship (100%)" in result.output
+    assert "[bold]grey.png" in result.output
+    assert "2 heads × 40" in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["demo", "no such.jpg"], "cannot read the image no such.jpg"),
+        (["demo", __file__], "cannot read the image"),
+        (["demo", "--model", "./no/such/folder"], "--model ./no/such/folder"),
+        (["bench", "encoder-d73"], "'encoder-d73' is no row"),
+        (["bench", "--causal"], "--causal describes a shape"),
+        (["bench", "encoder", "--head-dim", "8"], "not both"),
+        (["bench", *SMALL_SHAPE, "--kv-format", "q8_0"], "blocks of 32"),
+        (["bench", *SMALL_SHAPE, "--kv-format", "q9"], "format='q9'"),
+        (["bench", *SMALL_SHAPE, "--kv-heads", "3"], "q has 4 heads and k 3"),
+        (["bench", "--json", "no/such/folder.json"], "does not exist"),
+    ],
+)
+def test_mistakes_get_one_line(arguments, message):
+    result = run(*arguments)
+    assert result.exit_code == 1
+    assert message in result.output.splitlines()[-1]
+
+
+def test_bench_saves_json_and_a_chart(tmp_path):
+    result = run(
+        "bench", *SMALL_SHAPE, "--causal", "--json", tmp_path / "a.json", "--chart", tmp_path / "a.png"
+    )
+    assert result.exit_code == 0, result.output
+    saved = json.loads((tmp_path / "a.json").read_text())
+    (measured,) = saved["results"]
+    assert saved["format_version"] == 1
+    assert measured["row"]["causal"]
+    assert measured["speed_up"] == min(measured["peers_us"].values()) / measured["us"]
+    assert f"{measured['speed_up']:.2f}×" in result.output
+    assert Image.open(tmp_path / "a.png").format == "PNG"
+
+
+@no_gpu
+def test_bench_runs_every_row_on_the_cpu_and_says_so():
+    result = run("bench")
+    assert "No GPU found" in result.output
+    assert all(row.name in result.output for row in scoreboard())
+
+
+def test_bench_does_not_time_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(anyhead, "attention", lambda *a, right=anyhead.attention, **k: right(*a, **k) * 1.01)
+    result = run("bench", *SMALL_SHAPE)
+    assert result.exit_code == 1
+    assert "not timed" in result.output
+
+
+def test_floors_on_an_h100():
+    floors = {r.name: _H100.floor_us(r.flops, r.scores, r.bytes_moved(torch.float16)) for r in scoreboard()}
+    expected = {
+        "encoder-d40": 128,
+        "encoder-d72": 193,
+        "prefill-d128": 689,
+        "decode-d128-q4": 12.6,
+        "mla-gqa20-b32": 101,
+    }
+    assert {name: floors[name] for name in expected} == pytest.approx(expected, rel=0.01)
