@@ -8,8 +8,9 @@ import sys
 import torch
 from matplotlib.cbook import get_sample_data
 from PIL import Image
-from transformers import AttentionInterface, AutoImageProcessor, SiglipVisionModel
+from transformers import AttentionInterface, SiglipVisionModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from anyhead._cli.demo import DEFAULT_MODEL
 

@@ -10,6 +10,7 @@ from inputs import HALVES
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 from reference import check
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import anyhead
 
@@ -52,7 +53,7 @@ def photograph():
 
 def test_a_pretrained_tower_on_a_photograph(families):
     model = transformers.AutoModel.from_pretrained(SMALL_TOWER, attn_implementation="anyhead")
-    pixels = transformers.AutoImageProcessor.from_pretrained(SMALL_TOWER)(photograph(), return_tensors="pt")
+    pixels = AutoImageProcessor.from_pretrained(SMALL_TOWER)(photograph(), return_tensors="pt")
     assert_matches_eager(model, torch.float32 if DEVICE == "cpu" else torch.float16, **pixels)
     assert len(families) == 12
 

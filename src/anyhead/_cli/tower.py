@@ -8,6 +8,9 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers import AttentionInterface
 
+# The top-level name insists on torchvision, which this one does without.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 import anyhead.transformers
 
 CAPTIONS = [
@@ -26,7 +29,7 @@ class Tower:
         config = transformers.AutoConfig.from_pretrained(name)
         self.name, self.dtype = name, torch.float16 if device.type == "cuda" else torch.float32
         self.classifies = any("ForImageClassification" in kind for kind in config.architectures or ())
-        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        processor = AutoImageProcessor.from_pretrained(name)
         self.pixels = processor(photograph, return_tensors="pt").to(device, self.dtype)
         kind = transformers.AutoModelForImageClassification if self.classifies else transformers.AutoModel
         self.model = kind.from_pretrained(name, dtype=self.dtype).to(device)
