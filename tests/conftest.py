@@ -1,4 +1,6 @@
 import os
+from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -21,6 +23,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """Halves its time: it patches the language anew at each helper's call, and checks each sum twice."""
+    if INTERPRETED and find_spec("triton"):
+        from triton.runtime import interpreter
+
+        def call(self, *args, patching=interpreter.InterpretedFunction.__call__, **kwargs):
+            ours = self.fn.__module__.startswith("anyhead")
+            return self.rewrite()(*args, **kwargs) if ours else patching(self, *args, **kwargs)
+
+        interpreter.InterpretedFunction.__call__ = call
+        builder = interpreter.interpreter_builder
+        builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def device_for(family):

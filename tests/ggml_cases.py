@@ -195,7 +195,11 @@ def main():
             list(pool.map(compile_case, covering, [target] * len(covering)))
         print(f"compiled after {time.perf_counter() - start:.0f} s", flush=True)
 
-    errors = [error_of(make_arguments(case, device)) for case in cases]
+    errors = []
+    for case in cases:
+        errors.append(error_of(make_arguments(case, device)))
+        if len(errors) % 500 == 0:
+            print(f"{len(errors)} run after {time.perf_counter() - start:.0f} s", flush=True)
     failed = [(case, error) for case, error in zip(cases, errors, strict=True) if not error <= LIMIT]
     for case, error in failed:
         print(f"error {error:.1e}: {vars(case)}")

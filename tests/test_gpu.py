@@ -1,8 +1,10 @@
 """What only a real GPU can show: large sizes, memory, graphs and streams."""
 
+from itertools import product
+
 import pytest
 import torch
-from inputs import HALVES, ints, paged, qkv
+from inputs import HALVES, ints, paged, qkv, stored_as
 from reference import assert_right, check
 
 import anyhead
@@ -17,10 +19,14 @@ def extra_bytes(run):
     return torch.cuda.max_memory_allocated() - before - out.nbytes
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("dim", [40, 72, 128, 256])
+@pytest.mark.parametrize(
+    ("dim", "dtype"),
+    [*product([40, 72], HALVES), *product([16, 32, 64, 96, 112, 128, 160, 192, 256], [torch.float16])],
+)
 def test_more_tiles_than_processors(gpu, dim, dtype):
+    """Between them these calls use every tuned config of hopper. The keys grow, so the level must too."""
     q, k, v = qkv(gpu, 1100, 1100, dim, batch=5, heads=12, kv_heads=4, dtype=dtype)
+    k *= torch.linspace(0.1, 3, 1100, device=gpu)[:, None, None]
     out = check(q, k, v)
     assert all(torch.equal(anyhead.attention(q, k, v), out) for _ in range(20))
     check(q, k, v, causal=True)
@@ -36,13 +42,12 @@ def test_no_scores_are_stored_and_nothing_is_padded(gpu, dim):
 @pytest.mark.parametrize("format", [None, "q8_0", "q4_0", "f8_e4m3"])
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_decoding_makes_no_copy_of_the_cache(cuda, format, page_size):
-    q, k, v = qkv(cuda, 1, 65536, 128, heads=32, kv_heads=8)
-    cache = (
-        paged((k, v), page_size, format)
-        if page_size
-        else [anyhead.quantize(x, format or "f16") for x in (k, v)]
-    )
-    assert extra_bytes(lambda: anyhead.attention(q, *cache)) < 2**21  # K alone is 36 MiB or more
+    def scratch_for(kv_len):
+        q, k, v = qkv(cuda, 1, kv_len, 128, heads=8, kv_heads=2)
+        cache = paged((k, v), page_size, format) if page_size else [stored_as(x, format) for x in (k, v)]
+        return extra_bytes(lambda: anyhead.attention(q, *cache))
+
+    assert scratch_for(2**16) == scratch_for(2**18) < 2**16 * 2 * 72 / 4  # a quarter of the smallest K
 
 
 def test_a_broadcast_mask_is_not_expanded(gpu):

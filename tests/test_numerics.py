@@ -71,3 +71,10 @@ def test_finfo_min_with_many_queries(device):
     mask = torch.zeros(70, 200, dtype=torch.bfloat16, device=device)
     mask[3], mask[:, :150] = torch.finfo(torch.bfloat16).min, torch.finfo(torch.bfloat16).min
     check(q, k, v, mask=mask)
+
+
+def test_finfo_min_after_hidden_keys(device):
+    q, k, v = qkv(device, 70, 300)
+    mask = torch.zeros(70, 300, device=device)
+    mask[3, :128], mask[3, 128:] = -torch.inf, torch.finfo(torch.float32).min
+    check(q, k, v, mask=mask)

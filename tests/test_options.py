@@ -142,6 +142,25 @@ def test_wholly_hidden_blocks_are_never_read(device, q_len):
     assert torch.equal(anyhead.attention(q, k, v, mask=mask), expected)
 
 
+def all_score_options(device, q_len, kv_len):
+    mask = torch.randn(q_len, kv_len, dtype=torch.float16, device=device)
+    vector = torch.rand(2, device=device) / 8
+    return {"mask": mask, "window": (99, 9), "softcap": 9.0, "alibi_slopes": vector, "sinks": vector}
+
+
+@pytest.mark.parametrize("dim", [8, 104, 128, 184, 256])
+def test_options_at_other_head_sizes(device, dim):
+    q, k, v = qkv(device, 70, 200, dim)
+    check(q, k, v, mask=torch.rand(200, device=device) < 0.5)
+    check(q, k, v, **all_score_options(device, 70, 200))
+
+
+@pytest.mark.parametrize("dim", [3, 576, 1024])
+@pytest.mark.parametrize("q_len", [2, 40])
+def test_options_at_odd_and_wide_head_sizes(general_device, dim, q_len):
+    check(*qkv(general_device, q_len, 200, dim), **all_score_options(general_device, q_len, 200))
+
+
 @pytest.mark.parametrize("lists", [1, 5])
 @pytest.mark.parametrize("heads", [2, 40])
 def test_kv_indices(general_device, lists, heads):

@@ -107,6 +107,17 @@ print(len(variants))
     assert int(in_a_fresh_process(script)) <= 10
 
 
+def test_the_disk_cache_holds_whatever_the_order_of_use():
+    script = """
+from anyhead._kernels import runtime
+from anyhead._kernels.hopper.kernel import attend as hopper
+from anyhead._kernels.mma.kernel import attend as mma
+from anyhead._kernels.splits.kernel import join_splits
+print(sorted(runtime._hash_callees_first(kernel) for kernel in [hopper, mma, join_splits][::{}]))
+"""
+    assert in_a_fresh_process(script.format(1)) == in_a_fresh_process(script.format(-1))
+
+
 def test_the_cpu_needs_no_triton_and_linear_memory():
     script = """
 import resource, sys

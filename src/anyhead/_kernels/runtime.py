@@ -78,6 +78,9 @@ def run(launches: list[Launch], device: torch.device) -> None:
 
 def compile_variant(variant: Variant, target: Gpu) -> Any:
     kernel = variant.kernel
+    for function in (kernel, *variant.arguments):
+        if isinstance(function, triton.JITFunction):
+            _hash_callees_first(function)
     signature, attributes = {}, {}
     constants: dict[tuple[int, ...], Any] = {}
     for index, (param, argument) in enumerate(zip(kernel.params, variant.arguments, strict=True)):
@@ -99,6 +102,18 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
         target=_triton_target(target),
         options={"enable_fp_fusion": True, **dict(variant.options)},
     )
+
+
+def _hash_callees_first(function: Any) -> str:
+    """A function's key in the disk cache depends on which of its callees were hashed before it.
+
+    Left to chance, a process that meets the kernels in another order would compile them all again.
+    """
+    for name in function.fn.__code__.co_names:
+        callee = function.fn.__globals__.get(name)
+        if isinstance(callee, triton.JITFunction) and callee.hash is None and callee is not function:
+            _hash_callees_first(callee)
+    return str(function.cache_key)
 
 
 @cache

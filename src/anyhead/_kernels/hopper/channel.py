@@ -1,4 +1,4 @@
-"""A ring of shared-memory buffers that TMA fills and warpgroups read.
+"""How the warps wait for one another: rings of buffers that TMA fills, and turns on the tensor cores.
 
 Both sides count the blocks that have passed; the count gives the slot and the barriers' phase.
 """
@@ -70,3 +70,16 @@ def block_chunks(channel, count):
 def release(channel, count):
     slot, _ = _place(channel, count)
     mbarrier.arrive(channel.freed.index(slot))
+
+
+@jit
+def await_turn(turns, step, warpgroup: gl.constexpr, shape: gl.constexpr):
+    """The warpgroups use the tensor cores in turn, so that one's products overlap the others' softmax."""
+    if shape.take_turns:
+        mbarrier.wait(turns.index(warpgroup), (step + (warpgroup == 0)) & 1)
+
+
+@jit
+def pass_turn(turns, warpgroup: gl.constexpr, shape: gl.constexpr):
+    if shape.take_turns:
+        mbarrier.arrive(turns.index((warpgroup + 1) % shape.warpgroups))

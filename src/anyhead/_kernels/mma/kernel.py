@@ -11,7 +11,7 @@ from anyhead._kernels.arguments import Head, Value
 from anyhead._kernels.mma.keys import find_key_list, key_rows, listed_keys, next_run
 from anyhead._kernels.parts.heads import load_head, store_head
 from anyhead._kernels.parts.loaders import plain
-from anyhead._kernels.parts.portable import convert, dot
+from anyhead._kernels.parts.portable import convert, dot, flag
 from anyhead._kernels.parts.scores import apply_mask, bias, hide_outside_band
 from anyhead._kernels.parts.sequences import find_tile, given, key_blocks, visible_keys, whole_blocks
 from anyhead._kernels.parts.softmax import finish, natural_peak, no_keys_yet, raise_level, weights_at
@@ -174,7 +174,7 @@ def _store(state, tile, v, seqs, result, partials, batch, split, shape: tl.const
     v_scale = tl.load(v.scales + tile.kv_head, given(v.scales), other=1.0)
     token = tile.seq.q_start + tile.token
     row = ((batch * seqs.q_len + token) * seqs.q_heads + tile.head).to(tl.int64)
-    leads = tile.row_ok & (tile.v_start == 0)
+    leads = tile.row_ok & flag(tile.v_start == 0)
     if partials.splits > 1:
         place = row * partials.splits + split
         factor = tl.full([shape.block_q], 1, tl.float32) * v_scale

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from anyhead._kernels.arguments import Strided, Value
 from anyhead._kernels.masks.kernel import HIDDEN
+from anyhead._kernels.parts.portable import flag
 from anyhead._kernels.parts.scores import mask_rows
 from anyhead._kernels.parts.sequences import given
 
@@ -54,7 +55,7 @@ def find_key_list(selection, seq, token):
     place += seq.index % selection.batches * selection.batch_stride + seq.q_start * selection.packed_stride
     count = tl.load(selection.counts + place, exists & given(selection.counts), other=0)
     count = tl.where(given(selection.counts), count, selection.capacity)
-    overflowed = count > selection.capacity
+    overflowed = flag(count > selection.capacity)
     length = tl.where(exists, tl.where(overflowed, seq.kv_len, count), 0)
     return KeyList(selection.indices + place.to(tl.int64) * selection.capacity, length, overflowed)
 

@@ -35,3 +35,9 @@ def multiply_add(a, b, c):
         return (a.to(tl.float32) * b + c).to(a.dtype)
     else:
         return a * b + c
+
+
+@triton.jit
+def flag(comparison):
+    """A scalar comparison that can mask a tensor: the interpreter would broadcast it as an integer."""
+    return tl.where(comparison, True, False) if INTERPRETED else comparison

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.arguments import Value
+from anyhead._kernels.parts.portable import flag
 from anyhead._spec import call
 
 MAX_OFFSET = tl.constexpr(call.MAX_OFFSET)
@@ -22,7 +23,7 @@ class Sequence(NamedTuple):
 
 @triton.jit
 def given(pointer):
-    return pointer.to(tl.int64) != 0
+    return flag(pointer.to(tl.int64) != 0)
 
 
 @triton.jit

@@ -56,11 +56,11 @@ def weights_at(inputs, level, fused: tl.constexpr):
 
 @triton.jit
 def natural_peak(level, scale, fused: tl.constexpr):
-    """The logit that has weight 1; -inf for a row that saw no key."""
+    """The logit that has weight 1."""
     if fused:  # the minimum keeps the product from fusing, unrounded, into `peak - top`
         return tl.minimum(level.peak * (scale * LOG2_E) * LN_2, -LOWEST)
     else:
-        return level.peak
+        return level.shift
 
 
 @triton.jit

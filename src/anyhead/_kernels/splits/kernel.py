@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from anyhead._kernels.parts.portable import convert
+from anyhead._kernels.parts.portable import convert, flag
 from anyhead._kernels.parts.sequences import given
 from anyhead._kernels.parts.softmax import LOWEST, finish
 
@@ -35,4 +35,4 @@ def join_splits(
     pointers = result.out + row.to(tl.int64)[:, None] * v_dim + column[None, :]
     tl.store(pointers, out, (row < rows)[:, None] & (column < v_dim)[None, :])
     lse_place = (token // q_len * q_heads + head) * q_len + token % q_len
-    tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & (slab == 0))
+    tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & flag(slab == 0))

@@ -1,0 +1,53 @@
+"""A warpgroup's two matrix products, which run while it does other work."""
+
+from anyhead._kernels.hopper.channel import block_chunks
+from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit, warpgroup_mma, warpgroup_mma_wait
+
+
+@constexpr_function
+def product_layout(columns: int):
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@jit
+def zeros(columns: gl.constexpr):
+    return gl.zeros([64, columns], gl.float32, product_layout(columns))
+
+
+@jit
+def row_numbers(columns: gl.constexpr):
+    return gl.arange(0, 64, gl.SliceLayout(1, product_layout(columns)))
+
+
+@jit
+def per_row(vector, matrix):
+    return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]
+
+
+@jit
+def start_scores(q, keys, step, shape: gl.constexpr):
+    k = block_chunks(keys, step)
+    scores = zeros(shape.block_k)
+    for i in gl.static_range(len(k)):
+        scores = warpgroup_mma(q[i], k[i].permute([1, 0]), scores, use_acc=i > 0, is_async=True)
+    return scores
+
+
+@jit
+def start_values(weights, values, step, acc):
+    v = block_chunks(values, step)
+    pending = ()
+    for i in gl.static_range(len(acc)):
+        operand = gl.convert_layout(
+            weights, gl.DotOperandLayout(0, acc[i].type.layout, 2), assert_trivial=True
+        )
+        pending += (warpgroup_mma(operand, v[i], acc[i], is_async=True),)
+    return pending
+
+
+@jit
+def await_values(pending):
+    if len(pending) == 1:
+        return (warpgroup_mma_wait(0, pending),)
+    else:
+        return warpgroup_mma_wait(0, pending)

@@ -1,0 +1,50 @@
+"""Softmax weights at a level that lags behind the maximum.
+
+The row sums are needed anyway, and they show when a weight has grown too large. Only then is the
+maximum taken and the block weighed again.
+"""
+
+from anyhead._kernels.hopper.gluon import gl, jit
+from anyhead._kernels.parts.softmax import weights_at
+
+WEIGHT_LIMIT = gl.constexpr(2.0**15)  # of a thread's sum in one step, and so of each weight: fp16 holds it
+
+
+@jit
+def _lane_sums(weights):
+    """Each thread's share of its rows' sums. The four threads of a row add theirs once, at the end."""
+    return gl.sum(gl.sum(weights.reshape(64, weights.shape[1] // 8, 4, 2), 3), 1)
+
+
+@jit
+def _round_now(x, dtype: gl.constexpr):
+    """x.to(dtype), where it stands: left to sink past a branch, it would keep all of x in registers."""
+    if dtype == gl.float16:
+        return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.float16, False, 2)
+    else:
+        return gl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, False, 2
+        )
+
+
+@jit
+def weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
+    """The weights in 16 bits, and their sums."""
+    weights = weights_at(scores, level, not shape.biased)
+    return _round_now(weights, dtype), _lane_sums(weights)
+
+
+@jit
+def outgrows_level(lane_sums):
+    """Whether a weight may be too large: a flag for each warp, so that they need not meet.
+
+    Triton has no way from a tensor to such a scalar, so one PTX scope spans the two statements.
+    """
+    compare: gl.constexpr = (
+        "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
+    )
+    gl.inline_asm_elementwise(
+        compare, "=r,=r,r,r,r,r", [lane_sums, WEIGHT_LIMIT], gl.int32, is_pure=False, pack=2
+    )
+    vote: gl.constexpr = "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }"
+    return gl.inline_asm_elementwise(vote, "=r", [], gl.int32, is_pure=False, pack=1) != 0
