@@ -63,6 +63,18 @@ def test_heads_before_tokens_and_fused_projections(device):
     check(*torch.stack([q, k, v], 2).unbind(2))
 
 
+def test_overlapping_heads(general_device):
+    _, k, v = qkv(general_device, 5, 7, 16)
+    check(torch.randn(1, 5, 17, device=general_device).half().unfold(2, 16, 1), k, v)
+
+
+def test_the_cpu_family_ignores_the_default_device():
+    q, k, v = qkv("cpu", 5, 7)
+    with torch.device("meta"):
+        out = anyhead.attention(q, k, v, causal=True)
+    assert torch.equal(out, check(q, k, v, causal=True))
+
+
 def test_strides_of_zero(device):
     q, k, v = qkv(device, 70, 90, heads=1)
     check(q.expand(3, -1, 4, -1), k.expand(3, -1, 2, -1), v[:, :1].expand(3, 90, 2, -1))

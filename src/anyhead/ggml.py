@@ -61,9 +61,10 @@ def _call(
 ) -> Call:
     checks.tensor("q", q, dtypes=checks.FLOATS[:-1])
     checks.axes("q", q.shape, "batch", "heads", "q_len", "head_dim")
-    if checks.finite_number("max_bias", max_bias) < 0:
-        raise ValueError(f"max_bias={max_bias} is negative; pass a positive number, or 0 for no ALiBi")
-    checks.integer("n_kv_max", n_kv_max, 0)
+    max_bias = checks.finite_number("max_bias", max_bias)
+    if not 0 <= max_bias <= 100:  # beyond that a slope underflows, and 0 × -inf is NaN
+        raise ValueError(f"max_bias={max_bias} is out of range; pass 0 for no ALiBi, or up to 100")
+    n_kv_max = checks.integer("n_kv_max", n_kv_max, 0)
     if kv_rows is not None:
         checks.indices("kv_rows", kv_rows, q.device)
         checks.shape(
@@ -72,6 +73,10 @@ def _call(
     softcap = abs(checks.finite_number("logit_softcap", logit_softcap)) or None  # tanh is odd
     options = Options(scale=checks.finite_number("scale", scale), softcap=softcap, sinks=sinks)
     keys, values = _tokens_first("k", k, kv_rows), _tokens_first("v", v, kv_rows)
+    if k.shape[:3] != v.shape[:3]:
+        raise ValueError(
+            f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; make the first three axes agree"
+        )
     call = dense_call(q.float().transpose(1, 2), keys, values, options)
 
     if mask is not None:

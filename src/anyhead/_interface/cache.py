@@ -25,6 +25,10 @@ def write_cache(cache: KeysOrValues, new: Tensor, slots: Tensor) -> None:
     axes = ("rows",) if flat else ("pages", "page_size")
     target = source_of("cache", pages, new.device, *axes, "kv_heads", "dim")
     checks.shape("new", new, "(tokens, kv_heads, dim) like the cache", (len(new), target.heads, target.dim))
+    if any(
+        size > 1 and not stride for size, stride in zip(target.data.shape, target.data.stride(), strict=True)
+    ):
+        raise ValueError(f"cache has strides {target.data.stride()}, so its rows share memory; clone it")
     if not (new.numel() and target.data.numel()) or new.is_meta:
         return
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,10 @@ def tensor(
         raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor")
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} is a nested or sparse tensor; pass a dense one")
+    if value.is_neg():
+        raise ValueError(
+            f"{name} is a lazily negated view, whose memory has the other sign; use .resolve_neg()"
+        )
     if value.dtype not in dtypes:
         choices = " or ".join(map(str, dtypes))
         raise TypeError(f"{name} has dtype {value.dtype}; {fix or f'convert it to {choices}'}")
@@ -49,7 +54,7 @@ def axes(name: str, sizes: torch.Size, *names: str) -> None:
 def finite_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass a Python number")
-    if not math.isfinite(value) or abs(float(value)) > _FP32_MAX:
+    if not abs(value) <= _FP32_MAX:
         raise ValueError(f"{name}={value} is not finite in float32; pass a finite number")
     return float(value)
 
@@ -64,7 +69,7 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if isinstance(value, Tensor) or value not in (True, False):
+    if not isinstance(value, int | np.bool_) or value not in (True, False):
         raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
     return bool(value)
 

@@ -51,7 +51,7 @@ def execute(call: Call) -> tuple[Tensor, Tensor | None]:
         if lse is not None:
             lse[:] = -math.inf if call.sinks is None else call.sinks[:, None]
     elif plan.family == "cpu":
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), device:  # whatever the caller's defaults are
             cpu.attend(call, out, lse)
     else:
         from anyhead._kernels import runtime

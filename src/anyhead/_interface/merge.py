@@ -15,8 +15,9 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     Each part is a result of `attention` or `varlen_attention` with `return_lse=True`, for the same
     queries. A part whose `lse` is -inf adds nothing. Give `sinks` to just one of the parts.
     """
+    outs, lses = list(outs), list(lses)
     _check_parts(outs, lses)
-    part_lses = torch.stack(list(lses)).to(torch.promote_types(outs[0].dtype, torch.float32))
+    part_lses = torch.stack(lses).to(torch.promote_types(outs[0].dtype, torch.float32))
     peak = part_lses.amax(0).clamp(min=torch.finfo(part_lses.dtype).min)
     weights = (part_lses - peak).exp()
     total = weights.sum(0)

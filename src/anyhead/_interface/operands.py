@@ -61,9 +61,6 @@ def check_agreement(q: Tensor, k: KeysOrValues, v: KeysOrValues, batch: int | No
         if not 1 <= dim <= MAX_HEAD_DIM:
             raise ValueError(f"{name} has head size {dim}; use 1 to {MAX_HEAD_DIM}")
     if kv_heads == 0 or q_heads % kv_heads:
-        raise ValueError(
-            f"q has {q_heads} heads and k {kv_heads}; make q's a multiple of k's, "
-            "and check that the token axis comes before the head axis"
-        )
+        raise ValueError(f"q has {q_heads} heads and k {kv_heads}; make q's a multiple of k's")
     if kv_len > MAX_LENGTH:
         raise ValueError(f"k has {kv_len} keys, over the limit of {MAX_LENGTH}; split them and use merge")

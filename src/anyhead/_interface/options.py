@@ -100,8 +100,8 @@ def without_repeats(tensor: Tensor, axes: int = 4) -> Tensor:
 
 
 def _softcap(softcap: float | None) -> float | None:
-    if softcap is not None and checks.finite_number("softcap", softcap) <= 0:
-        raise ValueError(f"softcap={softcap} is not positive; pass a positive number, or None for no cap")
+    if softcap is not None and checks.finite_number("softcap", softcap) < 1e-20:
+        raise ValueError(f"softcap={softcap} is too small; pass a positive number, or None for no cap")
     return None if softcap is None else float(softcap)
 
 

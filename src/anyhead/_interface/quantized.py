@@ -48,6 +48,9 @@ class Quantized:
         scale: Scale = None,
     ) -> "Quantized":
         """Uninitialised storage for `shape` elements."""
+        if not isinstance(shape, Sequence):
+            raise TypeError(f"shape={shape!r} is a {type(shape).__name__}; pass a tuple of sizes")
+        shape = [checks.integer("shape", size, 0) for size in shape]
         row_bytes = _row_bytes("shape", shape, format)
         return cls(torch.empty(*shape[:-1], row_bytes, dtype=torch.uint8, device=device), format, scale)
 
@@ -138,6 +141,8 @@ def _checked_scale(scale: Scale, format: str, data: Tensor) -> Tensor | None:
     if format != "f8_e4m3":
         raise ValueError(f"scale={scale} is only for 'f8_e4m3', not {format!r}; leave it out")
     if not isinstance(scale, Tensor):
+        if scale == 0:
+            raise ValueError("scale=0 would make every value 0; pass the largest magnitude / 448")
         return torch.full((1,), checks.finite_number("scale", scale), dtype=torch.float32, device=data.device)
     checks.tensor("scale", scale, dtypes=checks.FLOATS, device=data.device)
     checks.no_gradient(scale=scale)

@@ -100,3 +100,5 @@ def _check_starts(name: str, starts: Tensor, device: torch.device) -> None:
     checks.indices(name, starts, device)
     if starts.ndim != 1 or len(starts) == 0:
         raise ValueError(f"{name} has shape {tuple(starts.shape)}; make it (batch + 1,), starting with 0")
+    if starts.device.type == "cpu" and (starts.diff() < 0).any():  # on a GPU this would wait for it
+        raise ValueError(f"{name}={starts} falls; pass the running sum of the lengths, starting with 0")

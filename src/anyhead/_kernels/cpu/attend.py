@@ -103,6 +103,7 @@ def _is_plain(call: Call) -> bool:
         and k.dim == v.dim
         and q.dtype == call.product_dtype == k.data.dtype == v.data.dtype
         and q.stride(3) == k.data.stride(3) == v.data.stride(3) == 1
+        and 1 not in q.stride()[:3]  # it lays its result out like q, and takes that axis for the columns
     )
 
 
