@@ -11,7 +11,7 @@ import os
 import random
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from types import SimpleNamespace
 
 import torch
@@ -154,20 +154,22 @@ def variants_of(case, target):
     ]
 
 
-def compile_case(case, target):
-    from anyhead._kernels.runtime import compile_variant
+def errors_of(cases, device, seed):
+    random.seed(seed)
+    torch.manual_seed(seed)
+    errors = [error_of(make_arguments(case, device)) for case in cases]
+    torch.cuda.empty_cache()  # the processes share the card
+    return errors
 
-    for variant in variants_of(case, target):
-        compile_variant(variant, target)
 
-
-def covering_cases(cases, target):
-    """A few cases that between them use every kernel variant, and the count of those."""
-    first_user = {}
-    for index, case in enumerate(cases):
-        for variant in variants_of(case, target):
-            first_user.setdefault(variant, index)
-    return [cases[index] for index in sorted(set(first_user.values()))], len(first_user)
+def by_kernels(cases, target):
+    """The cases in groups that share their attention kernel, and the count of all kernel variants."""
+    groups, variants = {}, set()
+    for case in cases:
+        used = variants_of(case, target)
+        variants.update(used)
+        groups.setdefault(next(v for v in used if v.kernel.__name__ == "attend"), []).append(case)
+    return sorted(groups.values(), key=len, reverse=True), len(variants)
 
 
 def main():
@@ -179,28 +181,30 @@ def main():
         "--count-for", metavar="TARGET", help="only count the kernel variants, such as for sm_90"
     )
     args = parser.parse_args()
-    random.seed(args.seed)
-    torch.manual_seed(args.seed)
     cases = read_cases(args.cases)
-    cases = random.sample(cases, min(args.sample, len(cases))) if args.sample else cases
+    cases = random.Random(args.seed).sample(cases, min(args.sample, len(cases))) if args.sample else cases
     device, start = "cuda" if torch.cuda.is_available() else "cpu", time.perf_counter()
 
+    groups = [cases[first : first + 50] for first in range(0, len(cases), 50)]
     if args.count_for or device == "cuda":
         target = target_named(args.count_for) if args.count_for else target_of(torch.device(device))
-        covering, count = covering_cases(cases, target)
+        groups, count = by_kernels(cases, target)
         print(f"{len(cases)} cases use {count} kernel variants on {target.name}", flush=True)
         if args.count_for:
             return 0
-        with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(compile_case, covering, [target] * len(covering)))
-        print(f"compiled after {time.perf_counter() - start:.0f} s", flush=True)
 
-    errors = []
-    for case in cases:
-        errors.append(error_of(make_arguments(case, device)))
-        if len(errors) % 500 == 0:
-            print(f"{len(errors)} run after {time.perf_counter() - start:.0f} s", flush=True)
-    failed = [(case, error) for case, error in zip(cases, errors, strict=True) if not error <= LIMIT]
+    results = []
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(os.cpu_count(), 16), spawn, torch.set_num_threads, (1,)) as pool:
+        tasks = {
+            pool.submit(errors_of, group, device, args.seed + i): group for i, group in enumerate(groups)
+        }
+        for done, task in enumerate(as_completed(tasks), 1):
+            results += zip(tasks[task], task.result(), strict=True)
+            if done % 25 == 0:
+                print(f"{len(results)} run after {time.perf_counter() - start:.0f} s", flush=True)
+    errors = [error for _, error in results]
+    failed = [(case, error) for case, error in results if not error <= LIMIT]
     for case, error in failed:
         print(f"error {error:.1e}: {vars(case)}")
     print(f"{device}, {time.perf_counter() - start:.0f} s; the largest error is {max(errors, default=0):.1e}")

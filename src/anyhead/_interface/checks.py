@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ def axes(name: str, sizes: torch.Size, *names: str) -> None:
 def finite_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass a Python number")
-    if not (value <= _FP32_MAX and -value <= _FP32_MAX):
+    if not abs(cast(float, value)) <= _FP32_MAX:
         raise ValueError(f"{name}={value} is not finite in float32; pass a finite number")
     return float(value)
 
