@@ -7,7 +7,10 @@ import contextlib
 import io
 import json
 import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import triton
@@ -19,9 +22,11 @@ from anyhead._interface.dispatch import plan_for, planned_launches
 from anyhead._interface.options import Options
 from anyhead._kernels.runtime import compile_variant
 from anyhead._kernels.scatter import launch as scatter
-from anyhead._planning.mma import shared_bytes
+from anyhead._planning.fitting import shared_bytes
 from anyhead._spec.problem import describe
 from anyhead._spec.target import target_named
+
+INSTRUCTIONS = r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|cp\.async\.bulk\.tensor|HMMA|v_mfma|v_wmma"
 
 
 def meta(*shape, dtype=torch.float16):
@@ -39,53 +44,71 @@ def call(dim, q_len=4096, v_dim=None, dtype=torch.float16, format=None, group=1,
     return dense_call(q, k, k[..., :v_dim] if v_dim else cache(), Options(**options))
 
 
-def calls():
-    return {
+def calls(target):
+    """Name: (call, forced family)."""
+    options = {"mask": meta(4, 4096), "softcap": 30.0, "causal": True}
+    everywhere = {
         "d40": call(40),
-        "d72": call(72),
-        "d72 bf16 causal": call(72, dtype=torch.bfloat16, causal=True),
-        "d112": call(112),
-        "d256": call(256, causal=True),
-        "d72 padding": call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)),
-        "d128 bias": call(128, mask=meta(4096, 4096), softcap=30.0),
-        "192/128": call(192, v_dim=128),
-        "d65": call(65),
-        "d72 fp32": call(72, dtype=torch.float32),
-        "d1024": call(1024),
-        "d1024 fp32": call(1024, dtype=torch.float32),
-        "decode": call(128, 1, group=4),
-        "latent": call(576, 32, 512, group=20),
-        "selected": call(576, 2, 512, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)),
-        "paged q8_0": call(128, 1, format="q8_0", group=4, paged=True),
-        **{name: call(128, 1, format=name) for name in ("q4_0", "q5_1", "iq4_nl", "q1_0", "f8_e4m3")},
+        "d72": call(72, causal=True),
+        "d1024": call(1024, 16),
+        "latent": call(576, 1, 512, group=20),
+        "fp8": call(64, 1, format="f8_e4m3", group=4),
+        "bf16 options": call(64, 4, dtype=torch.bfloat16, format="q8_0", paged=True, **options),
     }
+    chosen = {name: (checked, None) for name, checked in everywhere.items()}
+    if target.name in ("sm_80", "sm_90"):
+        more = {
+            "d112 bf16": call(112, dtype=torch.bfloat16),
+            "d256": call(256, causal=True),
+            "d72 padding": call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)),
+            "d128 bias": call(128, mask=meta(4096, 4096), softcap=30.0),
+            "192/128": call(192, v_dim=128),
+            "d9": call(9),
+            "d40 fp32": call(40, dtype=torch.float32),
+            "selected": call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)),
+            **{name: call(64, 1, format=name) for name in ("q5_1", "iq4_nl", "q2_0")},
+        }
+        chosen |= {name: (checked, None) for name, checked in more.items()}
+        chosen |= {"forced tile": (call(72), "tile"), "forced turing": (call(40), "turing")}
+    return chosen
 
 
 def build(launch, target):
     triton.knobs.nvidia.dump_ptxas_log = True
     with contextlib.redirect_stdout(io.StringIO()) as log:
         binary = compile_variant(launch.variant(), target)
-    if hasattr(driver, "make_launcher"):  # some arguments compile and yet cannot be launched
-        driver.make_launcher(binary.src.constants, binary.src.signature, binary.metadata.tensordesc_meta)
-    ptx = binary.asm["ptx"]
+    if target.vendor == "amd":
+        assembly, built_for = binary.asm["amdgcn"], binary.metadata.target.arch
+    else:
+        assembly, built_for = binary.asm["ptx"], f"sm_{binary.metadata.target.arch}"
+        if target.capability == 75:  # one disassembler does not read every target
+            assembly += machine_code(binary.asm["cubin"])
+        if hasattr(driver, "make_launcher"):  # some arguments compile and yet cannot be launched
+            driver.make_launcher(binary.src.constants, binary.src.signature, binary.metadata.tensordesc_meta)
     return {
-        "target": f"sm_{binary.metadata.target.arch}",
+        "target": built_for,
         "shared_bytes": binary.metadata.shared,
-        "instructions": sorted(set(re.findall(r"wgmma\.mma_async|mma\.sync|cp\.async\.bulk\.tensor", ptx))),
+        "instructions": sorted(set(re.findall(INSTRUCTIONS, assembly))),
         "serialised": "wgmma.mma_async instructions are serialized" in log.getvalue(),
-        "spilled_bytes": int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1]),
     }
 
 
+def machine_code(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(cubin)
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+
+
 def main(target):
-    triton.knobs.compilation.always_compile = True  # ptxas's log is not cached
     report = {}
-    for name, checked in calls().items():
-        plan = plan_for(checked, target)
-        built = {
-            launch.kernel.__name__: build(launch, target) for launch in planned_launches(checked, target)
-        }
-        estimate = shared_bytes(plan.config, describe(checked)) if plan.family == "mma" else None
+    for name, (checked, forced) in calls(target).items():
+        with anyhead.use_kernel(forced) if forced else contextlib.nullcontext():
+            plan = plan_for(checked, target)
+        launches = planned_launches(checked, target, plan)
+        built = {launch.kernel.__name__: build(launch, target) for launch in launches}
+        estimate = (
+            None if plan.family == "hopper" else shared_bytes(plan.config, describe(checked), plan.multiply)
+        )
         report[name] = built["attend"] | {"family": plan.family, "estimated_bytes": estimate}
     build(*scatter.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
     json.dump({"triton": triton.__version__, "kernels": report}, sys.stdout)

@@ -5,11 +5,17 @@ from importlib.util import find_spec
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from translation import translate_from
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is imported
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+TRANSLATED = os.environ.get("ANYHEAD_TEST_TRANSLATE")
+if TRANSLATED:
+    translate_from(TRANSLATED)
+# tile shares mma's kernel, so in the slow interpreter it gets only test_families.py.
+EVERY_TEST_ALSO_ON = [] if INTERPRETED else ["tile"]
 SMALL_TOWER = os.environ.get("ANYHEAD_TEST_TOWER", "facebook/dinov2-small")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -40,26 +46,40 @@ def _quicker_interpreter():
         builder.options = replace(builder.options, sanitize_overflow=False)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_tables_of_the_user(tmp_path_factory):
+    from anyhead._planning import table
+
+    empty = tmp_path_factory.mktemp("tables")
+    table.user_folder = lambda: empty
+
+
 def device_for(family):
     """Where the family runs here; skips the test if it cannot."""
     if family == "cpu":
         return "cpu"
     triton = pytest.importorskip("triton")
-    if INTERPRETED and family == "mma":
+    if INTERPRETED and family in ("mma", "tile"):
         import numpy as np
         from packaging.version import Version
 
         if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
             pytest.skip("Triton 3.6's interpreter needs numpy<2.4")
         return "cpu"
-    if INTERPRETED or (
-        family == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0))
-    ):
+    if INTERPRETED:
         pytest.skip(f"no GPU for {family}")
+    import anyhead
+
+    x = torch.empty(1, 64, 1, 64, dtype=torch.float16, device="cuda")
+    try:
+        with anyhead.use_kernel(family):
+            anyhead.explain(x, x, x)
+    except ValueError as refusal:
+        pytest.skip(str(refusal))
     return "cuda"
 
 
-def _on_family(family):
+def on_family(family):
     import anyhead
 
     device = device_for(family)
@@ -67,16 +87,16 @@ def _on_family(family):
         yield device
 
 
-@pytest.fixture(params=["cpu", "mma", "hopper"])
+@pytest.fixture(params=["cpu", "mma", "hopper", *EVERY_TEST_ALSO_ON])
 def device(request):
     """Forces each family in turn, and gives its device."""
-    yield from _on_family(request.param)
+    yield from on_family(request.param)
 
 
-@pytest.fixture(params=["cpu", "mma"])
+@pytest.fixture(params=["cpu", "mma", *EVERY_TEST_ALSO_ON])
 def general_device(request):
     """Likewise for the families that take every call."""
-    yield from _on_family(request.param)
+    yield from on_family(request.param)
 
 
 @pytest.fixture(params=["mma", "hopper"])
@@ -84,7 +104,7 @@ def gpu(request):
     """Likewise for the families on a real GPU."""
     if INTERPRETED:
         pytest.skip("needs a GPU")
-    yield from _on_family(request.param)
+    yield from on_family(request.param)
 
 
 @pytest.fixture

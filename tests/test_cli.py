@@ -28,7 +28,7 @@ def test_demo_on_a_pretrained_tower():
     assert result.exit_code == 0, result.output
     assert "an embedding of 384 numbers" in result.output
     assert "6 heads × 64, 257 tokens, 12 calls" in result.output
-    assert re.search(r"Kernel +(cpu|mma|hopper): ", result.output)
+    assert re.search(r"Kernel +(cpu|hopper|mma|turing|tile): ", result.output)
     assert float(re.search(r"(\S+) from eager", result.output)[1]) < 2e-2
     assert len(re.findall(r"[\d.,]+ .s with anyhead, [\d.,]+ .s with SDPA", result.output)) == 2
 

@@ -1,6 +1,7 @@
 """The planned kernels compile, with no GPU, to the instructions that they are meant to use.
 
-ANYHEAD_TEST_TRITONS lists folders that hold other releases of Triton to compile with.
+ANYHEAD_TEST_TRITONS lists folders that hold releases of Triton, the oldest first. That one compiles for
+every target, and the others for one target of each kind.
 """
 
 import json
@@ -15,33 +16,66 @@ from anyhead._spec.target import TARGETS
 
 pytest.importorskip("triton")
 
-TRITONS = [folder for folder in os.environ.get("ANYHEAD_TEST_TRITONS", "").split(os.pathsep) if folder] or [
-    None
-]
-ON_HOPPER = {"d40", "d72", "d72 bf16 causal", "d112", "d256", "d72 padding", "d128 bias", "192/128"}
+TRITONS = os.environ.get("ANYHEAD_TEST_TRITONS", "").split(os.pathsep)
+MMA_INSTRUCTIONS = {
+    "sm_70": set(),
+    "sm_75": set(),
+    **{f"sm_{number}": {"mma.sync"} for number in (80, 86, 89, 120, 121)},
+    "sm_90": {"mma.sync", "wgmma.mma_async"},
+    "sm_100": {"mma.sync", "tcgen05.mma"},
+    "gfx1030": set(),
+    **{name: {"v_wmma"} for name in ("gfx1100", "gfx1201")},
+    **{name: {"v_mfma"} for name in ("gfx90a", "gfx942", "gfx950")},
+}
+ONE_OF_EACH_KIND = ["sm_70", "sm_75", "sm_80", "sm_90", "gfx942"]  # Triton 3.9 has dropped gfx1030
+ON_HOPPER = {"d40", "d72", "d112 bf16", "d256", "d72 padding", "d128 bias", "192/128"}
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("triton", TRITONS, ids=lambda folder: Path(folder or "installed").name)
+def expected_family(name, target):
+    if name.startswith("forced"):
+        return name.split()[1]
+    if target == "sm_75":
+        return "tile" if "bf16" in name else "turing"
+    if target == "sm_90" and name in ON_HOPPER:
+        return "hopper"
+    return "mma" if MMA_INSTRUCTIONS[target] else "tile"
+
+
+def test_every_target_is_compiled():
+    assert {*MMA_INSTRUCTIONS, "cpu"} == {*TARGETS}
+
+
+@pytest.mark.parametrize(
+    ("triton", "target"),
+    [
+        (folder, target)
+        for folder in TRITONS
+        for target in (MMA_INSTRUCTIONS if folder == TRITONS[0] else ONE_OF_EACH_KIND)
+    ],
+    ids=lambda text: Path(text or "installed").name,
+)
 def test_kernels_compile(triton, target, tmp_path):
     search_path = os.pathsep.join(filter(None, [triton, os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "TRITON_CACHE_DIR": str(tmp_path),
-        "PYTHONPATH": search_path,
-    }
-    script = Path(__file__).with_name("compiling.py")
-    done = subprocess.run([sys.executable, script, target], env=environment, capture_output=True, text=True)
+    # A fresh cache, since ptxas's log is not kept in it.
+    changes = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": search_path}
+    command = [sys.executable, Path(__file__).with_name("compiling.py"), target]
+    done = subprocess.run(command, env=os.environ | changes, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
-    assert triton is None or list(Path(triton).glob(f"triton-{report['triton']}*.dist-info"))
+    assert not triton or list(Path(triton).glob(f"triton-{report['triton']}*.dist-info"))
     for name, kernel in report["kernels"].items():
+        family, instructions = kernel["family"], set(kernel["instructions"])
         assert kernel["target"] == target
+        assert family == expected_family(name, target), name
         assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes, name
-        assert kernel["family"] == ("hopper" if target == "sm_90" and name in ON_HOPPER else "mma"), name
-        if kernel["family"] == "hopper":
-            assert kernel["instructions"] == ["cp.async.bulk.tensor", "wgmma.mma_async"], name
+        if family == "hopper":
+            assert instructions == {"cp.async.bulk.tensor", "wgmma.mma_async"}, name
             assert not kernel["serialised"], name
+            continue
+        assert kernel["shared_bytes"] <= kernel["estimated_bytes"], name
+        if family == "turing":
+            assert instructions == ({"mma.sync", "HMMA"} if target == "sm_75" else {"mma.sync"}), name
+        elif family == "mma":
+            assert instructions & MMA_INSTRUCTIONS[target], name
         else:
-            assert kernel["shared_bytes"] <= kernel["estimated_bytes"], name
-            assert "fp32" in name or {"mma.sync", "wgmma.mma_async"} & {*kernel["instructions"]}, name
+            assert not instructions, name

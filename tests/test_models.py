@@ -72,7 +72,8 @@ def test_the_whole_siglip_tower_with_random_weights(cuda, families, dtype):
         )
     pixels = torch.tensor(list(photograph().resize((384, 384)).tobytes())).view(1, 384, 384, 3) / 127.5 - 1
     assert_matches_eager(model.eval(), dtype, pixel_values=pixels.permute(0, 3, 1, 2))
-    assert families == ["hopper" if torch.cuda.get_device_capability() == (9, 0) else "mma"] * 27
+    assert len(families) == 27
+    assert ({*families} == {"hopper"}) == (torch.cuda.get_device_capability() == (9, 0))
 
 
 def test_a_padding_mask_arrives(families):

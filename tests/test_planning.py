@@ -111,7 +111,7 @@ def test_the_disk_cache_holds_whatever_the_order_of_use():
     script = """
 from anyhead._kernels import runtime
 from anyhead._kernels.hopper.kernel import attend as hopper
-from anyhead._kernels.mma.kernel import attend as mma
+from anyhead._kernels.portable.kernel import attend as mma
 from anyhead._kernels.splits.kernel import join_splits
 print(sorted(runtime._hash_callees_first(kernel) for kernel in [hopper, mma, join_splits][::{}]))
 """

@@ -3,16 +3,15 @@
 import warnings
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 import anyhead
 from anyhead._bench.accuracy import Exact
+from anyhead._bench.inputs import make_inputs
 from anyhead._bench.peers import peers_for
 from anyhead._bench.rows import Row
-from anyhead._bench.timing import CALLS, ceilings, microseconds
+from anyhead._bench.timing import ceilings, microseconds
 
 
 class WrongResult(ArithmeticError):
@@ -38,13 +37,6 @@ class Measurement:
     @property
     def speed_up(self) -> float | None:
         return min(self.peers_us.values()) / self.us if self.peers_us else None
-
-
-class Inputs(NamedTuple):
-    q: Tensor
-    stored: list[tuple[Any, Any]]  # sets of K and V in the row's format, enough to overflow the L2 cache
-    plain: list[tuple[Tensor, Tensor]]  # the same values in q's dtype
-    options: dict[str, Any]
 
 
 def measure(row: Row, dtype: torch.dtype, device: torch.device) -> Measurement:
@@ -83,35 +75,3 @@ def measure(row: Row, dtype: torch.dtype, device: torch.device) -> Measurement:
     return Measurement(
         row, family, us, error, floor_us, moved, floor_us == limits.floor_us(0, 0, moved), peers_us, left_out
     )
-
-
-def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
-    generator = torch.Generator(device).manual_seed(0)
-    normal = partial(torch.randn, dtype=dtype, device=device, generator=generator)
-    sets = 1
-    if device.type == "cuda":
-        sets = min(
-            2 * torch.cuda.get_device_properties(device).L2_cache_size // row.kv_bytes(dtype) + 1, CALLS
-        )
-
-    def keys_or_values(dim: int) -> tuple[Any, Tensor]:
-        values = normal(row.batch, row.kv_len, row.kv_heads, dim)
-        if row.kv_format == "f16":
-            return values, values
-        quantized = anyhead.quantize(values, row.kv_format)
-        return quantized, quantized.dequantize(dtype)
-
-    stored, plain = [], []
-    for _ in range(sets):
-        k, plain_k = keys_or_values(row.head_dim)
-        v, plain_v = (
-            (k[..., : row.v_dim], plain_k[..., : row.v_dim]) if row.v_in_k else keys_or_values(row.v_dim)
-        )
-        stored.append((k, v))
-        plain.append((plain_k, plain_v))
-    indices = None
-    if row.top_k:
-        ranks = torch.rand(row.batch, row.q_len, row.kv_len, device=device, generator=generator)
-        indices = ranks.topk(row.top_k).indices.int()
-    q = normal(row.batch, row.q_len, row.q_heads, row.head_dim)
-    return Inputs(q, stored, plain, {"causal": row.causal, "kv_indices": indices})

@@ -36,14 +36,23 @@ def table(measurements: list[Measurement]) -> Table:
     return result
 
 
-def save_json(path: Path, measurements: list[Measurement], device: str, dtype: str) -> None:
-    versions = {"anyhead": version("anyhead"), "torch": torch.__version__}
-    if device != "CPU":
+def versions(on_gpu: bool) -> dict[str, str]:
+    found = {"anyhead": version("anyhead"), "torch": str(torch.__version__)}
+    if on_gpu:
         import triton
 
-        versions |= {"triton": triton.__version__, "cudnn": str(torch.backends.cudnn.version())}
+        found |= {"triton": triton.__version__, "cudnn": str(torch.backends.cudnn.version())}
+    return found
+
+
+def save_json(path: Path, measurements: list[Measurement], device: str, dtype: str) -> None:
     results = [asdict(m) | {"fastest_peer": m.fastest_peer, "speed_up": m.speed_up} for m in measurements]
-    document = {"format_version": FORMAT_VERSION, "device": device, "dtype": dtype, "versions": versions}
+    document = {
+        "format_version": FORMAT_VERSION,
+        "device": device,
+        "dtype": dtype,
+        "versions": versions(device != "CPU"),
+    }
     path.write_text(json.dumps(document | {"results": results}, indent=1) + "\n", encoding="utf-8")
 
 

@@ -3,7 +3,10 @@
 import typer
 
 from anyhead._cli.bench import bench
+from anyhead._cli.check import check
 from anyhead._cli.demo import demo
+from anyhead._cli.explain import explain
+from anyhead._cli.tune import tune
 
 app = typer.Typer(
     help="Fused attention kernels for PyTorch at any head size.",
@@ -14,6 +17,9 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(bench)
+app.command()(explain)
+app.command()(tune)
+app.command()(check)
 
 
 def main() -> None:

@@ -1,10 +1,15 @@
 """What the commands share."""
 
-from typing import NoReturn
+from collections.abc import Iterable, Sequence
+from typing import NoReturn, TypeVar
 
 import torch
 import typer
 from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+Item = TypeVar("Item")
 
 # File and model names are printed as they are, never read as markup.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -22,3 +27,11 @@ def best_device() -> torch.device:
         if torch.cuda.is_available()
         else torch.device("cpu")
     )
+
+
+def with_progress(items: Sequence[Item], doing: str) -> Iterable[Item]:
+    return track(items, doing, console=errors, transient=True, disable=not errors.is_terminal)
+
+
+def print_table(table: Table) -> None:
+    Console(width=console.width if console.is_terminal else 200, markup=False, highlight=False).print(table)

@@ -40,11 +40,11 @@ def plan_for(call: Call, target: Target | None = None) -> Plan:
     return planner.plan(describe(call), target or _target_for(call.q.device), _forced.get())
 
 
-def execute(call: Call) -> tuple[Tensor, Tensor | None]:
+def execute(call: Call, plan: Plan | None = None) -> tuple[Tensor, Tensor | None]:
     device = call.q.device
     if device.type == "meta":
         return _allocate(call)
-    plan = plan_for(call)
+    plan = plan or plan_for(call)
     out, lse = _allocate(call)
     if out.numel() == 0 or call.sees_no_key:
         out.zero_()
@@ -60,13 +60,14 @@ def execute(call: Call) -> tuple[Tensor, Tensor | None]:
     return out, lse
 
 
-def planned_launches(call: Call, target: Target) -> "list[Launch]":
+def planned_launches(call: Call, target: Target, plan: Plan | None = None) -> "list[Launch]":
     """What the call would launch on a GPU. With meta tensors this needs no card and no memory."""
-    return _launches(call, plan_for(call, target), *_allocate(call))
+    return _launches(call, plan or plan_for(call, target), *_allocate(call))
 
 
 def _launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> "list[Launch]":
-    return list(import_module(f"anyhead._kernels.{plan.family}.launch").launches(call, plan, out, lse))
+    kernel = "hopper" if plan.family == "hopper" else "portable"
+    return list(import_module(f"anyhead._kernels.{kernel}.launch").launches(call, plan, out, lse))
 
 
 def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -84,7 +85,7 @@ def _target_for(device: torch.device) -> Target:
             if torch.cuda.is_available()
             else torch.device("cpu")
         )
-    if device.type == "cpu" and _forced.get() == "mma":
+    if device.type == "cpu" and _forced.get() in planner.INTERPRETABLE:
         from anyhead._kernels import runtime
 
         if runtime.INTERPRETED:

@@ -76,6 +76,11 @@ def run(launches: list[Launch], device: torch.device) -> None:
             _binary_for(launch.variant(), device)[launch.programs, 1, 1](*launch.arguments)
 
 
+def spills(launches: list[Launch], device: torch.device) -> bool:
+    """Whether any of these kernels, which have run, keeps registers in memory."""
+    return any(_binary_for(launch.variant(), device).n_spills for launch in launches)
+
+
 def compile_variant(variant: Variant, target: Gpu) -> Any:
     kernel = variant.kernel
     for function in (kernel, *variant.arguments):
@@ -93,15 +98,16 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
                 constants[path] = None
             elif leaf.multiple > 1:
                 attributes[path] = [["tt.divisibility", leaf.multiple]]
-    if kernel.is_gluon():
+    options = {"enable_fp_fusion": True, **dict(variant.options)}
+    source_type: Any
+    if options.pop("turing", False):
+        from anyhead._kernels.portable.turing import TuringSource as source_type
+    elif kernel.is_gluon():
         from anyhead._kernels.hopper.gluon import GluonASTSource as source_type
     else:
         source_type = ASTSource
-    return triton.compile(
-        source_type(kernel, signature, constants, attributes),
-        target=_triton_target(target),
-        options={"enable_fp_fusion": True, **dict(variant.options)},
-    )
+    source = source_type(kernel, signature, constants, attributes)
+    return triton.compile(source, target=_triton_target(target), options=options)
 
 
 def _hash_callees_first(function: Any) -> str:

@@ -2,9 +2,9 @@
 
 import torch
 
-from anyhead._planning.table import tuned_config
+from anyhead._planning import table
 from anyhead._spec.chunks import cdiv, tma_edges
-from anyhead._spec.plan import HopperConfig, Plan
+from anyhead._spec.plan import Config, HopperConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
@@ -42,18 +42,27 @@ def drawback(problem: Problem, target: Gpu) -> str | None:
     return None
 
 
-def plan(problem: Problem, target: Gpu, reason: str) -> Plan:
+def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = None) -> Plan:
     k_width, v_width = (tma_edges(dim)[-1] for dim in (problem.head_dim, problem.v_dim))
     scores = "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
-    key = {"k_width": k_width, "v_width": v_width, "scores": scores}
-    two, three = (tuned_config(target.name, "hopper", key | {"warpgroups": count}) for count in (2, 3))
-    config = HopperConfig(warpgroups=2, **two) if two else _safe_config(k_width, v_width, scores, target)
-    if three and not problem.uneven and _three_end_sooner(problem, k_width, target):
-        config = HopperConfig(warpgroups=3, **three)
-    reason += f"; head size {problem.head_dim} is computed as {k_width}"
+
+    def key(warpgroups: int) -> TableKey:
+        return ("k_width", k_width), ("v_width", v_width), ("scores", scores), ("warpgroups", warpgroups)
+
+    tuning = "given"
+    if config is None:
+        tuned = (
+            table.lookup(target, "hopper", key(3)) if _three_end_sooner(problem, k_width, target) else None
+        )
+        tuned = tuned or table.lookup(target, "hopper", key(2))
+        config, tuning = tuned or (_safe_config(k_width, v_width, scores, target), "the safe rule")
+    assert isinstance(config, HopperConfig)
+    if k_width != problem.head_dim:
+        reason += f"; head size {problem.head_dim} is computed as {k_width}"
     # Tiles of equal work are dealt out in advance; the hardware balances unequal ones better.
+    resident = 0 if problem.uneven else target.processors
     return Plan(
-        "hopper", config, reason, target.name, resident_programs=0 if problem.uneven else target.processors
+        "hopper", config, reason, target.name, tuning, key(config.warpgroups), resident_programs=resident
     )
 
 
@@ -65,7 +74,7 @@ def _three_end_sooner(problem: Problem, width: int, target: Gpu) -> bool:
         return cdiv(tiles, target.processors) * block_q
 
     advantage = 1.15 if width <= 48 else 1.06  # a narrow head is mostly softmax, which a third one hides
-    return rows_of_busiest_processor(192) < advantage * rows_of_busiest_processor(128)
+    return not problem.uneven and rows_of_busiest_processor(192) < advantage * rows_of_busiest_processor(128)
 
 
 def _safe_config(k_width: int, v_width: int, scores: str, target: Gpu) -> HopperConfig:

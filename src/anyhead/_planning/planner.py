@@ -4,43 +4,64 @@ from functools import lru_cache
 
 import torch
 
-from anyhead._planning import hopper, mma
-from anyhead._spec.plan import Plan
+from anyhead._planning import hopper, portable, table
+from anyhead._spec.plan import Config, Plan
 from anyhead._spec.problem import Problem
-from anyhead._spec.target import Cpu, Target
+from anyhead._spec.target import Cpu, Gpu, Target
 
-FAMILIES = ("hopper", "mma", "cpu")
+FAMILIES = ("hopper", "mma", "turing", "tile", "cpu")
+INTERPRETABLE = ("mma", "tile")
 
 
 @lru_cache(maxsize=4096)
 def plan(problem: Problem, target: Target, forced: str | None = None) -> Plan:
     if forced is not None:
-        if refusal := _refusal(forced, problem, target):
-            raise ValueError(f"use_kernel({forced!r}) cannot serve this call: {refusal}; use another family")
-        return _plan_for(forced, problem, target, "use_kernel asked for it")
+        if objection := refusal(forced, problem, target):
+            raise ValueError(
+                f"use_kernel({forced!r}) cannot serve this call: {objection}; use another family"
+            )
+        return plan_on(forced, problem, target, "use_kernel asked for it")
     if isinstance(target, Cpu):
-        return _plan_for("cpu", problem, target, "the tensors are on the CPU")
-    if refusal := _refusal("mma", problem, target):
-        raise ValueError(f"{refusal}; convert q, k and v to float32, or move them to the CPU")
-    if objection := hopper.refusal(problem, target) or hopper.drawback(problem, target):
-        return _plan_for("mma", problem, target, f"the portable kernel, because {objection}")
-    return _plan_for(
-        "hopper", problem, target, "TMA can address these tensors, and the queries fill its tiles"
-    )
+        return plan_on("cpu", problem, target, "the tensors are on the CPU")
+    if objection := _precision_refusal(problem):
+        raise ValueError(f"{objection}; convert q, k and v to float32, or move them to the CPU")
+    if not (objection := hopper.refusal(problem, target) or hopper.drawback(problem, target)):
+        return plan_on(
+            "hopper", problem, target, "TMA can address these tensors, and the queries fill its tiles"
+        )
+    objections = [objection]
+    for family in ("mma", "turing"):
+        if not (objection := portable.refusal(family, problem, target)):
+            return plan_on(family, problem, target, "; ".join(objections))
+        objections.append(objection)
+    return plan_on("tile", problem, target, "; ".join(objections))
 
 
-def _refusal(family: str, problem: Problem, target: Target) -> str | None:
-    if family == "cpu":
-        return None if isinstance(target, Cpu) else f"it needs CPU tensors, and these are on {target.name}"
-    if isinstance(target, Cpu):
-        interpreter = " (or TRITON_INTERPRET=1)" if family == "mma" else ""
-        return f"it needs GPU tensors{interpreter}, and these are on the CPU"
-    if torch.float64 in (problem.dtype, problem.k_format.dtype, problem.v_format.dtype):
-        return "q, k or v is float64, which only the cpu family takes"
-    return hopper.refusal(problem, target) if family == "hopper" else None
-
-
-def _plan_for(family: str, problem: Problem, target: Target, reason: str) -> Plan:
+def plan_on(family: str, problem: Problem, target: Target, reason: str, config: Config | None = None) -> Plan:
+    """The plan on a family that can serve the problem; with `config`, in place of the tables' choice."""
     if isinstance(target, Cpu):
         return Plan("cpu", None, reason, target.name)
-    return (hopper.plan if family == "hopper" else mma.plan)(problem, target, reason)
+    if family == "hopper":
+        return hopper.plan(problem, target, reason, config)
+    return portable.plan(family, problem, target, reason, config)
+
+
+def refusal(family: str, problem: Problem, target: Target) -> str | None:
+    if family == "cpu":
+        return None if isinstance(target, Cpu) else f"it needs CPU tensors, and these are on {target.name}"
+    if not isinstance(target, Gpu):
+        interpreter = " (or TRITON_INTERPRET=1)" if family in INTERPRETABLE else ""
+        return f"it needs GPU tensors{interpreter}, and these are on the CPU"
+    own = hopper.refusal(problem, target) if family == "hopper" else portable.refusal(family, problem, target)
+    return _precision_refusal(problem) or own
+
+
+def reread_tables() -> None:
+    table.forget()
+    plan.cache_clear()
+
+
+def _precision_refusal(problem: Problem) -> str | None:
+    if torch.float64 in (problem.dtype, problem.k_format.dtype, problem.v_format.dtype):
+        return "q, k or v is float64, which only the cpu family takes"
+    return None

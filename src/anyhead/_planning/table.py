@@ -1,27 +1,130 @@
-"""Tuning tables: one JSON file for each target, in `tables/`."""
+"""Tuning tables: one JSON file for each architecture of each vendor. docs/gpus.md has the format."""
 
 import json
+import os
+import warnings
+from dataclasses import asdict, dataclass, fields
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
+from anyhead._spec.plan import Config, HopperConfig, PortableConfig, TableKey
+from anyhead._spec.target import Gpu
+
 FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("tables")
+
+_CONFIG_TYPES: dict[str, type[Config]] = {
+    "hopper": HopperConfig,
+    "mma": PortableConfig,
+    "turing": PortableConfig,
+    "tile": PortableConfig,
+}
+_SLICES = (0, 16, 32, 64, 128, 256)
+_LEGAL: dict[type, dict[str, Any]] = {
+    HopperConfig: {"block_k": (64, 128), "warpgroups": (2, 3), "stages": (2, 3, 4), "q_stages": (1, 2)},
+    PortableConfig: {
+        "block_q": (2, 4, 8, 16, 32, 64, 128, 256),
+        "block_k": (16, 32, 64, 128, 256),
+        "warps": (1, 2, 4, 8, 16),
+        "stages": (1, 2, 3, 4),
+        "k_slice": _SLICES,
+        "v_slice": _SLICES,
+        "programs_per_processor": (1, 2, 3, 4, 6, 8),
+    },
+}
 
 
-def tuned_config(target: str, family: str, key: dict[str, Any]) -> dict[str, Any] | None:
-    """The config of the first row whose `when` agrees with `key`."""
-    for row in _rows(target):
-        if row["family"] == family and row["when"].items() <= key.items():
-            return dict(row["config"])
+class DamagedTable(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class TuningRow:
+    family: str
+    when: dict[str, Any]  # the part of a call's key that it must share
+    config: Config
+    source: str  # "measured" on this architecture, or "derived" from a measurement on another
+    card: str  # on which the measurement was made
+
+    def serves(self, family: str, key: TableKey) -> bool:
+        return self.family == family and self.when.items() <= dict(key).items()
+
+
+def user_folder() -> Path:
+    from platformdirs import user_cache_path  # only a GPU's plan needs it
+
+    return user_cache_path("anyhead") / "tables"
+
+
+def path_in(folder: Path, target: Gpu) -> Path:
+    return folder / target.vendor / f"{target.architecture}.json"
+
+
+def lookup(target: Gpu, family: str, key: TableKey) -> tuple[Config, str] | None:
+    """The config of the first row that agrees with the key, and where it came from."""
+    for whose, row in _all_rows(target):
+        if row.serves(family, key):
+            how = "measured on" if row.source == "measured" else "derived from"
+            return row.config, f"{whose} table for {target.vendor} {target.architecture}, {how} {row.card}"
     return None
 
 
 @cache
-def _rows(target: str) -> list[dict[str, Any]]:
-    path = files(__package__) / "tables" / f"{target}.json"
-    if not path.is_file():
+def _all_rows(target: Gpu) -> list[tuple[str, TuningRow]]:
+    try:
+        own = read(user_folder(), target)
+    except DamagedTable as damage:
+        warnings.warn(f"{damage}. The shipped table is used instead", stacklevel=2)
+        own = []
+    return [("your", row) for row in own] + [("the shipped", row) for row in read(SHIPPED, target)]
+
+
+def read(folder: Path, target: Gpu) -> list[TuningRow]:
+    path = path_in(folder, target)
+    try:
+        table = json.loads(path.read_bytes())
+        expected = {
+            "format_version": FORMAT_VERSION,
+            "vendor": target.vendor,
+            "architecture": target.architecture,
+        }
+        for name, value in expected.items():
+            if table[name] != value:
+                raise ValueError(f"its {name} is {table[name]!r}, not {value!r}")
+        return [_parsed(row) for row in table["rows"]]
+    except FileNotFoundError:
         return []
-    table = json.loads(path.read_text(encoding="utf-8"))
-    if table["format_version"] != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {table['format_version']}; reinstall anyhead")
-    return list(table["rows"])
+    except (OSError, ValueError, TypeError, KeyError) as cause:
+        problem = f"{cause} is missing" if isinstance(cause, KeyError) else cause
+        raise DamagedTable(f"the tuning table {path} is damaged: {problem}; mend or delete it") from cause
+
+
+def _parsed(row: dict[str, Any]) -> TuningRow:
+    if row["family"] not in _CONFIG_TYPES or row["source"] not in ("measured", "derived"):
+        raise ValueError(f"a row has family {row['family']!r} and source {row['source']!r}")
+    config = _CONFIG_TYPES[row["family"]](**row["config"])
+    for field in fields(config):
+        value, legal = getattr(config, field.name), _LEGAL[type(config)].get(field.name, (False, True))
+        if type(value) is not field.type or value not in legal:
+            raise ValueError(f"a row has {field.name}={value!r}, not one of {legal}")
+    return TuningRow(row["family"], dict(row["when"]), config, row["source"], row["card"])
+
+
+def add(folder: Path, target: Gpu, new: TuningRow) -> None:
+    """Puts the row first, in place of any for the same calls. The file changes in one step or not at all."""
+    rows = [new, *(row for row in read(folder, target) if (row.family, row.when) != (new.family, new.when))]
+    heading = {"format_version": FORMAT_VERSION, "vendor": target.vendor, "architecture": target.architecture}
+    lines = ",\n".join(json.dumps(asdict(row)) for row in rows)
+    path = path_in(folder, target)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, suffix=".partial", delete=False) as file:
+        file.write(f'{json.dumps(heading)[:-1]}, "rows": [\n{lines}\n]}}\n')
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def forget() -> None:
+    _all_rows.cache_clear()

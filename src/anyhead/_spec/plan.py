@@ -1,6 +1,8 @@
 """What the planner hands to a kernel family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from enum import Enum
+from typing import Any
 
 MAX_SPLITS = 256
 
@@ -21,7 +23,7 @@ class HopperConfig:
 
 
 @dataclass(frozen=True)
-class MmaConfig:
+class PortableConfig:
     block_q: int  # rows a tile; a row is one query of one head
     block_k: int  # keys a step
     warps: int
@@ -29,8 +31,20 @@ class MmaConfig:
     k_slice: int = 0  # if set, Q and K stream through their product in slices of this width
     v_slice: int = 0  # if set, each program computes this many columns of the result
     programs_per_processor: int = 1  # that splitting the keys aims for
-    split_fp32: bool = False  # multiply fp32 on tensor cores, as three products of its halves
-    early_join: bool = False  # launch the join of splits while the splits still run; from sm_90 on
+
+
+Config = HopperConfig | PortableConfig
+TableKey = tuple[tuple[str, Any], ...]
+
+
+class Multiply(Enum):
+    """How the portable kernel forms its products."""
+
+    AS_GIVEN = "whatever the target has for the dtype"
+    MFMA_16 = "CDNA's 16-wide instruction alone; mixing widths costs trips through shared memory"
+    SPLIT_FP32 = "fp32 on tensor cores, as three products of its halves"
+    TURING = "Turing's tensor cores"
+    FMA = "scalar fp32"
 
 
 @dataclass(frozen=True)
@@ -38,13 +52,23 @@ class Plan:
     """The kernel that a call runs, and why."""
 
     family: str
-    config: HopperConfig | MmaConfig | None
+    config: Config | None
     reason: str
     target: str
+    tuning: str = ""  # where the config came from
+    key: TableKey = ()  # under which a table holds the config
     splits: int = 1  # programs that share one tile's keys
+    early_join: bool = False  # launch the join of the splits while they still run
+    multiply: Multiply = Multiply.AS_GIVEN
     resident_programs: int = 0  # if set, this many programs work through all the tiles
 
     def __str__(self) -> str:
-        config = "" if self.config is None else f", {self.config}"
-        splits = f", keys split {self.splits} ways" if self.splits > 1 else ""
-        return f"{self.family} on {self.target}{config}{splits}: {self.reason}"
+        lines = [f"Family  {self.family} on {self.target}", f"Reason  {self.reason}"]
+        if self.config is not None:
+            lines += [f"Config  {in_words(self.config)}", f"Tuning  {self.tuning}", f"Splits  {self.splits}"]
+        return "\n".join(lines)
+
+
+def in_words(config: Config) -> str:
+    values = ((field, getattr(config, field.name)) for field in fields(config))
+    return ", ".join(f"{field.name}={value}" for field, value in values if value != field.default)

@@ -30,6 +30,11 @@ class Problem(NamedTuple):
     scaled_kv: bool
     uneven: bool  # tiles differ in their amount of work
 
+    @property
+    def rows(self) -> int:
+        """The (query, head) pairs that can share a pass over the keys."""
+        return self.group * (1 if self.selects_per_query else self.q_len)
+
 
 def describe(call: Call) -> Problem:
     batch, q_len = call.q.shape[:2]

@@ -1,5 +1,6 @@
 """The processors that a plan can be made for. Each vendor is its own type."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -19,10 +20,15 @@ class Nvidia:
     capability: int
     shared_bytes: int  # a block's limit
     processors: int
+    vendor = "nvidia"
 
     @property
     def name(self) -> str:
         return f"sm_{self.capability}"
+
+    @property
+    def architecture(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,19 @@ class Amd:
     name: str
     shared_bytes: int
     processors: int
+    vendor = "amd"
+
+    @property
+    def architecture(self) -> str:
+        if self.name.startswith(("gfx908", "gfx90a", "gfx94", "gfx95")):
+            return "cdna"
+        return {"gfx103": "rdna2", "gfx110": "rdna3", "gfx115": "rdna3", "gfx120": "rdna4"}.get(
+            self.name[:6], self.name
+        )
+
+    @property
+    def has_matrix_units(self) -> bool:
+        return self.architecture in ("cdna", "rdna3", "rdna4")
 
     @property
     def wave_size(self) -> int:
@@ -62,9 +81,14 @@ TARGETS = {target.name: target for target in _KNOWN}
 
 
 def target_named(name: str) -> Target:
-    if name not in TARGETS:
-        raise ValueError(f"target={name!r} is unknown; use one of {', '.join(TARGETS)}")
-    return TARGETS[name]
+    """A GPU that is not listed gets the least shared memory of any that is."""
+    if name in TARGETS:
+        return TARGETS[name]
+    if re.fullmatch(r"sm_([7-9]\d|[1-9]\d\d)", str(name)):
+        return Nvidia(int(name[3:]), 64 * KB, 64)
+    if re.fullmatch(r"gfx\d{1,2}[\da-f]{2}", str(name)):
+        return Amd(name, 64 * KB, 64)
+    raise ValueError(f"target={name!r} names no GPU from sm_70 on; use a name like {', '.join(TARGETS)}")
 
 
 @cache
@@ -73,9 +97,8 @@ def target_of(device: torch.device) -> Target:
         return Cpu()
     card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        name = card.gcnArchName.partition(":")[0]
-        known = TARGETS.get(name)
-        typical = known if isinstance(known, Amd) else Amd(name, 64 * KB, 0)
+        typical = target_named(card.gcnArchName.partition(":")[0])
+        assert isinstance(typical, Amd)
         return replace(typical, processors=card.multi_processor_count)
     return Nvidia(
         card.major * 10 + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anyhead._kernels.parts.portable import convert
+from anyhead._kernels.parts.arithmetic import convert
 from anyhead._kernels.parts.scores import columns
 
 

@@ -8,7 +8,7 @@ Either returns 0 where `ok` is false.
 import triton
 import triton.language as tl
 
-from anyhead._kernels.parts.portable import multiply_add
+from anyhead._kernels.parts.arithmetic import multiply_add
 from anyhead._spec import codecs
 
 BOTH = tl.constexpr(0x10001)  # times a number, puts it in both halves of a uint32

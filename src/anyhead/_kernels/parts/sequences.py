@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.arguments import Value
-from anyhead._kernels.parts.portable import flag
+from anyhead._kernels.parts.arithmetic import flag
 from anyhead._spec import call
 
 MAX_OFFSET = tl.constexpr(call.MAX_OFFSET)

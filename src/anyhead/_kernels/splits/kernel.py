@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from anyhead._kernels.parts.portable import convert, flag
+from anyhead._kernels.parts.arithmetic import convert, flag
 from anyhead._kernels.parts.sequences import given
 from anyhead._kernels.parts.softmax import LOWEST, finish
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from anyhead._kernels.arguments import Strided, Value
 from anyhead._kernels.masks.kernel import HIDDEN
-from anyhead._kernels.parts.portable import flag
+from anyhead._kernels.parts.arithmetic import flag
 from anyhead._kernels.parts.scores import mask_rows
 from anyhead._kernels.parts.sequences import given
 

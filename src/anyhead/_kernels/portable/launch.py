@@ -5,24 +5,28 @@ from torch import Tensor
 from anyhead._kernels import arguments
 from anyhead._kernels.arguments import Head, Mask, optional, strided
 from anyhead._kernels.masks import launch as masks
-from anyhead._kernels.mma import kernel
-from anyhead._kernels.mma.keys import Cache, Pages, Selection
 from anyhead._kernels.parts.loaders import LOADERS
+from anyhead._kernels.portable import kernel
+from anyhead._kernels.portable.keys import Cache, Pages, Selection
 from anyhead._kernels.runtime import Launch, Stride
 from anyhead._kernels.splits.launch import partial_results
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import cdiv, chunk_edges, padded
-from anyhead._spec.plan import MmaConfig, Plan
+from anyhead._spec.plan import Multiply, Plan, PortableConfig
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+_OPTIONS: dict[Multiply, list[tuple[str, int]]] = {
+    Multiply.MFMA_16: [("matrix_instr_nonkdim", 16)],
+    Multiply.TURING: [("turing", True)],
+}
 _TOKENS_PER_STATE = 16
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
-    assert isinstance(config, MmaConfig)
+    assert isinstance(config, PortableConfig)
     k, v = call.k, call.v
-    shape = _shape(call, config)
+    shape = _shape(call, plan, config)
     rows_per_token = padded(call.group, config.block_q) if call.selects_per_query else call.group
     slots = arguments.tile_slots(call, rows_per_token, config.block_q)
     grid = kernel.Grid(slots, k.heads, call.q.shape[0], rows_per_token)
@@ -30,7 +34,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
 
     mask, selection, before = _visibility(call, config)
     result = arguments.result(call, out, lse)
-    partials, after = partial_results(result, plan.splits, config.early_join)
+    partials, after = partial_results(result, plan.splits, plan.early_join)
     attend = Launch(
         kernel.attend,
         programs,
@@ -49,12 +53,12 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
             LOADERS[k.format.name],
             LOADERS[v.format.name],
         ),
-        (("num_warps", config.warps), ("num_stages", config.stages)),
+        (("num_warps", config.warps), ("num_stages", config.stages), *_OPTIONS.get(plan.multiply, ())),
     )
     return [*before, attend, *after]
 
 
-def _shape(call: Call, config: MmaConfig) -> kernel.Shape:
+def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
     k, v = call.k, call.v
     v_in_k = v.is_prefix_of(k) and not config.k_slice and not config.v_slice
     k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k.dim, prefix=v.dim if v_in_k else 0)
@@ -64,15 +68,15 @@ def _shape(call: Call, config: MmaConfig) -> kernel.Shape:
         q=Head(k.dim, k_edges),
         k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
         v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
-        dtype=_DTYPES[call.product_dtype],
+        dtype=tl.float32 if plan.multiply is Multiply.FMA else _DTYPES[call.product_dtype],
         block_q=config.block_q,
         block_k=config.block_k,
         v_in_k=v_in_k,
         narrow_steps=block_span < 2**31 and call.kv_indices is None and not call.max_visible,
         biased=call.biased,
         masked=call.mask is not None,
-        split_fp32=config.split_fp32,
-        early_join=config.early_join,
+        split_fp32=plan.multiply is Multiply.SPLIT_FP32,
+        early_join=plan.early_join,
     )
 
 
@@ -85,7 +89,7 @@ def _cache(source: Source) -> Cache:
     return Cache(rows, pages, optional(source.scale, torch.float32, data.device))
 
 
-def _visibility(call: Call, config: MmaConfig) -> tuple[Mask | None, Selection | None, list[Launch]]:
+def _visibility(call: Call, config: PortableConfig) -> tuple[Mask | None, Selection | None, list[Launch]]:
     """The mask, the lists of selected keys, and the launches that prepare them."""
     if call.kv_indices is not None:
         mask = None if call.mask is None else masks.unclassified(call)

@@ -8,13 +8,13 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from anyhead._kernels.arguments import Head, Value
-from anyhead._kernels.mma.keys import find_key_list, key_rows, listed_keys, next_run
+from anyhead._kernels.parts.arithmetic import convert, dot, flag
 from anyhead._kernels.parts.heads import load_head, store_head
 from anyhead._kernels.parts.loaders import plain
-from anyhead._kernels.parts.portable import convert, dot, flag
 from anyhead._kernels.parts.scores import apply_mask, bias, hide_outside_band
 from anyhead._kernels.parts.sequences import find_tile, given, key_blocks, visible_keys, whole_blocks
 from anyhead._kernels.parts.softmax import finish, natural_peak, no_keys_yet, raise_level, weights_at
+from anyhead._kernels.portable.keys import find_key_list, key_rows, listed_keys, next_run
 
 
 @dataclass(frozen=True)

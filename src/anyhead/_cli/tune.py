@@ -1,0 +1,75 @@
+"""`anyhead tune`."""
+
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from typer import Option
+
+import anyhead
+from anyhead._bench.rows import Row
+from anyhead._bench.timing import device_name
+from anyhead._cli.shapes import Family, Precision, takes_shapes
+from anyhead._cli.terminal import best_device, console, fail, with_progress
+from anyhead._planning import planner, table
+from anyhead._spec.plan import in_words
+from anyhead._spec.target import Gpu, target_named, target_of
+from anyhead._tuning.compiling import compilers
+from anyhead._tuning.derive import derived_row
+from anyhead._tuning.search import search
+
+
+@takes_shapes
+def tune(
+    rows: list[Row],
+    dtype: Precision = Precision.fp16,
+    family: Family = None,
+    seconds: Annotated[float, Option(min=1, help="The time budget, shared among the shapes.")] = 900,
+    folder: Annotated[Path | None, Option(file_okay=False, help="By default your cache folder.")] = None,
+    derive_for: Annotated[
+        str | None, Option(help="Measure nothing: fit measured rows to this target.")
+    ] = None,
+) -> None:
+    """Search for faster configs on this GPU, and save them where the planner finds them."""
+    folder = folder or table.user_folder()
+    target = target_named(derive_for) if derive_for else target_of(best_device())
+    if not isinstance(target, Gpu):
+        fail("tuning needs a GPU, and none was found; the cpu family has nothing to tune")
+    table.read(folder, target)  # a damaged table is reported before any work, and never overwritten
+    with anyhead.use_kernel(family) if family else nullcontext():
+        if derive_for:
+            _derive(rows, dtype.dtype, target, family, folder)
+        else:
+            _measure(rows, dtype.dtype, target, folder, time.time() + seconds)
+    console.print(f"The table is {table.path_in(folder, target)}")
+
+
+def _measure(rows: list[Row], dtype: torch.dtype, target: Gpu, folder: Path, deadline: float) -> None:
+    device = best_device()
+    with compilers() as pool:
+        for done, row in enumerate(with_progress(rows, "Tuning")):
+            if time.time() > deadline:
+                console.print(f"{row.name}: not tuned, since the time is up")
+                continue
+            found = search(row, dtype, device, target, pool, (deadline - time.time()) / (len(rows) - done))
+            plan, change = found.plan, f"kept, at {found.before_us:.1f} µs"
+            assert plan.config is not None
+            if found.after_us < found.before_us:
+                new = table.TuningRow(
+                    plan.family, dict(plan.key), plan.config, "measured", device_name(device)
+                )
+                table.add(folder, target, new)
+                planner.reread_tables()
+                change = f"{found.before_us:.1f} → {found.after_us:.1f} µs with {in_words(plan.config)}"
+            verdicts = ", ".join(f"{count} {verdict}" for verdict, count in (+found.verdicts).items())
+            console.print(f"{row.name}: {plan.family}, {change} ({verdicts})")
+
+
+def _derive(rows: list[Row], dtype: torch.dtype, target: Gpu, family: str | None, folder: Path) -> None:
+    for row in rows:
+        if new := derived_row(row, dtype, target, family):
+            table.add(folder, target, new)
+        console.print(f"{row.name}: {in_words(new.config) if new else 'no measured row to derive it from'}")
+    planner.reread_tables()

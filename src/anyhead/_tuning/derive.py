@@ -1,0 +1,27 @@
+"""Rows for a GPU that is not at hand."""
+
+import torch
+
+from anyhead._bench.inputs import meta_call
+from anyhead._bench.rows import Row
+from anyhead._planning import planner, table
+from anyhead._planning.table import TuningRow
+from anyhead._spec.problem import describe
+from anyhead._spec.target import TARGETS, Gpu
+
+_MEASURED_ON = TARGETS["sm_90"]
+
+
+def derived_row(row: Row, dtype: torch.dtype, target: Gpu, family: str | None) -> TuningRow | None:
+    """The measured row for the same call and family, shrunk to the target's shared memory."""
+    assert isinstance(_MEASURED_ON, Gpu)
+    problem = describe(meta_call(row, dtype))
+    plan = planner.plan(problem, target, family)
+    for measured in table.read(table.SHIPPED, _MEASURED_ON):
+        if measured.serves(plan.family, plan.key):
+            config = planner.plan_on(
+                plan.family, problem, target, "it is being derived", measured.config
+            ).config
+            assert config is not None
+            return TuningRow(plan.family, dict(plan.key), config, "derived", measured.card)
+    return None

@@ -1,0 +1,94 @@
+"""Finds a faster config for one shape."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.pool import Pool
+from typing import NamedTuple
+
+import torch
+
+from anyhead._bench.accuracy import Exact
+from anyhead._bench.inputs import make_inputs
+from anyhead._bench.rows import Row
+from anyhead._bench.timing import microseconds
+from anyhead._interface import dispatch
+from anyhead._planning import planner
+from anyhead._spec.plan import Plan
+from anyhead._spec.problem import describe
+from anyhead._spec.target import Gpu
+from anyhead._tuning.candidates import candidates
+from anyhead._tuning.compiling import compiled
+
+_LEAST_GAIN = 0.02
+_COMPILING_SHARE = 0.7  # of a shape's time
+
+
+class Outcome(NamedTuple):
+    plan: Plan  # the winner, or the plan that there was
+    before_us: float
+    after_us: float
+    verdicts: Counter[str]
+
+
+def search(
+    row: Row, dtype: torch.dtype, device: torch.device, target: Gpu, pool: Pool, seconds: float
+) -> Outcome:
+    from anyhead._kernels import runtime
+
+    start = time.time()
+    inputs = make_inputs(row, dtype, device)
+    calls = inputs.calls()
+    current, problem = dispatch.plan_for(calls[0]), describe(calls[0])
+    assert current.config is not None
+    configs = candidates(current.family, problem, current.config)
+    plans = [
+        planner.plan_on(current.family, problem, target, "it is being tuned", config) for config in configs
+    ]
+    plans = [
+        plan for plan, config in zip(plans, configs, strict=True) if plan.config == config != current.config
+    ]
+    usable = compiled(pool, row, dtype, target, [current, *plans], start + seconds * _COMPILING_SHARE)
+    exact = Exact(inputs.q, *inputs.plain[0], row.causal, inputs.options["kv_indices"])
+
+    def objection(plan: Plan) -> str | None:
+        if not exact.error_of(dispatch.execute(calls[0], plan)[0]) <= exact.limit:
+            return "wrong"
+        return (
+            "spilled" if runtime.spills(dispatch.planned_launches(calls[0], target, plan), device) else None
+        )
+
+    def time_of(plan: Plan) -> float:
+        return microseconds([partial(dispatch.execute, call, plan) for call in calls], device)
+
+    outcome = choose(
+        current, [plan for plan in usable if plan != current], objection, time_of, start + seconds
+    )
+    outcome.verdicts["not tried"] = len(plans) - outcome.verdicts.total()
+    return outcome
+
+
+def choose(
+    current: Plan,
+    plans: list[Plan],
+    objection: Callable[[Plan], str | None],
+    time_of: Callable[[Plan], float],
+    deadline: float,
+) -> Outcome:
+    """The fastest must then win three rounds against the current plan, by more than either one's spread."""
+    verdicts: Counter[str] = Counter()
+    times = {}
+    for plan in plans:
+        if time.time() > deadline:
+            break
+        verdict = objection(plan)
+        verdicts[verdict or "timed"] += 1
+        if verdict is None:
+            times[plan] = time_of(plan)
+    best = min(times, key=times.__getitem__, default=current)
+    before, after = zip(*((time_of(current), time_of(best)) for _ in range(3)), strict=True)
+    noise = max(max(before) - min(before), max(after) - min(after), _LEAST_GAIN * min(before))
+    if best != current and min(before) - min(after) > noise:
+        return Outcome(best, min(before), min(after), verdicts)
+    return Outcome(current, min(before), min(before), verdicts)

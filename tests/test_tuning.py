@@ -1,0 +1,161 @@
+"""Planning for each GPU, tuning tables and the tuner's choice."""
+
+import json
+import os
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from test_cli import run
+from test_planning import meta
+
+import anyhead
+from anyhead._planning import planner, table
+from anyhead._planning.table import TuningRow
+from anyhead._spec.plan import Plan, PortableConfig
+from anyhead._spec.target import TARGETS, Amd, target_named
+from anyhead._tuning.search import choose
+
+CONFIG = PortableConfig(32, 32, 2, 2)
+ROW = TuningRow("mma", {"head_dim": 80}, CONFIG, "measured", "a test")
+LATENT = ["--head-dim", 576, "--v-dim", 512, "--v-in-k", "--q-heads", 20, "--kv-heads", 1, "--kv-len", 8192]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The user's tables."""
+    monkeypatch.setattr(table, "user_folder", lambda: tmp_path)
+    planner.reread_tables()
+    yield tmp_path
+    planner.reread_tables()
+
+
+def latent_plan(q_len, target):
+    q, k, _ = meta(576, q_len, 8192, heads=20, kv_heads=1)
+    return anyhead.explain(q, k, k[..., :512], target=target)
+
+
+@pytest.mark.parametrize("q_len", [1, 8, 32, 512])
+def test_cdna_never_plans_from_the_rows_of_dgx_spark(q_len):
+    assert "nvidia sm_121" in latent_plan(q_len, "sm_121").tuning
+    for target in ("gfx90a", "gfx942", "gfx950"):
+        assert "amd cdna" in latent_plan(q_len, target).tuning
+    assert latent_plan(q_len, "sm_120").tuning == "the safe rule"
+
+
+def test_an_amd_gpu_has_no_capability_to_compare():
+    assert not any(hasattr(target, "capability") for target in TARGETS.values() if isinstance(target, Amd))
+
+
+@pytest.mark.parametrize(("target", "family"), [("sm_130", "mma"), ("sm_72", "tile"), ("gfx1300", "tile")])
+def test_an_unknown_gpu_gets_a_safe_plan(target, family):
+    plan = anyhead.explain(*meta(), target=target)
+    assert (plan.family, plan.tuning) == (family, "the safe rule")
+    assert target_named(target).shared_bytes == 64 * 1024
+
+
+def test_the_shipped_tables_open():
+    paths = list(table.SHIPPED.glob("*/*.json"))
+    targets = {table.path_in(table.SHIPPED, gpu): gpu for gpu in TARGETS.values() if gpu.name != "cpu"}
+    assert paths
+    for path in paths:
+        sources = {row.source for row in table.read(table.SHIPPED, targets[path])}
+        assert sources == ({"measured"} if path.stem == "sm_90" else {"derived"})
+
+
+def test_the_users_table_comes_first_and_serves_only_its_architecture(folder):
+    table.add(folder, TARGETS["sm_86"], replace(ROW, config=replace(CONFIG, warps=8)))
+    table.add(folder, TARGETS["sm_86"], ROW)
+    assert table.read(folder, TARGETS["sm_86"]) == [ROW]
+    assert anyhead.explain(*meta(), target="sm_86").config == CONFIG
+    assert anyhead.explain(*meta(), target="sm_89").config != CONFIG
+    table.add(folder, TARGETS["sm_121"], replace(ROW, when={"head_dim": 576}))
+    assert latent_plan(1, "sm_121").tuning.startswith("your table")
+
+
+def test_an_interrupted_write_loses_nothing(folder, monkeypatch):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    table.add(folder, TARGETS["sm_86"], ROW)
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        table.add(folder, TARGETS["sm_86"], replace(ROW, when={}))
+    assert table.read(folder, TARGETS["sm_86"]) == [ROW]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:-9], "Unterminated string"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "format_version is 9"),
+        (lambda text: text.replace("nvidia", "amd"), "vendor is 'amd'"),
+        (lambda text: text.replace('"block_k": 32', '"block_k": 48'), "block_k=48"),
+        (lambda text: text.replace('"card"', '"cart"'), "'card' is missing"),
+    ],
+)
+def test_a_damaged_table_is_named_and_kept(folder, damage, cause):
+    table.add(folder, TARGETS["sm_86"], ROW)
+    path = table.path_in(folder, TARGETS["sm_86"])
+    path.write_text(damaged := damage(path.read_text()))
+    with pytest.warns(UserWarning, match=f"{path}.*{cause}"):
+        assert anyhead.explain(*meta(), target="sm_86").tuning == "the safe rule"
+    result = run("tune", "mla", "--derive-for", "sm_86")
+    assert result.exit_code == 1
+    assert cause in result.output
+    assert path.read_text() == damaged
+
+
+def test_derived_rows_fit_and_say_what_they_are(folder):
+    assert run("tune", *LATENT, "--q-len", 512, "--derive-for", "sm_86").exit_code == 0
+    (row,) = json.loads(table.path_in(folder, TARGETS["sm_86"]).read_text())["rows"]
+    assert row["source"] == "derived"
+    assert row["config"]["block_q"] < latent_plan(512, "sm_90").config.block_q
+    assert (
+        "your table for nvidia sm_86, derived" in run("explain", "mla-gqa20-q512", "--target", "sm_86").output
+    )
+
+
+@pytest.mark.parametrize(
+    ("times", "winner"),
+    [
+        ({"now": [100] * 3, "fast": [80] * 4, "slow": [90]}, "fast"),
+        ({"now": [100] * 3, "barely": [99] * 4}, "now"),
+        ({"now": [100, 115, 100], "noisy": [90] * 4}, "now"),
+        ({"now": [100] * 3, "lucky": [50, 101, 101, 101]}, "now"),
+        ({"now": [100] * 6, "wrong": [1] * 4, "spilled": [1] * 4}, "now"),
+    ],
+)
+def test_a_config_must_be_right_and_win_by_more_than_the_noise(times, winner):
+    now, *others = (Plan("mma", None, name, "sm_86") for name in times)
+    readings = {name: iter(values) for name, values in times.items()}
+
+    def objection(plan):
+        return plan.reason if plan.reason in ("wrong", "spilled") else None
+
+    outcome = choose(now, others, objection, lambda plan: next(readings[plan.reason]), time.time() + 60)
+    assert outcome.plan.reason == winner
+
+
+def test_tuning_on_a_gpu(cuda, folder):
+    shape = ["--head-dim", 40, "--q-len", 2, "--kv-len", 4096, "--family", "tile"]
+    result = run("tune", *shape, "--seconds", 30)
+    assert result.exit_code == 0, result.output
+    assert " timed" in result.output
+    assert ("your table" in run("explain", *shape).output) == ("→" in result.output)
+    print(result.output)
+
+
+def test_check_tests_each_family_that_can_run():
+    result = run("check")
+    assert result.exit_code == 0, result.output
+    assert f"torch {torch.__version__}" in result.output
+    assert result.output.count("ok, error") >= 4
+
+
+def test_check_fails_on_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(anyhead, "attention", lambda q, k, v, **options: q.new_ones(*q.shape[:3], v.shape[3]))
+    result = run("check")
+    assert result.exit_code == 1
+    assert "FAILED" in result.output
