@@ -30,6 +30,9 @@ _POINTER_TYPES = {
 }
 
 
+Options = tuple[tuple[str, Any], ...]  # Triton's, and a "source" class in place of its ASTSource
+
+
 class Stride(int):
     """A 64-bit argument, which the compiler knows to be a multiple of `multiple`."""
 
@@ -51,14 +54,14 @@ class Variant(NamedTuple):
 
     kernel: Any
     arguments: tuple[Any, ...]  # a Typed, a tuple of them, or a constant
-    options: tuple[tuple[str, int], ...]
+    options: Options
 
 
 class Launch(NamedTuple):
     kernel: Any
     programs: int
     arguments: tuple[Any, ...]
-    options: tuple[tuple[str, int], ...] = ()
+    options: Options = ()
 
     def variant(self) -> Variant:
         pairs = zip(self.kernel.params, self.arguments, strict=True)
@@ -99,13 +102,7 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
             elif leaf.multiple > 1:
                 attributes[path] = [["tt.divisibility", leaf.multiple]]
     options = {"enable_fp_fusion": True, **dict(variant.options)}
-    source_type: Any
-    if options.pop("turing", False):
-        from anyhead._kernels.portable.turing import TuringSource as source_type
-    elif kernel.is_gluon():
-        from anyhead._kernels.hopper.gluon import GluonASTSource as source_type
-    else:
-        source_type = ASTSource
+    source_type = options.pop("source", ASTSource)
     source = source_type(kernel, signature, constants, attributes)
     return triton.compile(source, target=_triton_target(target), options=options)
 

@@ -14,7 +14,7 @@ def fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Mult
     """The first of ever smaller configs that fits."""
     if config.k_slice or config.v_slice:
         config = sliced(config, problem, config.k_slice, config.v_slice)
-    if multiply is Multiply.TURING:  # it has no asynchronous copies to stage
+    if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA):  # they have no asynchronous copies to stage
         config = replace(config, stages=1)
     two_stages = replace(config, stages=min(config.stages, 2))
     short_steps = replace(two_stages, block_k=min(config.block_k, 32))
@@ -53,7 +53,7 @@ def sliced(config: PortableConfig, problem: Problem, k_slice: int, v_slice: int)
 
 def shared_bytes(config: PortableConfig, problem: Problem, multiply: Multiply) -> int:
     """An upper estimate, which the compile tests hold against the compiler's figure."""
-    dtype = torch.float32 if multiply is Multiply.FMA else problem.dtype
+    dtype = torch.float32 if multiply.in_fp32 else problem.dtype
     size = dtype.itemsize
     k_width, v_width = config.k_slice or padded(problem.head_dim), config.v_slice or padded(problem.v_dim)
     if problem.v_in_k and not (config.k_slice or config.v_slice):

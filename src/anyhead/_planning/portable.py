@@ -45,7 +45,7 @@ def _multiply(family: str, problem: Problem, target: Gpu) -> Multiply:
         return Multiply.TURING
     if isinstance(target, Nvidia):
         if family == "tile":
-            return Multiply.FMA
+            return Multiply.SWIZZLED_FMA
         return Multiply.SPLIT_FP32 if problem.dtype == torch.float32 else Multiply.AS_GIVEN
     if family == "tile":  # RDNA2 has a two-element fp16 dot product
         return (

@@ -45,6 +45,11 @@ class Multiply(Enum):
     SPLIT_FP32 = "fp32 on tensor cores, as three products of its halves"
     TURING = "Turing's tensor cores"
     FMA = "scalar fp32"
+    SWIZZLED_FMA = "scalar fp32, from shared memory laid out for NVIDIA's banks"
+
+    @property
+    def in_fp32(self) -> bool:
+        return self in (Multiply.FMA, Multiply.SWIZZLED_FMA)
 
 
 @dataclass(frozen=True)

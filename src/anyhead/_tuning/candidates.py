@@ -27,7 +27,7 @@ def candidates(family: str, problem: Problem, current: Config) -> list[Config]:
 def _portable(family: str, problem: Problem, current: PortableConfig) -> list[PortableConfig]:
     fitting = max(power_of_two_above(problem.rows), 2 if family == "tile" else 16)
     block_qs = (32, 64, 128) if fitting > 32 else (fitting,) if family == "tile" else (fitting, 64)
-    stages = {"tile": (1, 2), "turing": (1,), "mma": (2, 3)}[family]
+    stages = (2, 3) if family == "mma" else (1,)
     slices = {(current.k_slice, current.v_slice)} | ({(32, current.v_slice)} if family == "tile" else set())
     residents = (1, 2, 4, 8) if fitting <= 64 else (current.programs_per_processor,)
     width = current.v_slice or padded(problem.v_dim)

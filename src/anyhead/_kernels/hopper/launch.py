@@ -4,6 +4,7 @@ from torch import Tensor
 from anyhead._kernels import arguments
 from anyhead._kernels.arguments import Head
 from anyhead._kernels.hopper import descriptors, kernel
+from anyhead._kernels.hopper.gluon import GluonASTSource
 from anyhead._kernels.hopper.tiles import Schedule, Shape, Work
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.runtime import Launch
@@ -37,7 +38,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
             arguments.result(call, out, lse),
             shape,
         ),
-        (("num_warps", 4), ("maxnreg", 168 if config.warpgroups == 2 else 128)),
+        (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168 if config.warpgroups == 2 else 128)),
     )
     return [*before, attend]
 

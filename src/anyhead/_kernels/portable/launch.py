@@ -8,17 +8,13 @@ from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.parts.loaders import LOADERS
 from anyhead._kernels.portable import kernel
 from anyhead._kernels.portable.keys import Cache, Pages, Selection
-from anyhead._kernels.runtime import Launch, Stride
+from anyhead._kernels.runtime import Launch, Options, Stride
 from anyhead._kernels.splits.launch import partial_results
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import cdiv, chunk_edges, padded
 from anyhead._spec.plan import Multiply, Plan, PortableConfig
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
-_OPTIONS: dict[Multiply, list[tuple[str, int]]] = {
-    Multiply.MFMA_16: [("matrix_instr_nonkdim", 16)],
-    Multiply.TURING: [("turing", True)],
-}
 _TOKENS_PER_STATE = 16
 
 
@@ -53,9 +49,22 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
             LOADERS[k.format.name],
             LOADERS[v.format.name],
         ),
-        (("num_warps", config.warps), ("num_stages", config.stages), *_OPTIONS.get(plan.multiply, ())),
+        (("num_warps", config.warps), ("num_stages", config.stages), *_compiler_options(plan.multiply)),
     )
     return [*before, attend, *after]
+
+
+def _compiler_options(multiply: Multiply) -> Options:
+    if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA):
+        from anyhead._kernels.portable import relabelled  # it needs Gluon, which mma does not
+
+        return (
+            (
+                "source",
+                relabelled.TuringSource if multiply is Multiply.TURING else relabelled.SwizzledFmaSource,
+            ),
+        )
+    return (("matrix_instr_nonkdim", 16),) if multiply is Multiply.MFMA_16 else ()
 
 
 def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
@@ -68,7 +77,7 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         q=Head(k.dim, k_edges),
         k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
         v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
-        dtype=tl.float32 if plan.multiply is Multiply.FMA else _DTYPES[call.product_dtype],
+        dtype=tl.float32 if plan.multiply.in_fp32 else _DTYPES[call.product_dtype],
         block_q=config.block_q,
         block_k=config.block_k,
         v_in_k=v_in_k,
