@@ -61,7 +61,7 @@ def test_the_shipped_tables_open():
     assert paths
     for path in paths:
         sources = {row.source for row in table.read(table.SHIPPED, targets[path])}
-        assert sources == ({"measured"} if path.stem == "sm_90" else {"derived"})
+        assert sources == ({"measured", "derived"} if path.stem == "sm_90" else {"derived"})
 
 
 def test_the_users_table_comes_first_and_serves_only_its_architecture(folder):

@@ -45,7 +45,7 @@ class TuningRow:
     family: str
     when: dict[str, Any]  # the part of a call's key that it must share
     config: Config
-    source: str  # "measured" on this architecture, or "derived" from a measurement on another
+    source: str  # "measured" as it stands, or "derived" from a measurement of another card or shape
     card: str  # on which the measurement was made
 
     def serves(self, family: str, key: TableKey) -> bool:
