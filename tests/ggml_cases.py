@@ -23,20 +23,32 @@ from anyhead._spec.target import target_named, target_of
 
 LIMIT = 5e-4
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+COLUMNS = {
+    **dict.fromkeys(["head_dim", "v_dim", "kv_heads", "gqa", "batch", "kv_len", "q_len", "scale_dim"], int),
+    **dict.fromkeys(
+        ["mask", "sinks", "permute", "v_in_k", "n_kv_max", "kv_rows", "pool_rows", "kv_view"], int
+    ),
+    **dict.fromkeys(["q_pad", "mask_heads", "mask_batch"], int),
+    **dict.fromkeys(["max_bias", "softcap", "q_range"], float),
+    **dict.fromkeys(["k_type", "v_type", "mask_fill"], str),
+}
 
 
 def read_cases(path):
-    def parsed(text):
+    def cell(row, column, line):
         try:
-            return int(text)
-        except ValueError:
-            return text if text[:1].isalpha() else float(text)
+            return COLUMNS[column](row[column].strip())
+        except (KeyError, ValueError):
+            problem = f"is {row[column]!r}, not {COLUMNS[column].__name__}" if column in row else "is missing"
+            sys.exit(f"{path}, line {line}: column {column} {problem}; docs/ggml.md has the CSV format")
 
     with open(path, newline="", encoding="utf-8-sig") as file:
-        return [
-            SimpleNamespace(**{name: parsed(text) for name, text in row.items()})
-            for row in csv.DictReader(file)
+        reader = csv.DictReader(file, restval="", skipinitialspace=True)
+        cases = [
+            SimpleNamespace(**{column: cell(row, column, reader.line_num) for column in COLUMNS})
+            for row in reader
         ]
+    return cases or sys.exit(f"{path} has no cases")
 
 
 def uniform(shape, bound, device):

@@ -79,6 +79,16 @@ def test_only_the_promised_keys_are_read(general_device):
     assert torch.equal(ggml.flash_attn_ext(**given), expected)
 
 
+def test_a_case_list_is_read_or_refused_by_line(tmp_path):
+    path, header, row = tmp_path / "cases.csv", ",".join(USUAL), ", ".join(map(str, USUAL.values()))
+    path.write_text(f"{header}\n{row}\n")
+    assert list(map(vars, read_cases(path))) == [USUAL]
+    for text, message in [("", "no cases"), (f"{row}\nn/a{row[2:]}", "line 3: column head_dim is 'n/a'")]:
+        path.write_text(f"{header}\n{text}")
+        with pytest.raises(SystemExit, match=message):
+            read_cases(path)
+
+
 @pytest.mark.skipif("ANYHEAD_GGML_CASES" not in os.environ, reason="no case list is named")
 def test_a_seeded_sample_of_a_case_list():
     random.seed(0)

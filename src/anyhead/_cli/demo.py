@@ -61,6 +61,8 @@ def _open(path: Path) -> "Image":
 
 
 def _compare(tower: "Tower", captions: list[str] | None, device: torch.device) -> None:
+    tower.use("eager")
+    eager = tower.look()  # first, so that no timed run pays for bringing the weights into memory
     ours, our_us = _timed(tower, "anyhead", device)
     console.print(f"Answer      {tower.answer(ours, captions)}")
     (q, k, v), calls = tower.first_attention_inputs()
@@ -69,8 +71,7 @@ def _compare(tower: "Tower", captions: list[str] | None, device: torch.device) -
     console.print(f"Kernel      {plan.family}: {plan.reason}")
 
     sdpa, sdpa_us = _timed(tower, "sdpa", device)
-    tower.use("eager")
-    differences = (float((ours - other).norm() / other.norm()) for other in (sdpa, tower.look()))
+    differences = (float((ours - other).norm() / other.norm()) for other in (sdpa, eager))
     console.print(
         "Difference  {:.1e} from PyTorch's SDPA, {:.1e} from eager attention (relative)".format(*differences)
     )

@@ -22,7 +22,9 @@ def plan(problem: Problem, target: Target, forced: str | None = None) -> Plan:
             )
         return plan_on(forced, problem, target, "use_kernel asked for it")
     if isinstance(target, Cpu):
-        return plan_on("cpu", problem, target, "the tensors are on the CPU")
+        return plan_on(
+            "cpu", problem, target, "the tensors are on the CPU, where PyTorch's operations do the work"
+        )
     if objection := _precision_refusal(problem):
         raise ValueError(f"{objection}; convert q, k and v to float32, or move them to the CPU")
     if not (objection := hopper.refusal(problem, target) or hopper.drawback(problem, target)):
