@@ -30,10 +30,10 @@ def tma_edges(dim: int) -> tuple[int, ...]:
 
 
 @cache
-def chunk_edges(dim: int, prefix: int = 0) -> tuple[int, ...]:
+def chunk_edges(dim: int, prefix: int = 0, step: int = TENSOR_CORE_STEP) -> tuple[int, ...]:
     """Likewise for loads by pointer. The chunks of a head of size `prefix` come first, for V to reuse."""
-    first = _binary_edges(padded(prefix))
-    edges = first + tuple(first[-1] + edge for edge in _binary_edges(padded(dim) - first[-1])[1:])
+    first = _binary_edges(padded(prefix, step))
+    edges = first + tuple(first[-1] + edge for edge in _binary_edges(padded(dim, step) - first[-1])[1:])
     return (*(edge for start, end in pairwise(edges) for edge in range(start, end, _WIDEST_CHUNK)), edges[-1])
 
 

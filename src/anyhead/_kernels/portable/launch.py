@@ -70,8 +70,9 @@ def _compiler_options(multiply: Multiply) -> Options:
 def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
     k, v = call.k, call.v
     v_in_k = v.is_prefix_of(k) and not config.k_slice and not config.v_slice
-    k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k.dim, prefix=v.dim if v_in_k else 0)
-    v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v.dim)
+    step = config.head_step
+    k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k.dim, v.dim if v_in_k else 0, step)
+    v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v.dim, 0, step)
     block_span = max(k.data.stride(1), v.data.stride(1)) * config.block_k
     return kernel.Shape(
         q=Head(k.dim, k_edges),
@@ -85,6 +86,7 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         biased=call.biased,
         masked=call.mask is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
+        packed_values=config.packed_values,
         early_join=plan.early_join,
     )
 
