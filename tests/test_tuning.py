@@ -4,17 +4,25 @@ import json
 import os
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from conftest import device_for
+from inputs import amid_nan, qkv
+from reference import check
 from test_cli import run
 from test_planning import meta
 
 import anyhead
+from anyhead._bench.rows import Row
+from anyhead._interface.dispatch import target_for
 from anyhead._planning import planner, table
 from anyhead._planning.table import TuningRow
 from anyhead._spec.plan import Plan, PortableConfig
 from anyhead._spec.target import TARGETS, Amd, target_named
+from anyhead._tuning import compiling
+from anyhead._tuning.candidates import candidates
 from anyhead._tuning.search import choose
 
 CONFIG = PortableConfig(32, 32, 2, 2)
@@ -83,6 +91,7 @@ def test_an_interrupted_write_loses_nothing(folder, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         table.add(folder, TARGETS["sm_86"], replace(ROW, when={}))
     assert table.read(folder, TARGETS["sm_86"]) == [ROW]
+    assert [path.name for path in (folder / "nvidia").iterdir()] == ["sm_86.json"]
 
 
 @pytest.mark.parametrize(
@@ -143,8 +152,43 @@ def test_tuning_on_a_gpu(cuda, folder):
     result = run("tune", *shape, "--seconds", 30)
     assert result.exit_code == 0, result.output
     assert " timed" in result.output
-    assert ("your table" in run("explain", *shape).output) == ("→" in result.output)
+    assert "your table" in run("explain", *shape).output or "kept" in result.output
+    assert "untuned" in run("bench", *shape, "--against-untuned").output
     print(result.output)
+
+
+def test_candidates_compile_until_the_deadline(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(compiling, "candidates", lambda *given: candidates(*given)[:1])
+    monkeypatch.setattr(compiling, "planned_launches", lambda *given: [SimpleNamespace(variant=object)])
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # for the compilers
+    row, volta = Row("d40", "test", 1, 2, 2, 4, 256, 40, 40), TARGETS["sm_70"]
+
+    def verdicts(seconds):
+        return [
+            *compiling.compile_candidates([row], torch.float16, volta, time.time() + seconds)[row].values()
+        ]
+
+    assert verdicts(0) == ["not tried"]
+    assert verdicts(600) == [None]
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(40, 40), (72, 72), (3, 20), (104, 72)])
+def test_tile_pads_a_head_to_8_where_its_row_says_so(folder, dim, v_dim):
+    device = device_for("tile")
+    q, k, v = map(amid_nan, qkv(device, 9, 70, dim, v_dim))
+    with anyhead.use_kernel("tile"):
+        target = target_for(q.device)
+        table.add(folder, target, TuningRow("tile", {}, replace(CONFIG, head_step=8), "measured", "a test"))
+        planner.reread_tables()
+        assert anyhead.explain(q, k, v).config.head_step == (8 if target.vendor == "nvidia" else 16)
+        check(q, k, v)
+        check(q, k, k[..., : min(dim, v_dim) - 1])
+
+
+def test_matrix_units_never_get_a_head_step_of_8(folder):
+    table.add(folder, TARGETS["sm_86"], replace(ROW, config=replace(CONFIG, head_step=8)))
+    assert anyhead.explain(*meta(), target="sm_86").config == CONFIG
 
 
 def test_check_tests_each_family_that_can_run():

@@ -1,17 +1,23 @@
 """Measures one row: anyhead and each peer, on the same inputs."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 import anyhead
 from anyhead._bench.accuracy import Exact
-from anyhead._bench.inputs import make_inputs
+from anyhead._bench.inputs import Inputs, make_inputs
 from anyhead._bench.peers import peers_for
 from anyhead._bench.rows import Row
-from anyhead._bench.timing import ceilings, microseconds
+from anyhead._bench.timing import beside_peers, ceilings, microseconds
+from anyhead._interface import dispatch
+from anyhead._planning import planner
+from anyhead._spec.problem import describe
+from anyhead._spec.target import Gpu
 
 
 class WrongResult(ArithmeticError):
@@ -39,39 +45,57 @@ class Measurement:
         return min(self.peers_us.values()) / self.us if self.peers_us else None
 
 
-def measure(row: Row, dtype: torch.dtype, device: torch.device) -> Measurement:
-    q, stored, plain, options = make_inputs(row, dtype, device)
-    out = anyhead.attention(q, *stored[0], **options)
+Calls = Sequence[Callable[[], object]]
+Rivals = tuple[dict[str, Calls], dict[str, str]]  # those to time, and why the others are left out
+
+
+def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned: bool = False) -> Measurement:
+    q, stored, plain, options = inputs = make_inputs(row, dtype, device)
     exact = Exact(q, *plain[0], row.causal, options["kv_indices"])
-    error = exact.error_of(out)
-    if not error <= exact.limit:
-        raise WrongResult(
-            f"{row.name}: the error against float64 is {error:.1e}, over {exact.limit:.0e}; not timed"
-        )
-
-    exact_for_peers = cache(lambda causal: Exact(q, *plain[0], causal, None))
-    peer_calls, left_out = {}, {}
-    for peer in peers_for(row, device):
-        try:
-            with warnings.catch_warnings(action="ignore"):  # a backend lists its objections before it refuses
-                peer_error = exact_for_peers(peer.causal).error_of(peer.attend(q, *plain[0]))
-        except RuntimeError as refusal:
-            left_out[peer.name] = str(refusal).partition("\n")[0]
-            continue
-        if peer_error <= exact.limit:
-            peer_calls[peer.name] = [partial(peer.attend, q, *kv) for kv in plain]
-        else:
-            left_out[peer.name] = f"its error against float64 is {peer_error:.1e}"
-
-    peers_us = {name: microseconds(calls, device) for name, calls in peer_calls.items()}
-    us = microseconds([partial(anyhead.attention, q, *kv, **options) for kv in stored], device)
-    if peers_us:  # again after us, since the card's clock drifts
-        fastest = min(peers_us, key=peers_us.__getitem__)
-        peers_us[fastest] = min(peers_us[fastest], microseconds(peer_calls[fastest], device))
-
+    error = _checked_error(row, exact, anyhead.attention(q, *stored[0], **options))
+    peer_calls, left_out = _untuned(row, inputs, exact) if against_untuned else _pytorch(row, inputs)
+    ours: Calls = [partial(anyhead.attention, q, *kv, **options) for kv in stored]
+    us, peers_us = beside_peers(ours, peer_calls, partial(microseconds, device=device))
     limits, moved = ceilings(device, dtype), row.bytes_moved(dtype)
     floor_us = limits.floor_us(row.flops, row.scores, moved)
     family = anyhead.explain(q, *stored[0], **options).family
     return Measurement(
         row, family, us, error, floor_us, moved, floor_us == limits.floor_us(0, 0, moved), peers_us, left_out
     )
+
+
+def _checked_error(row: Row, exact: Exact, out: Tensor) -> float:
+    if not (error := exact.error_of(out)) <= exact.limit:
+        raise WrongResult(
+            f"{row.name}: the error against float64 is {error:.1e}, over {exact.limit:.0e}; not timed"
+        )
+    return error
+
+
+def _pytorch(row: Row, inputs: Inputs) -> Rivals:
+    q, plain = inputs.q, inputs.plain
+    exact_for = cache(lambda causal: Exact(q, *plain[0], causal, None))
+    calls: dict[str, Calls] = {}
+    left_out = {}
+    for peer in peers_for(row, q.device):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # a backend lists its objections before it refuses
+                error = exact_for(peer.causal).error_of(peer.attend(q, *plain[0]))
+        except RuntimeError as refusal:
+            left_out[peer.name] = str(refusal).partition("\n")[0]
+            continue
+        if error <= exact_for(peer.causal).limit:
+            calls[peer.name] = [partial(peer.attend, q, *kv) for kv in plain]
+        else:
+            left_out[peer.name] = f"its error against float64 is {error:.1e}"
+    return calls, left_out
+
+
+def _untuned(row: Row, inputs: Inputs, exact: Exact) -> Rivals:
+    calls = inputs.calls()
+    family, target = dispatch.plan_for(calls[0]).family, dispatch.target_for(inputs.q.device)
+    if not isinstance(target, Gpu):
+        raise ValueError("--against-untuned needs a GPU, and none was found; the cpu family has no tuning")
+    plan = planner.untuned(family, describe(calls[0]), target)
+    _checked_error(row, exact, dispatch.execute(calls[0], plan)[0])
+    return {"untuned": [partial(dispatch.execute, call, plan) for call in calls]}, {}

@@ -67,7 +67,7 @@ def save_chart(path: Path, measurements: list[Measurement], device: str, dtype: 
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.25, y=0.01)
     axes.invert_yaxis()
-    axes.set(title=f"anyhead on {device}, {dtype}", xlabel="speed-up over the fastest PyTorch peer")
+    axes.set(title=f"anyhead on {device}, {dtype}", xlabel="speed-up over the fastest peer")
     figure.savefig(path, dpi=110)
 
 

@@ -4,11 +4,12 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 CALLS, REPLAYS = 16, 7
+Work = TypeVar("Work")
 
 
 class Ceilings(NamedTuple):
@@ -43,6 +44,18 @@ def microseconds(calls: Sequence[Callable[[], object]], device: torch.device) ->
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / CALLS)
     return statistics.median(times)
+
+
+def beside_peers(
+    ours: Work, peers: dict[str, Work], time_of: Callable[[Work], float]
+) -> tuple[float, dict[str, float]]:
+    """Our time and the peers'. The fastest is timed again after us, since a card's clock drifts."""
+    peers_us = {name: time_of(work) for name, work in peers.items()}
+    us = time_of(ours)
+    if peers_us:
+        fastest = min(peers_us, key=peers_us.__getitem__)
+        peers_us[fastest] = min(peers_us[fastest], time_of(peers[fastest]))
+    return us, peers_us
 
 
 def wall_microseconds(call: Callable[[], object], device: torch.device) -> float:

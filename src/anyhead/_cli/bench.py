@@ -21,6 +21,9 @@ def bench(
     rows: list[Row],
     dtype: Annotated[Precision | None, Option(help="By default fp16, or fp32 on a CPU.")] = None,
     family: Family = None,
+    against_untuned: Annotated[
+        bool, Option("--against-untuned", help="The peer is anyhead without its tuning tables.")
+    ] = False,
     json: Annotated[Path | None, Option(dir_okay=False, help="Save the results here.")] = None,
     chart: Annotated[Path | None, Option(dir_okay=False, help="Save a chart: .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -31,7 +34,9 @@ def bench(
         console.print("No GPU found: timing small shapes on the CPU. This says nothing of the GPU kernels.")
         rows, precision = [row.shrunk() for row in rows], dtype or Precision.fp32
     with anyhead.use_kernel(family) if family else nullcontext():
-        measurements = [measure(row, precision.dtype, device) for row in with_progress(rows, "Measuring")]
+        measurements = [
+            measure(row, precision.dtype, device, against_untuned) for row in with_progress(rows, "Measuring")
+        ]
     console.print(f"{device_name(device)}, {precision}. Every result was checked against float64.")
     print_table(report.table(measurements))
     if json:

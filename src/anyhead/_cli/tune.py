@@ -2,6 +2,7 @@
 
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,9 +17,11 @@ from anyhead._cli.terminal import best_device, console, fail, with_progress
 from anyhead._planning import planner, table
 from anyhead._spec.plan import in_words
 from anyhead._spec.target import Gpu, target_named, target_of
-from anyhead._tuning.compiling import compilers
+from anyhead._tuning.compiling import compile_candidates
 from anyhead._tuning.derive import derived_row
 from anyhead._tuning.search import search
+
+_COMPILING_SHARE = 0.7  # of the time
 
 
 @takes_shapes
@@ -42,29 +45,32 @@ def tune(
         if derive_for:
             _derive(rows, dtype.dtype, target, family, folder)
         else:
-            _measure(rows, dtype.dtype, target, folder, time.time() + seconds)
+            _measure(rows, dtype.dtype, target, folder, seconds)
     console.print(f"The table is {table.path_in(folder, target)}")
 
 
-def _measure(rows: list[Row], dtype: torch.dtype, target: Gpu, folder: Path, deadline: float) -> None:
-    device = best_device()
-    with compilers() as pool:
-        for done, row in enumerate(with_progress(rows, "Tuning")):
-            if time.time() > deadline:
-                console.print(f"{row.name}: not tuned, since the time is up")
-                continue
-            found = search(row, dtype, device, target, pool, (deadline - time.time()) / (len(rows) - done))
-            plan, change = found.plan, f"kept, at {found.before_us:.1f} µs"
-            assert plan.config is not None
-            if found.after_us < found.before_us:
-                new = table.TuningRow(
-                    plan.family, dict(plan.key), plan.config, "measured", device_name(device)
-                )
-                table.add(folder, target, new)
-                planner.reread_tables()
-                change = f"{found.before_us:.1f} → {found.after_us:.1f} µs with {in_words(plan.config)}"
-            verdicts = ", ".join(f"{count} {verdict}" for verdict, count in (+found.verdicts).items())
-            console.print(f"{row.name}: {plan.family}, {change} ({verdicts})")
+def _measure(rows: list[Row], dtype: torch.dtype, target: Gpu, folder: Path, seconds: float) -> None:
+    device, start = best_device(), time.time()
+    entrants = compile_candidates(
+        rows, dtype, target, start + seconds * _COMPILING_SHARE, partial(with_progress, doing="Compiling")
+    )
+    for done, row in enumerate(with_progress(rows, "Timing")):
+        share = (start + seconds - time.time()) / (len(rows) - done)
+        if share <= 0:
+            console.print(f"{row.name}: not tuned, since the time is up")
+            continue
+        found = search(row, dtype, device, target, entrants[row], time.time() + share)
+        plan, won = found.plan, found.after_us < found.before_us
+        assert plan.config is not None
+        if won or (plan.tuning == table.NO_ROW and found.verdicts["timed"]):
+            new = table.TuningRow(plan.family, dict(plan.key), plan.config, "measured", device_name(device))
+            table.add(folder, target, new)
+            planner.reread_tables()
+        change = (
+            f"{found.before_us:.1f} → {found.after_us:.1f} µs" if won else f"kept {found.before_us:.1f} µs"
+        )
+        verdicts = ", ".join(f"{count} {verdict}" for verdict, count in found.verdicts.items())
+        console.print(f"{row.name}: {plan.family}, {change} with {in_words(plan.config)} ({verdicts})")
 
 
 def _derive(rows: list[Row], dtype: torch.dtype, target: Gpu, family: str | None, folder: Path) -> None:

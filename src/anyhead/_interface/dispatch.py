@@ -37,7 +37,7 @@ def use_kernel(family: str) -> Iterator[None]:
 
 
 def plan_for(call: Call, target: Target | None = None) -> Plan:
-    return planner.plan(describe(call), target or _target_for(call.q.device), _forced.get())
+    return planner.plan(describe(call), target or target_for(call.q.device), _forced.get())
 
 
 def execute(call: Call, plan: Plan | None = None) -> tuple[Tensor, Tensor | None]:
@@ -78,7 +78,7 @@ def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
     return q.new_empty(batch, q_len, heads, call.v.dim), lse
 
 
-def _target_for(device: torch.device) -> Target:
+def target_for(device: torch.device) -> Target:
     if device.type == "meta":
         device = (
             torch.device("cuda", torch.cuda.current_device())

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from anyhead._spec.chunks import padded
+from anyhead._spec.chunks import TENSOR_CORE_STEP, padded
 from anyhead._spec.plan import Multiply, PortableConfig
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
@@ -16,6 +16,8 @@ def fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Mult
         config = sliced(config, problem, config.k_slice, config.v_slice)
     if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA):  # they have no asynchronous copies to stage
         config = replace(config, stages=1)
+    if multiply is not Multiply.SWIZZLED_FMA:
+        config = replace(config, head_step=TENSOR_CORE_STEP)
     two_stages = replace(config, stages=min(config.stages, 2))
     short_steps = replace(two_stages, block_k=min(config.block_k, 32))
     candidates = [config, two_stages, short_steps]

@@ -43,8 +43,7 @@ def drawback(problem: Problem, target: Gpu) -> str | None:
 
 
 def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = None) -> Plan:
-    k_width, v_width = (tma_edges(dim)[-1] for dim in (problem.head_dim, problem.v_dim))
-    scores = "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
+    k_width, v_width, scores = _traits(problem)
 
     def key(warpgroups: int) -> TableKey:
         return ("k_width", k_width), ("v_width", v_width), ("scores", scores), ("warpgroups", warpgroups)
@@ -55,7 +54,7 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
             table.lookup(target, "hopper", key(3)) if _three_end_sooner(problem, k_width, target) else None
         )
         tuned = tuned or table.lookup(target, "hopper", key(2))
-        config, tuning = tuned or (_safe_config(k_width, v_width, scores, target), "the safe rule")
+        config, tuning = tuned or (safe_config(problem, target), table.NO_ROW)
     assert isinstance(config, HopperConfig)
     if k_width != problem.head_dim:
         reason += f"; head size {problem.head_dim} is computed as {k_width}"
@@ -64,6 +63,12 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
     return Plan(
         "hopper", config, reason, target.name, tuning, key(config.warpgroups), resident_programs=resident
     )
+
+
+def _traits(problem: Problem) -> tuple[int, int, str]:
+    """The widths of K and V as they are computed, and the kind of scores."""
+    scores = "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
+    return tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1], scores
 
 
 def _three_end_sooner(problem: Problem, width: int, target: Gpu) -> bool:
@@ -77,8 +82,9 @@ def _three_end_sooner(problem: Problem, width: int, target: Gpu) -> bool:
     return not problem.uneven and rows_of_busiest_processor(192) < advantage * rows_of_busiest_processor(128)
 
 
-def _safe_config(k_width: int, v_width: int, scores: str, target: Gpu) -> HopperConfig:
+def safe_config(problem: Problem, target: Gpu) -> HopperConfig:
     """The most keys a step that registers and shared memory hold."""
+    k_width, v_width, scores = _traits(problem)
     room = target.shared_bytes - _BARRIER_BYTES - 128 * k_width * 2
     registers = _FREE_REGISTERS[scores] - v_width // 2
     block_k = 128 if registers >= 96 and 2 * 128 * (k_width + v_width) * 2 <= room else 64

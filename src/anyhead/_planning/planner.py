@@ -48,6 +48,14 @@ def plan_on(family: str, problem: Problem, target: Target, reason: str, config: 
     return portable.plan(family, problem, target, reason, config)
 
 
+def untuned(family: str, problem: Problem, target: Gpu) -> Plan:
+    """The plan that there would be without any table."""
+    config = (
+        hopper.safe_config(problem, target) if family == "hopper" else portable.safe_config(family, problem)
+    )
+    return plan_on(family, problem, target, "the tables are left out", config)
+
+
 def refusal(family: str, problem: Problem, target: Target) -> str | None:
     if family == "cpu":
         return None if isinstance(target, Cpu) else f"it needs CPU tensors, and these are on {target.name}"

@@ -31,7 +31,7 @@ def refusal(family: str, problem: Problem, target: Gpu) -> str | None:
 def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config | None = None) -> Plan:
     key, tuning = _key(family, problem), "given"
     if config is None:
-        config, tuning = table.lookup(target, family, key) or (safe_config(family, problem), "the safe rule")
+        config, tuning = table.lookup(target, family, key) or (safe_config(family, problem), table.NO_ROW)
     assert isinstance(config, PortableConfig)
     multiply = _multiply(family, problem, target)
     config = fitted(config, problem, target, multiply)

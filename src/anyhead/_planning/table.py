@@ -6,13 +6,14 @@ import warnings
 from dataclasses import asdict, dataclass, fields
 from functools import cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from anyhead._spec.plan import Config, HopperConfig, PortableConfig, TableKey
 from anyhead._spec.target import Gpu
 
 FORMAT_VERSION = 1
+NO_ROW = "the safe rule"
 SHIPPED = Path(__file__).with_name("tables")
 
 _CONFIG_TYPES: dict[str, type[Config]] = {
@@ -32,6 +33,7 @@ _LEGAL: dict[type, dict[str, Any]] = {
         "k_slice": _SLICES,
         "v_slice": _SLICES,
         "programs_per_processor": (1, 2, 3, 4, 6, 8),
+        "head_step": (8, 16),
     },
 }
 
@@ -119,11 +121,12 @@ def add(folder: Path, target: Gpu, new: TuningRow) -> None:
     lines = ",\n".join(json.dumps(asdict(row)) for row in rows)
     path = path_in(folder, target)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, suffix=".partial", delete=False) as file:
-        file.write(f'{json.dumps(heading)[:-1]}, "rows": [\n{lines}\n]}}\n')
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
+    with TemporaryDirectory(dir=path.parent) as beside:
+        with open(draft := Path(beside, path.name), "w", encoding="utf-8") as file:
+            file.write(f'{json.dumps(heading)[:-1]}, "rows": [\n{lines}\n]}}\n')
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
 
 
 def forget() -> None:

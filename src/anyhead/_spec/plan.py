@@ -32,7 +32,6 @@ class PortableConfig:
     v_slice: int = 0  # if set, each program computes this many columns of the result
     programs_per_processor: int = 1  # that splitting the keys aims for
     head_step: int = 16  # the head is padded to a multiple of this; scalar products can take 8
-    packed_values: bool = False  # scalar products form a step's P·V in pairs of fp16
 
 
 Config = HopperConfig | PortableConfig

@@ -1,14 +1,26 @@
 """The configs worth trying, the likeliest first."""
 
-from dataclasses import replace
 from itertools import product
 
+from anyhead._planning import planner
 from anyhead._spec.chunks import padded, power_of_two_above
-from anyhead._spec.plan import Config, HopperConfig, PortableConfig
+from anyhead._spec.plan import Config, HopperConfig, Multiply, Plan, PortableConfig
 from anyhead._spec.problem import Problem
+from anyhead._spec.target import Gpu
 
 
-def candidates(family: str, problem: Problem, current: Config) -> list[Config]:
+def candidates(plan: Plan, problem: Problem, target: Gpu) -> list[Plan]:
+    """The rivals of a plan. One that the planner would have to shrink is left out."""
+    configs = _configs(plan, problem)
+    plans = [planner.plan_on(plan.family, problem, target, "it is being tuned", config) for config in configs]
+    return [
+        rival for rival, config in zip(plans, configs, strict=True) if rival.config == config != plan.config
+    ]
+
+
+def _configs(plan: Plan, problem: Problem) -> list[Config]:
+    current = plan.config
+    assert current is not None
     found: list[Config]
     if isinstance(current, HopperConfig):  # the planner chooses the warpgroups, from the lengths
         queries = ((True, 1), (False, 1), (False, 2))
@@ -18,21 +30,25 @@ def candidates(family: str, problem: Problem, current: Config) -> list[Config]:
             for k, stages, q, turns, late in choices
         ]
     else:
-        found = [*_portable(family, problem, current)]
+        found = [*_portable(plan.family, plan.multiply, problem, current)]
     return sorted(
         found, key=lambda config: sum(value != vars(current)[name] for name, value in vars(config).items())
     )
 
 
-def _portable(family: str, problem: Problem, current: PortableConfig) -> list[PortableConfig]:
+def _portable(
+    family: str, multiply: Multiply, problem: Problem, current: PortableConfig
+) -> list[PortableConfig]:
     fitting = max(power_of_two_above(problem.rows), 2 if family == "tile" else 16)
     block_qs = (32, 64, 128) if fitting > 32 else (fitting,) if family == "tile" else (fitting, 64)
     stages = (2, 3) if family == "mma" else (1,)
     slices = {(current.k_slice, current.v_slice)} | ({(32, current.v_slice)} if family == "tile" else set())
     residents = (1, 2, 4, 8) if fitting <= 64 else (current.programs_per_processor,)
     width = current.v_slice or padded(problem.v_dim)
+    narrower = any(padded(dim, 8) < padded(dim) for dim in (problem.head_dim, problem.v_dim))
+    step = 8 if narrower and multiply is Multiply.SWIZZLED_FMA else current.head_step
     return [
-        replace(PortableConfig(block_q, block_k, warps, depth, *widths), programs_per_processor=resident)
+        PortableConfig(block_q, block_k, warps, depth, *widths, resident, step)
         for block_q, block_k, warps, depth, widths, resident in product(
             block_qs, (32, 64, 128), (1, 2, 4, 8), stages, sorted(slices), residents
         )

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from multiprocessing.pool import Pool
 from typing import NamedTuple
 
 import torch
@@ -14,15 +13,11 @@ from anyhead._bench.inputs import make_inputs
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import microseconds
 from anyhead._interface import dispatch
-from anyhead._planning import planner
 from anyhead._spec.plan import Plan
-from anyhead._spec.problem import describe
 from anyhead._spec.target import Gpu
-from anyhead._tuning.candidates import candidates
-from anyhead._tuning.compiling import compiled
+from anyhead._tuning.compiling import NOT_TRIED, Entrants
 
 _LEAST_GAIN = 0.02
-_COMPILING_SHARE = 0.7  # of a shape's time
 
 
 class Outcome(NamedTuple):
@@ -33,23 +28,13 @@ class Outcome(NamedTuple):
 
 
 def search(
-    row: Row, dtype: torch.dtype, device: torch.device, target: Gpu, pool: Pool, seconds: float
+    row: Row, dtype: torch.dtype, device: torch.device, target: Gpu, entrants: Entrants, deadline: float
 ) -> Outcome:
     from anyhead._kernels import runtime
 
-    start = time.time()
     inputs = make_inputs(row, dtype, device)
     calls = inputs.calls()
-    current, problem = dispatch.plan_for(calls[0]), describe(calls[0])
-    assert current.config is not None
-    configs = candidates(current.family, problem, current.config)
-    plans = [
-        planner.plan_on(current.family, problem, target, "it is being tuned", config) for config in configs
-    ]
-    plans = [
-        plan for plan, config in zip(plans, configs, strict=True) if plan.config == config != current.config
-    ]
-    usable = compiled(pool, row, dtype, target, [current, *plans], start + seconds * _COMPILING_SHARE)
+    current = dispatch.plan_for(calls[0])
     exact = Exact(inputs.q, *inputs.plain[0], row.causal, inputs.options["kv_indices"])
 
     def objection(plan: Plan) -> str | None:
@@ -62,10 +47,9 @@ def search(
     def time_of(plan: Plan) -> float:
         return microseconds([partial(dispatch.execute, call, plan) for call in calls], device)
 
-    outcome = choose(
-        current, [plan for plan in usable if plan != current], objection, time_of, start + seconds
-    )
-    outcome.verdicts["not tried"] = len(plans) - outcome.verdicts.total()
+    usable = [plan for plan, verdict in entrants.items() if verdict is None]
+    outcome = choose(current, usable, objection, time_of, deadline)
+    outcome.verdicts.update(filter(None, entrants.values()))
     return outcome
 
 
@@ -80,9 +64,7 @@ def choose(
     verdicts: Counter[str] = Counter()
     times = {}
     for plan in plans:
-        if time.time() > deadline:
-            break
-        verdict = objection(plan)
+        verdict = NOT_TRIED if time.time() > deadline else objection(plan)
         verdicts[verdict or "timed"] += 1
         if verdict is None:
             times[plan] = time_of(plan)

@@ -29,14 +29,6 @@ def dot(a, b, acc, split_fp32: tl.constexpr):
 
 
 @triton.jit
-def packed_dot(weights, values, acc):
-    """Sums one step in fp16, two columns an instruction. Weights are at most 1, and shrink so that no sum overflows."""
-    keys: tl.constexpr = weights.shape[1]
-    mean = tl.dot((weights * (1 / keys)).to(tl.float16), values.to(tl.float16), out_dtype=tl.float16)
-    return acc + mean.to(tl.float32) * keys
-
-
-@triton.jit
 def multiply_add(a, b, c):
     """Rounded once."""
     if INTERPRETED:

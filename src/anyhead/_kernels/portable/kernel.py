@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from anyhead._kernels.arguments import Head, Value
-from anyhead._kernels.parts.arithmetic import convert, dot, flag, packed_dot
+from anyhead._kernels.parts.arithmetic import convert, dot, flag
 from anyhead._kernels.parts.heads import load_head, store_head
 from anyhead._kernels.parts.loaders import plain
 from anyhead._kernels.parts.scores import apply_mask, bias, hide_outside_band
@@ -28,7 +28,6 @@ class Shape:
     v_in_k: bool
     narrow_steps: bool  # a block's rows lie within 32 bits of its first
     split_fp32: bool
-    packed_values: bool
     early_join: bool
     biased: bool
     masked: bool  # Triton 3.6 cannot compare a tuple that holds None with None
@@ -134,10 +133,7 @@ def _sweep(
         rounded = convert(weights, shape.dtype)
         updated = ()
         for i in tl.static_range(len(acc)):
-            if shape.packed_values:
-                updated += (packed_dot(rounded, v[i], acc[i] * decay[:, None]),)
-            else:
-                updated += (dot(rounded, v[i], acc[i] * decay[:, None], shape.split_fp32),)
+            updated += (dot(rounded, v[i], acc[i] * decay[:, None], shape.split_fp32),)
         acc = updated
     return acc, level, total
 

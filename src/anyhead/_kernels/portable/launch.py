@@ -86,7 +86,6 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         biased=call.biased,
         masked=call.mask is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
-        packed_values=config.packed_values,
         early_join=plan.early_join,
     )
 

@@ -18,7 +18,6 @@ class _RelabelledSource(GluonASTSource):
     laid_out_for: int
     old: str
     new: str
-    overrides: dict = {}
 
     def hash(self) -> str:
         return f"{self.laid_out_for}-{self.old}-{self.new}-{super().hash()}"
@@ -28,7 +27,6 @@ class _RelabelledSource(GluonASTSource):
         settings = {"num_warps": options.num_warps, "num_stages": 1, "enable_fp_fusion": True}
         stages: dict[str, Any] = {}
         backend.add_stages(stages, backend.parse_options(settings), Language.TRITON)
-        codegen_fns = codegen_fns | self.overrides
         module = ASTSource.make_ir(self, target, options, codegen_fns, module_map, context)
         text = str(stages["ttgir"](stages["ttir"](module, {}), {})).replace(self.old, self.new)
         with NamedTemporaryFile("w", encoding="utf-8") as file:
@@ -51,4 +49,7 @@ class SwizzledFmaSource(_RelabelledSource):
 
     laid_out_for = 70
     old, new = "vec = 1, perPhase = 1, maxPhase = 1", "vec = 4, perPhase = 4, maxPhase = 8"
-    overrides = {"min_dot_size": lambda *types: (1, 1, 1)}
+
+    def make_ir(self, target: Any, options: Any, codegen_fns: Any, module_map: Any, context: Any) -> Any:
+        any_size = {"min_dot_size": lambda *types: (1, 1, 1)}  # Triton's limit is that of tensor cores
+        return super().make_ir(target, options, codegen_fns | any_size, module_map, context)
