@@ -17,9 +17,10 @@ import triton
 from triton.backends.nvidia import driver
 
 import anyhead
-from anyhead._interface.attention import dense_call
 from anyhead._interface.dispatch import plan_for, planned_launches
+from anyhead._interface.layouts import dense_call
 from anyhead._interface.options import Options
+from anyhead._kernels.launcher import flat_signature
 from anyhead._kernels.runtime import compile_variant
 from anyhead._kernels.scatter import launch as scatter
 from anyhead._planning.fitting import shared_bytes
@@ -84,7 +85,7 @@ def build(launch, target):
         if target.capability == 75:  # one disassembler does not read every target
             assembly += machine_code(binary.asm["cubin"])
         if hasattr(driver, "make_launcher"):  # some arguments compile and yet cannot be launched
-            driver.make_launcher(binary.src.constants, binary.src.signature, binary.metadata.tensordesc_meta)
+            driver.make_launcher({}, flat_signature(binary.src.signature), None)
     return {
         "target": built_for,
         "shared_bytes": binary.metadata.shared,

@@ -11,6 +11,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is imported
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
 TRANSLATED = os.environ.get("ANYHEAD_TEST_TRANSLATE")
 if TRANSLATED:
     translate_from(TRANSLATED)
@@ -113,6 +114,20 @@ def cuda():
     if INTERPRETED:
         pytest.skip("needs a GPU")
     return "cuda"
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Each call that reaches a kernel family, as a `Call`. None is replayed."""
+    from anyhead._interface import dispatch, repeats
+
+    seen = []
+    monkeypatch.setattr(repeats, "_seen", {})
+    monkeypatch.setattr(repeats, "_record", lambda key, function, arguments, addresses: function(*arguments))
+    monkeypatch.setattr(
+        dispatch, "_allocate", lambda call, usual=dispatch._allocate: seen.append(call) or usual(call)
+    )
+    return seen
 
 
 @pytest.fixture(autouse=True)

@@ -90,6 +90,9 @@ def assert_right(out, lse, q, k, v, **options):
 def check(q, k, v, **options):
     out, lse = anyhead.attention(q, k, v, return_lse=True, **options)
     assert_right(out, lse, q, k, v, **options)
-    if not options and anyhead.explain(q, k, v).family == "cpu":  # without lse it takes another path
+    if q.is_cuda:  # the second call is a replay
+        again, lse_again = anyhead.attention(q, k, v, return_lse=True, **options)
+        assert torch.equal(again, out) and torch.equal(lse_again, lse)
+    elif not options and anyhead.explain(q, k, v).family == "cpu":  # without lse it takes another path
         assert_right(anyhead.attention(q, k, v), None, q, k, v)
     return out

@@ -7,13 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import INTERPRETED
+from conftest import DEVICE
 from reference import assert_right
 
 import anyhead
 
 ROOT = Path(__file__).parents[1]
-DEVICE = "cpu" if INTERPRETED else "cuda"
 CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page

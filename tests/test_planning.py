@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import anyhead
-from anyhead._interface.attention import dense_call
 from anyhead._interface.dispatch import planned_launches
+from anyhead._interface.layouts import dense_call
 from anyhead._interface.options import Options
 from anyhead._spec.target import TARGETS
 

@@ -12,7 +12,7 @@ def translate_from(name):
     from triton.backends.nvidia import compiler
 
     from anyhead._interface import dispatch
-    from anyhead._kernels import runtime
+    from anyhead._kernels import launcher
     from anyhead._spec.target import target_named, target_of
 
     major, minor = torch.cuda.get_device_capability()
@@ -21,6 +21,6 @@ def translate_from(name):
     compiler.CUDABackend.make_cubin = lambda self, ptx, metadata, options, _: assemble(
         self, ptx, metadata, options, major * 10 + minor
     )
-    dispatch.target_of = runtime.target_of = lambda device: (
+    dispatch.target_of = launcher.target_of = lambda device: (
         target_named(name) if device.type == "cuda" else target_of(device)
     )

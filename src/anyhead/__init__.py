@@ -10,6 +10,8 @@ from anyhead._interface.merge import merge
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized, quantize
 from anyhead._interface.varlen import varlen_attention
+from anyhead._sdpa.function import scaled_dot_product_attention
+from anyhead._sdpa.override import override_sdpa
 
 __all__ = [
     "Paged",
@@ -17,13 +19,15 @@ __all__ = [
     "attention",
     "explain",
     "merge",
+    "override_sdpa",
     "quantize",
+    "scaled_dot_product_attention",
     "use_kernel",
     "varlen_attention",
     "write_cache",
 ]
 
-_ADAPTERS = ("ggml", "transformers")
+_ADAPTERS = ("flash_attn", "ggml", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:

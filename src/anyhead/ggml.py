@@ -1,16 +1,20 @@
 """llama.cpp's attention operator, in its own shapes."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyhead._interface import checks
-from anyhead._interface.attention import dense_call
 from anyhead._interface.dispatch import execute
+from anyhead._interface.layouts import dense_call
+from anyhead._interface.library import is_traced, torch_op
+from anyhead._interface.op_arguments import PAIR_SCHEMA, PairParts
 from anyhead._interface.options import Options
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized
+from anyhead._interface.repeats import replayed
 from anyhead._spec.call import Call
 
 __all__ = ["flash_attn_ext"]
@@ -44,7 +48,33 @@ def flash_attn_ext(
     Returns:
         (batch, q_len, heads, v_dim) in fp32.
     """
-    return execute(_call(q, k, v, mask, scale, max_bias, logit_softcap, sinks, n_kv_max, kv_rows))[0]
+    options = (mask, scale, max_bias, logit_softcap, sinks, n_kv_max, kv_rows)
+    if is_traced(q):
+        checks.no_gradient(q=q, k=k, v=v, mask=mask, sinks=sinks)
+        return _op(q, *PairParts.of(k, v), *options)
+    return replayed(_run, q, k, v, *options)
+
+
+def _run(*arguments: Any) -> Tensor:
+    return execute(_call(*arguments))[0]
+
+
+def _run_op(q: Tensor, *arguments: Any) -> Tensor:
+    pair, options = PairParts.leading(arguments)
+    return replayed(_run, q, *pair.joined(), *options)
+
+
+def _result_shape(q: Tensor, *arguments: Any) -> Tensor:
+    v_dim = PairParts.leading(arguments)[0].v_dim
+    return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v_dim), dtype=torch.float32)
+
+
+_op = torch_op(
+    f"ggml_flash_attn_ext(Tensor q, {PAIR_SCHEMA}, Tensor? mask, float scale, "
+    "float max_bias, float logit_softcap, Tensor? sinks, SymInt n_kv_max, Tensor? kv_rows) -> Tensor",
+    _run_op,
+    _result_shape,
+)
 
 
 def _call(

@@ -9,7 +9,7 @@ from torch import Tensor
 import anyhead
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import CALLS
-from anyhead._interface.attention import dense_call
+from anyhead._interface.layouts import dense_call
 from anyhead._interface.options import Options
 from anyhead._spec.call import Call
 

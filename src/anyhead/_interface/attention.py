@@ -4,10 +4,11 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from anyhead._interface.dispatch import execute, plan_for
-from anyhead._interface.operands import KeysOrValues, check_agreement, check_queries, source_of
-from anyhead._interface.options import Options, Window, build_call
-from anyhead._spec.call import Call
+from anyhead._interface.dispatch import plan_for
+from anyhead._interface.entry import attend, autocast
+from anyhead._interface.layouts import dense_call
+from anyhead._interface.operands import KeysOrValues
+from anyhead._interface.options import Options, Window
 from anyhead._spec.plan import Plan
 from anyhead._spec.target import target_named
 
@@ -65,7 +66,7 @@ def attention(  # type: ignore[misc]
         scale, causal, window, q_offset, mask, softcap, alibi_slopes, sinks,
         kv_lens, kv_indices, dropout, return_lse,
     )  # fmt: skip
-    out, lse = execute(dense_call(q, k, v, options))
+    out, lse = attend(q, k, v, options)
     return out if lse is None else (out, lse)
 
 
@@ -78,12 +79,5 @@ def explain(
     """
     for name in options.keys() - Options._fields:
         raise TypeError(f"{name}={options[name]!r} is not an option; use one of {', '.join(Options._fields)}")
+    q, k, v = autocast(q, k, v)
     return plan_for(dense_call(q, k, v, Options(**options)), None if target is None else target_named(target))
-
-
-def dense_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Call:
-    check_queries(q, "batch", "q_len", "q_heads", "head_dim")
-    keys = source_of("k", k, q.device, "batch", "kv_len", "kv_heads", "head_dim")
-    values = source_of("v", v, q.device, "batch", "kv_len", "kv_heads", "v_dim")
-    check_agreement(q, k, v, q.shape[0])
-    return build_call(q, keys, values, options)

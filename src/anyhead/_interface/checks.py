@@ -25,7 +25,7 @@ def tensor(
         raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor")
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} is a nested or sparse tensor; pass a dense one")
-    if value.is_neg():
+    if not torch.compiler.is_compiling() and value.is_neg():
         raise ValueError(
             f"{name} is a lazily negated view, whose memory has the other sign; use .resolve_neg()"
         )

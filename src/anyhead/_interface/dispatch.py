@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,20 @@ from anyhead._spec.problem import describe
 from anyhead._spec.target import KB, Nvidia, Target, target_of
 
 if TYPE_CHECKING:
+    from anyhead._kernels.launcher import Replay
     from anyhead._kernels.runtime import Launch
 
+
+class Recording(NamedTuple):
+    """What the kernels did during a call. A replay takes the inputs' addresses, and then the results'."""
+
+    addresses: list[int]
+    runs: "list[tuple[Replay | None, list[Tensor]]]"
+
+
+recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", default=None)
 _forced: ContextVar[str | None] = ContextVar("anyhead_forced_family", default=None)
+forced_family = _forced.get
 _INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2)  # programs run one after another, so few splits
 
 
@@ -37,7 +48,7 @@ def use_kernel(family: str) -> Iterator[None]:
 
 
 def plan_for(call: Call, target: Target | None = None) -> Plan:
-    return planner.plan(describe(call), target or target_for(call.q.device), _forced.get())
+    return planner.plan(describe(call), target or target_for(call.q.device), forced_family())
 
 
 def execute(call: Call, plan: Plan | None = None) -> tuple[Tensor, Tensor | None]:
@@ -54,9 +65,11 @@ def execute(call: Call, plan: Plan | None = None) -> tuple[Tensor, Tensor | None
         with torch.autocast("cpu", enabled=False), device:  # whatever the caller's defaults are
             cpu.attend(call, out, lse)
     else:
-        from anyhead._kernels import runtime
+        from anyhead._kernels import launcher
 
-        runtime.run(_launches(call, plan, out, lse), device)
+        record, results = recording.get() or Recording([], []), [x for x in (out, lse) if x is not None]
+        addresses = record.addresses + [x.data_ptr() for x in results]
+        record.runs.append((launcher.run(_launches(call, plan, out, lse), device, addresses), results))
     return out, lse
 
 
@@ -85,7 +98,7 @@ def target_for(device: torch.device) -> Target:
             if torch.cuda.is_available()
             else torch.device("cpu")
         )
-    if device.type == "cpu" and _forced.get() in planner.INTERPRETABLE:
+    if device.type == "cpu" and forced_family() in planner.INTERPRETABLE:
         from anyhead._kernels import runtime
 
         if runtime.INTERPRETED:

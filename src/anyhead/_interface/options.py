@@ -52,13 +52,18 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
     )
 
 
-def _band(causal: Any, window: Any) -> tuple[int, int]:
+def window_sides(window: Any) -> Window:
     if window is None:
-        window = (None, None)
-    if not isinstance(window, tuple | list) or len(window) != 2:
+        return None, None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(
             f"window={window!r} is not a pair; pass (left, right), with None for an unbounded side"
         )
+    return window[0], window[1]
+
+
+def _band(causal: Any, window: Any) -> tuple[int, int]:
+    window = window_sides(window)
     if any(isinstance(side, int) and side < 0 for side in window):
         raise ValueError(f"window={window} has a negative side; use 0 or more, or None for an unbounded side")
     left, right = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyhead._interface import checks
+from anyhead._interface.library import is_traced, torch_op
 from anyhead._spec.formats import FORMATS, Format
 
 Scale = float | Tensor | None
@@ -27,14 +28,8 @@ class Quantized:
                 f"data has shape {tuple(data.shape)}, but a {format} row is whole blocks of "
                 f"{layout.block_bytes} bytes; make the last axis a multiple of that"
             )
-        word = layout.dtype.itemsize
-        starts = [stride for size, stride in zip(data.shape[:-1], data.stride(), strict=False) if size > 1]
-        if data.numel() and (data.stride(-1) != 1 or any(n % word for n in (*starts, data.storage_offset()))):
-            raise ValueError(
-                f"data has strides {data.stride()} and storage offset {data.storage_offset()}, but each "
-                f"{format} row must be contiguous and start on a multiple of {word} bytes; "
-                "copy it with .clone(memory_format=torch.contiguous_format)"
-            )
+        if not torch.compiler.is_compiling():  # the compiler chooses strides later; its op checks them
+            _check_strides(data, layout)
         self.data, self.format = data, format
         self.scale = _checked_scale(scale, format, data)
 
@@ -56,8 +51,7 @@ class Quantized:
 
     @property
     def shape(self) -> torch.Size:
-        layout = FORMATS[self.format]
-        return torch.Size([*self.data.shape[:-1], self.data.shape[-1] // layout.block_bytes * layout.block])
+        return torch.Size([*self.data.shape[:-1], elements_in(self.data.shape[-1], self.format)])
 
     @property
     def device(self) -> torch.device:
@@ -101,11 +95,22 @@ def quantize(x: Tensor, format: str, scale: Scale = None) -> Quantized:
     checks.tensor("x", x, dtypes=checks.FLOATS)
     checks.no_gradient(x=x)
     _row_bytes("x", x.shape, format)
-    if not x.numel():
-        return Quantized.empty(x.shape, format, device=x.device, scale=scale)
     scale = _checked_scale(scale, format, x)
-    scaled = x if scale is None else x.float() / _along_heads(scale)
-    return Quantized(FORMATS[format].encode(scaled), format, scale)
+    return Quantized((_encode_op if is_traced(x) else _encode)(x, format, scale), format, scale)
+
+
+def _encode(x: Tensor, format: str, scale: Tensor | None) -> Tensor:
+    if not x.numel():
+        return _room_for(x, format, scale)
+    return FORMATS[format].encode(x if scale is None else x.float() / _along_heads(scale)).contiguous()
+
+
+def _room_for(x: Tensor, format: str, scale: Tensor | None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _row_bytes("x", x.shape, format)), dtype=torch.uint8)
+
+
+# Opaque, since a compiler that fused the arithmetic would round to other bytes.
+_encode_op = torch_op("quantize(Tensor x, str format, Tensor? scale) -> Tensor", _encode, _room_for)
 
 
 def format_named(name: str) -> Format:
@@ -125,9 +130,24 @@ def stored_words(x: Quantized) -> Tensor:
     return data.as_strided(data.shape, (*strides, 1)).view(dtype)
 
 
+def elements_in(row_bytes: int, format: str) -> int:
+    return row_bytes // FORMATS[format].block_bytes * FORMATS[format].block
+
+
+def _check_strides(data: Tensor, layout: Format) -> None:
+    word = layout.dtype.itemsize
+    starts = [stride for size, stride in zip(data.shape[:-1], data.stride(), strict=False) if size > 1]
+    if data.numel() and (data.stride(-1) != 1 or any(n % word for n in (*starts, data.storage_offset()))):
+        raise ValueError(
+            f"data has strides {data.stride()} and storage offset {data.storage_offset()}, but each "
+            f"{layout.name} row must be contiguous and start on a multiple of {word} bytes; "
+            "copy it with .clone(memory_format=torch.contiguous_format)"
+        )
+
+
 def _row_bytes(name: str, shape: Sequence[int], format: str) -> int:
     layout = format_named(format)
-    if not shape or shape[-1] % layout.block:
+    if len(shape) == 0 or shape[-1] % layout.block:
         raise ValueError(
             f"{name} is {tuple(shape)}, but a {format} row is whole blocks of {layout.block} elements; "
             "pad the last axis to a multiple of that, or use another format"

@@ -1,4 +1,4 @@
-"""Compiles and launches Triton and Gluon kernels.
+"""Compiles Triton and Gluon kernels.
 
 Triton's own launcher compiles a new kernel whenever an integer becomes 1 or a multiple of 16.
 Here the types of the arguments alone choose the binary, so the variants can be counted, and compiled
@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from anyhead._spec.target import Gpu, Nvidia, target_of
+from anyhead._spec.target import Gpu, Nvidia
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -62,26 +62,12 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[Any, ...]
     options: Options = ()
+    scratch: tuple[torch.Tensor, ...] = ()  # memory that a call's launches fill for one another
 
     def variant(self) -> Variant:
         pairs = zip(self.kernel.params, self.arguments, strict=True)
         types = tuple(value if param.is_constexpr else _type_of(value) for param, value in pairs)
         return Variant(self.kernel, types, self.options)
-
-
-def run(launches: list[Launch], device: torch.device) -> None:
-    if INTERPRETED:
-        for launch in launches:
-            launch.kernel[(launch.programs,)](*launch.arguments)
-        return
-    with torch.cuda.device(device):
-        for launch in launches:
-            _binary_for(launch.variant(), device)[launch.programs, 1, 1](*launch.arguments)
-
-
-def spills(launches: list[Launch], device: torch.device) -> bool:
-    """Whether any of these kernels, which have run, keeps registers in memory."""
-    return any(_binary_for(launch.variant(), device).n_spills for launch in launches)
 
 
 def compile_variant(variant: Variant, target: Gpu) -> Any:
@@ -117,13 +103,6 @@ def _hash_callees_first(function: Any) -> str:
         if isinstance(callee, triton.JITFunction) and callee.hash is None and callee is not function:
             _hash_callees_first(callee)
     return str(function.cache_key)
-
-
-@cache
-def _binary_for(variant: Variant, device: torch.device) -> Any:
-    target = target_of(device)
-    assert isinstance(target, Gpu)
-    return compile_variant(variant, target)
 
 
 def _triton_target(target: Gpu) -> GPUTarget:

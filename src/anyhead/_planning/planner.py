@@ -11,6 +11,7 @@ from anyhead._spec.target import Cpu, Gpu, Target
 
 FAMILIES = ("hopper", "mma", "turing", "tile", "cpu")
 INTERPRETABLE = ("mma", "tile")
+generation = 0  # of the tables: a plan made in an earlier one is stale
 
 
 @lru_cache(maxsize=4096)
@@ -67,6 +68,8 @@ def refusal(family: str, problem: Problem, target: Target) -> str | None:
 
 
 def reread_tables() -> None:
+    global generation
+    generation += 1
     table.forget()
     plan.cache_clear()
 

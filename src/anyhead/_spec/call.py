@@ -1,6 +1,7 @@
 """One checked attention call, in the single form that every kernel family reads."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,8 +45,7 @@ class Source:
         )
 
 
-@dataclass(frozen=True)
-class Packing:
+class Packing(NamedTuple):
     """Sequences laid end to end along the token axis, under a batch axis of 1."""
 
     q_starts: Tensor

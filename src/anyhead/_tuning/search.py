@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 def search(
     row: Row, dtype: torch.dtype, device: torch.device, target: Gpu, entrants: Entrants, deadline: float
 ) -> Outcome:
-    from anyhead._kernels import runtime
+    from anyhead._kernels import launcher
 
     inputs = make_inputs(row, dtype, device)
     calls = inputs.calls()
@@ -41,7 +41,7 @@ def search(
         if not exact.error_of(dispatch.execute(calls[0], plan)[0]) <= exact.limit:
             return "wrong"
         return (
-            "spilled" if runtime.spills(dispatch.planned_launches(calls[0], target, plan), device) else None
+            "spilled" if launcher.spills(dispatch.planned_launches(calls[0], target, plan), device) else None
         )
 
     def time_of(plan: Plan) -> float:

@@ -1,34 +1,43 @@
 """TMA descriptors, one for each chunk of a head. TMA fills what lies outside a descriptor with zeros."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyhead._kernels.arguments import used_strides
-from anyhead._kernels.hopper.gluon import TensorDescriptor, gl
+from anyhead._kernels.hopper.gluon import TensorDescriptor, gl, tensor_map
 from anyhead._spec.chunks import MAX_TMA_CHUNKS
+
+_ADDRESSES_KEPT = 128  # PyTorch's allocator hands out the same few, and a model's layers have one each
 
 
 @dataclass(frozen=True)
 class _Address:
-    """Stands in for a tensor that would begin before its storage."""
+    """Where a descriptor begins, which may be before its tensor does."""
 
-    address: int
-    dtype: torch.dtype
+    tensor: Tensor
+    lead: int = 0  # in bytes
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
 
     def data_ptr(self) -> int:
-        return self.address
+        return (self.tensor.data_ptr() - self.lead) % 2**64
 
 
 def for_queries(q: Tensor, edges: tuple[int, ...]) -> list[Any]:
     """Axes: batch, head, token, column."""
     batch, tokens, heads, dim = q.shape
     batch_stride, token_stride, head_stride, _ = used_strides(q)
-    return _per_chunk(q, [batch, heads, tokens, dim], [batch_stride, head_stride, token_stride, 1], 64, edges)
+    shape = [batch, heads, tokens, dim]
+    return _per_chunk(_Address(q), shape, [batch_stride, head_stride, token_stride, 1], 64, edges)
 
 
 def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> list[Any]:
@@ -39,13 +48,25 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
     """
     _, tokens, heads, dim = keys.shape
     batch_stride, token_stride, head_stride, _ = used_strides(keys)
-    base = _Address((keys.data_ptr() - block_k * token_stride * keys.itemsize) % 2**64, keys.dtype)
+    base = _Address(keys, lead=block_k * token_stride * keys.itemsize)
     shape = [batch, heads, tokens + 1, block_k, dim]
     return _per_chunk(base, shape, [batch_stride, head_stride, token_stride, token_stride, 1], block_k, edges)
 
 
+def encoder(descriptor: Any, encoding: Any) -> Callable[[int], Any]:
+    """Encodes this descriptor for a tensor at any address. It keeps no tensor alive."""
+    fields, lead = vars(descriptor) | {"base": None}, descriptor.base.lead
+
+    @lru_cache(maxsize=_ADDRESSES_KEPT)
+    def encode(address: int) -> Any:
+        base = SimpleNamespace(data_ptr=lambda: (address - lead) % 2**64)
+        return tensor_map(SimpleNamespace(**fields | {"base": base}), encoding)
+
+    return encode
+
+
 def _per_chunk(
-    base: Any, shape: list[int], strides: list[int], rows: int, edges: tuple[int, ...]
+    base: _Address, shape: list[int], strides: list[int], rows: int, edges: tuple[int, ...]
 ) -> list[Any]:
     blocks = [(1,) * (len(shape) - 2) + (rows, end - start) for start, end in pairwise(edges)]
     descriptors = [TensorDescriptor(base, shape, strides, list(block), _layout(block)) for block in blocks]

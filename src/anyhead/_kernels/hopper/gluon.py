@@ -1,5 +1,8 @@
 """Gluon is experimental: every name taken from it, and all that differs between releases, is here."""
 
+from typing import Any
+
+from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -13,9 +16,16 @@ __all__ = [
     "gl",
     "jit",
     "mbarrier",
+    "tensor_map",
     "tma_load",
     "warpgroup_mma",
     "warpgroup_mma_wait",
 ]
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_UNUSED_ARGUMENTS = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)
+
+
+def tensor_map(descriptor: Any, encoding: Any) -> Any:
+    """A descriptor as the GPU takes it."""
+    return make_tensordesc_arg(descriptor, encoding, *_UNUSED_ARGUMENTS)[0]

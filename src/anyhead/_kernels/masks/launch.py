@@ -28,7 +28,7 @@ def classified(call: Call, tokens_per_state: int, block_k: int, use_alignment: b
         states=Strided(states, batch, run, head, block), tokens_per_state=tokens_per_state
     )
     arguments = (described, tokens, cdiv(keys, block_k), 16, block_k)
-    return described, Launch(kernel.classify_blocks, states.numel(), arguments)
+    return described, Launch(kernel.classify_blocks, states.numel(), arguments, scratch=(states,))
 
 
 def visible_key_lists(mask: Tensor, max_visible: int) -> tuple[Tensor, Tensor, Launch]:
@@ -38,4 +38,9 @@ def visible_key_lists(mask: Tensor, max_visible: int) -> tuple[Tensor, Tensor, L
     indices = torch.empty(batches, tokens, capacity, dtype=torch.int32, device=mask.device)
     counts = torch.empty(batches, tokens, dtype=torch.int32, device=mask.device)
     arguments = (strided(mask.transpose(1, 2), False), heads, tokens, keys, indices, counts, capacity, 4096)
-    return indices, counts, Launch(kernel.list_visible_keys, counts.numel(), arguments, (("num_warps", 8),))
+    options = (("num_warps", 8),)
+    return (
+        indices,
+        counts,
+        Launch(kernel.list_visible_keys, counts.numel(), arguments, options, (indices, counts)),
+    )

@@ -48,5 +48,6 @@ def partial_results(result: Result, splits: int, early: bool) -> tuple[Partials,
             cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
             arguments,
             (("launch_pdl", True),) if early else (),
+            scratch=(partials.sums, partials.levels),
         )
     ]

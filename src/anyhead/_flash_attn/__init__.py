@@ -1,0 +1,1 @@
+"""flash-attn's functions, on anyhead's kernels."""

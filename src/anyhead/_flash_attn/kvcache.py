@@ -1,0 +1,136 @@
+"""Appends to a cache and attends over it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyhead._flash_attn import rotary
+from anyhead._flash_attn.conventions import WindowSize, score_options
+from anyhead._interface import checks
+from anyhead._interface.attention import attention, explain
+from anyhead._interface.cache import checked_target, write_cache
+from anyhead._interface.library import is_traced
+from anyhead._interface.operands import KeysOrValues
+from anyhead._interface.paged import Paged
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes `k` and `v` into the caches from `cache_seqlens` on, and then attends over them.
+
+    Args:
+        k_cache, v_cache: (batch, seq, heads, dim), or with `block_table` (pages, page size, heads, dim).
+        rotary_cos, rotary_sin: (positions, rotated columns / 2), for `q` and `k`. Without `causal` or a
+            window, every query is at position `cache_seqlens`.
+        cache_seqlens: the tokens already there, `cache_leftpad` included. It is not advanced.
+        cache_batch_idx: (batch,) int32; each sequence's entry of the caches.
+        cache_leftpad: (batch,) int32; the leading tokens to pass over.
+        num_splits: a hint for flash-attn's scheduler, with no bearing on the result. The planner splits here.
+    """
+    checks.tensor("q", q, dtypes=checks.FLOATS)
+    checks.axes("q", q.shape, "batch", "q_len", "q_heads", "head_dim")
+    checks.integer("num_splits", num_splits, 0)
+    keys, values = _addressed(k_cache, v_cache, _table(q, cache_batch_idx, block_table))
+    lengths = _lengths(q, cache_seqlens)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"return_lse": return_softmax_lse, "kv_lens": lengths}
+    if cache_leftpad is not None:
+        _check_vector("cache_leftpad", cache_leftpad, q)
+        options["mask"] = torch.arange(keys.shape[1], device=q.device) >= cache_leftpad[:, None, None, None]
+    rotates = rotary_cos is not None or rotary_sin is not None
+    if k is None and v is None and not rotates:
+        return attention(q, keys, values, **options)
+
+    k, v, lengths = _checked_new_tokens(q, k, v, lengths)
+    if not is_traced(q):  # a refusal must come before the caches change
+        explain(q, keys, values, **options)
+    positions = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
+    if rotates:
+        tables: Any = (rotary_cos, rotary_sin, checks.flag("rotary_interleaved", rotary_interleaved))
+        rotary.check_tables(rotary_cos, rotary_sin, q, keys.shape[1])
+        steps = torch.arange(q.shape[1] if causal or options["window"] else 1, device=q.device)
+        q, k = rotary.rotated(q, lengths[:, None] + steps, *tables), rotary.rotated(k, positions, *tables)
+    options["kv_lens"] = lengths + k.shape[1]
+    _append(keys, values, k.flatten(0, 1), v.flatten(0, 1), _slots(keys, positions))
+    return attention(q, keys, values, **options)
+
+
+def _table(q: Tensor, cache_batch_idx: Tensor | None, block_table: Tensor | None) -> Tensor | None:
+    """An entry of a plain cache is one long page."""
+    if cache_batch_idx is None:
+        return block_table
+    if block_table is not None:
+        raise ValueError("cache_batch_idx is given with block_table; index the table's rows with it instead")
+    _check_vector("cache_batch_idx", cache_batch_idx, q)
+    return cache_batch_idx[:, None]
+
+
+def _addressed(k_cache: Tensor, v_cache: Tensor, table: Tensor | None) -> tuple[KeysOrValues, KeysOrValues]:
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        checks.axes(name, getattr(cache, "shape", torch.Size()), "batch or pages", "tokens", "heads", "dim")
+    return (k_cache, v_cache) if table is None else (Paged(k_cache, table), Paged(v_cache, table))
+
+
+def _lengths(q: Tensor, cache_seqlens: int | Tensor | None) -> Tensor | None:
+    if isinstance(cache_seqlens, Tensor):
+        _check_vector("cache_seqlens", cache_seqlens, q)
+    elif cache_seqlens is not None:
+        length = checks.integer("cache_seqlens", cache_seqlens, 0, 2**30)
+        return torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
+    return cache_seqlens
+
+
+def _check_vector(name: str, vector: Tensor, q: Tensor) -> None:
+    checks.indices(name, vector, q.device)
+    checks.shape(name, vector, "(batch,)", (q.shape[0],))
+
+
+def _checked_new_tokens(q: Tensor, k: Any, v: Any, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    if k is None or v is None or lengths is None:
+        missing = "k" if k is None else "v" if v is None else "cache_seqlens"
+        raise ValueError(f"{missing} is None; to append or rotate, pass all of k, v and cache_seqlens")
+    for name, new in (("k", k), ("v", v)):
+        checks.tensor(name, new, dtypes=checks.FLOATS, device=q.device)
+        checks.axes(name, new.shape, "batch", "new tokens", "kv_heads", "dim")
+    checks.shape("k", k, "like q in batch and head size", (q.shape[0], *k.shape[1:3], q.shape[3]))
+    checks.shape("v", v, "like k in all but the head size", (*k.shape[:3], v.shape[3]))
+    return k, v, lengths
+
+
+def _slots(cache: KeysOrValues, positions: Tensor) -> Tensor:
+    """A token past its sequence's room is dropped, and never lands in another's."""
+    room = cache.shape[1]
+    inside = (positions >= 0) & (positions < room)
+    if isinstance(cache, Paged) and room:
+        size = cache.pages.shape[1]
+        slots = cache.table.gather(1, positions.where(inside, 0) // size).long() * size + positions % size
+    else:
+        slots = torch.arange(cache.shape[0], device=positions.device)[:, None] * room + positions
+    return slots.where(inside, -1).flatten()
+
+
+def _append(keys: KeysOrValues, values: KeysOrValues, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    if not is_traced(v):
+        checked_target(values, v, slots)
+    write_cache(keys, k, slots)
+    write_cache(values, v, slots)

@@ -1,0 +1,89 @@
+"""Packed sequences."""
+
+from typing import Any
+
+from torch import Tensor
+
+from anyhead._flash_attn.conventions import WindowSize, score_options, unpacked, with_probabilities
+from anyhead._interface import checks
+from anyhead._interface.paged import Paged
+from anyhead._interface.varlen import varlen_attention
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Tensors are (tokens, heads, dim). With `block_table`, `k` and `v` are (pages, tokens, heads, dim)."""
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"dropout": dropout_p, "return_lse": return_attn_probs}
+    # Callers often pass lengths.max(), a tensor.
+    for name, longest in (("max_q_len", max_seqlen_q), ("max_kv_len", max_seqlen_k)):
+        options[name] = int(longest) if isinstance(longest, Tensor) else longest
+    if block_table is None:
+        return with_probabilities(
+            varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options), deterministic
+        )
+    checks.indices("cu_seqlens_k", cu_seqlens_k, q.device)
+    keys, values = Paged(k, block_table), Paged(v, block_table)
+    result = varlen_attention(q, keys, values, cu_seqlens_q, kv_lens=cu_seqlens_k.diff(), **options)
+    return with_probabilities(result, deterministic)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`kv` is (tokens, 2, heads, dim)."""
+    k, v = unpacked("kv", kv, 2, "tokens")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p,
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`qkv` is (tokens, 3, heads, dim)."""
+    q, k, v = unpacked("qkv", qkv, 3, "tokens")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p,
+        softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip

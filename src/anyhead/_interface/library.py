@@ -1,0 +1,36 @@
+"""Defines torch ops. A tracer sees only the op; an eager call does without it, which is quicker."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LIBRARY = torch.library.Library("anyhead", "DEF")
+
+
+def torch_op(schema: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:
+    """`shapes` gives the results without data. The checks are left to `function`, so that they add no guards.
+
+    Exported programs hold the schema: it may only gain arguments, at its end and with defaults.
+    """
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    name = _LIBRARY.define(schema, tags=tags)
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"anyhead::{name}", shapes, lib=_LIBRARY)
+    return getattr(torch.ops.anyhead, name).default
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether something records or transforms this call, so that it must go through an op."""
+    return (
+        torch.compiler.is_compiling()
+        or (type(tensor) is not Tensor and isinstance(tensor, Tensor) and _is_stand_in(tensor))
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _is_stand_in(tensor: Tensor) -> bool:
+    return not tensor.is_nested and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -1,0 +1,1 @@
+"""anyhead within the transformers library."""

@@ -1,0 +1,12 @@
+"""The backend's names. transformers branches on "flash", "sdpa" and "paged|" within a name."""
+
+from typing import Any
+
+NAME = "anyhead"
+PAGED = "paged|anyhead"  # continuous batching, in the releases that look it up so
+PACKING = "anyhead_flash"  # for towers alone, which hand packed windows only to such a name
+NAMES = (NAME, PAGED, PACKING)
+
+
+def runs_on_anyhead(config: Any) -> bool:
+    return config._attn_implementation in NAMES

@@ -1,0 +1,238 @@
+"""The drop-in for PyTorch's scaled_dot_product_attention, and the override."""
+
+import math
+import threading
+from itertools import product
+
+import pytest
+import torch
+from conftest import DEVICE
+from inputs import DTYPES
+from reference import FLOOR
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.utils.checkpoint import checkpoint
+
+import anyhead
+
+ours, pytorchs = anyhead.scaled_dot_product_attention, functional.scaled_dot_product_attention
+
+
+def normal(*shapes, dtype=torch.float32):
+    return [torch.randn(shape).to(DEVICE, dtype) for shape in shapes]
+
+
+def assert_as_pytorch(out, *tensors, **options):
+    """Against PyTorch's own unfused attention in float64, within twice its error in the given dtype."""
+
+    def unfused(dtype):
+        def moved(x):
+            return x.to("cpu", dtype if x.is_floating_point() else None) if torch.is_tensor(x) else x
+
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return pytorchs(*map(moved, tensors), **{name: moved(x) for name, x in options.items()})
+
+    exact, plain = unfused(torch.float64), unfused(out.dtype)
+    assert (out.shape, out.dtype) == (exact.shape, tensors[0].dtype)
+    if exact.numel():
+        bound = 2 * (plain - exact).abs().max() + FLOOR[out.dtype] * exact.abs().max()
+        assert (out.cpu() - exact).abs().max() <= bound
+
+
+def check(*tensors, **options):
+    assert_as_pytorch(ours(*tensors, **options), *tensors, **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pytorchs_own_samples(dtype):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    (info,) = (op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
+    samples = [s for s in info.sample_inputs(DEVICE, dtype) if not s.kwargs.get("dropout_p")]
+    assert len(samples) >= 13
+    for sample in samples:
+        check(sample.input, *sample.args, **sample.kwargs)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "mask"),
+    [
+        ((), (), (), ()),
+        ((3,), (3,), (3,), (3,)),
+        ((3,), (), (1,), ()),
+        ((2, 3), (2, 3), (2, 3), (2, 1)),
+        ((2, 3), (1, 1), (2, 3), (3,)),
+        ((1, 1), (2, 3), (2, 1), (2, 3)),
+        ((3,), (2, 3), (2, 3), (1,)),
+        ((2, 2, 3), (2, 2, 3), (2, 2, 3), (2, 1, 1)),
+        ((2, 1, 3), (4, 1), (1, 4, 3), (4, 1)),
+        ((0, 3), (0, 3), (0, 3), ()),
+        ((2, 0), (2, 0), (2, 0), ()),
+    ],
+)
+def test_leading_axes_broadcast(q, k, v, mask):
+    *tensors, bias = normal((*q, 5, 40), (*k, 9, 40), (*v, 9, 24), (*mask, 5, 9))
+    check(*tensors)
+    check(*tensors, is_causal=True)
+    check(*tensors, bias)
+    check(*tensors, bias[..., :1, :] > -1)
+
+
+@pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (1, 1), (12, 12), (2, 3), (1, 4)])
+def test_grouped_heads(k_heads, v_heads):
+    check(*normal((2, 12, 5, 40), (2, k_heads, 9, 40), (2, v_heads, 9, 40)), enable_gqa=True, is_causal=True)
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(2, 5), (5, 2), (1, 5), (3, 0), (0, 3)])
+def test_is_causal_puts_the_first_query_on_the_first_key(q_len, kv_len):
+    check(*normal((1, 2, q_len, 40), (1, 2, kv_len, 40), (1, 2, kv_len, 40)), is_causal=True)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_any_scale(scale):
+    check(*normal(*[(1, 2, 7, 40)] * 3), scale=scale)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_row_of_finfo_min_gives_the_mean_and_one_of_infinity_zero(dtype):
+    q, k, v = normal(*[(1, 2, 7, 40)] * 3, dtype=dtype)
+    mask = torch.zeros(7, 7, dtype=dtype, device=DEVICE)
+    mask[0], mask[1] = torch.finfo(dtype).min, -math.inf
+    out = ours(q, k, v, mask)
+    torch.testing.assert_close(out[:, :, 0], v.mean(2))
+    assert not out[:, :, 1].any()
+
+
+@pytest.mark.parametrize(("heads_first", "masked"), [*product([True, False], repeat=2)])
+def test_the_result_is_laid_out_like_the_query(heads_first, masked):
+    (x,) = normal((2, 3, 7, 40) if heads_first else (2, 7, 3, 40))
+    x = x if heads_first else x.transpose(1, 2)
+    for _ in range(2):
+        assert ours(x, x, x, x[0, 0, :, :7] if masked else None).stride() == x.stride()
+
+
+@pytest.mark.parametrize("make_bias", [causal_upper_left, causal_lower_right])
+def test_causal_bias(make_bias, calls):
+    tensors, bias = normal((1, 2, 3, 40), (1, 2, 8, 40), (1, 2, 8, 40)), make_bias(3, 8)
+    with anyhead.override_sdpa():
+        outs = [
+            function(*tensors, bias) for function in (ours, pytorchs, functional.scaled_dot_product_attention)
+        ]
+    assert len(calls) == 3
+    for out in outs:
+        assert_as_pytorch(out, *tensors, bias._materialize())
+    torch.testing.assert_close(pytorchs(*tensors, bias), outs[0], atol=1e-4, rtol=0)
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_jagged_tensors(is_causal):
+    parts = [normal(*[(length, 2, 40) for length in lengths]) for lengths in ((3, 6), (5, 2), (5, 2))]
+    q, k, v = (torch.nested.nested_tensor(part, layout=torch.jagged).transpose(1, 2) for part in parts)
+    out = ours(q, k, v, is_causal=is_causal)
+    assert out.shape == q.shape
+    for result, *sequence in zip(out.unbind(), *parts, strict=True):
+        assert_as_pytorch(result, *(x.transpose(0, 1) for x in sequence), is_causal=is_causal)
+
+
+def test_autocast():
+    q, k, v, mask = normal(*[(1, 2, 7, 40)] * 3, (7, 7))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        out = ours(q, k.half(), v, mask)
+    assert_as_pytorch(out, *(x.bfloat16() for x in (q, k.half(), v, mask)))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"query": None}, "query is a NoneType"),
+        ({"key": torch.zeros(8)}, r"key has shape \(8,\)"),
+        ({"key": torch.zeros(2, 4, 5, 8).half()}, "key has dtype torch.float16"),
+        ({"key": torch.zeros(2, 4, 5, 9)}, "key has head size 9"),
+        ({"value": torch.zeros(2, 4, 6, 8)}, "key has length 5 and value 6"),
+        ({"key": torch.zeros(2, 2, 5, 8)}, "key 2.*enable_gqa=True"),
+        ({"key": torch.zeros(2, 3, 5, 8), "enable_gqa": True}, "key 3.*multiple"),
+        ({"key": torch.zeros(3, 4, 5, 8)}, r"key \(3, 4, 5, 8\)"),
+        ({"attn_mask": torch.zeros(3, 5, 5)}, r"attn_mask has shape \(3, 5, 5\)"),
+        ({"attn_mask": causal_upper_left(5, 5), "is_causal": True}, "is_causal=True"),
+        ({"attn_mask": causal_lower_right(2, 5)}, "CausalBias for 2 queries"),
+    ],
+)
+def test_refusals(change, message):
+    x = torch.zeros(2, 4, 5, 8)
+    with pytest.raises((TypeError, ValueError), match=message):
+        ours(**{"query": x, "key": x, "value": x} | change)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_override_reaches_every_caller_until_its_block_ends(mode, calls):
+    (x,) = normal((1, 2, 7, 40))
+
+    def call_each_way():
+        with mode():
+            functional.scaled_dot_product_attention(query=x, key=x, value=x)
+            pytorchs(x, x, x, is_causal=True, scale=0.5)
+            torch.ops.aten.scaled_dot_product_attention(x, x, x)
+
+    with anyhead.override_sdpa():
+        with anyhead.override_sdpa():
+            call_each_way()
+        thread = threading.Thread(target=call_each_way)
+        thread.start()
+        thread.join()
+    assert [call.scale for call in calls] == [40**-0.5, 0.5, 40**-0.5] * 2
+    call_each_way()
+    assert len(calls) == 6
+    assert functional.scaled_dot_product_attention is pytorchs
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_bare_override_outlasts_a_block(calls):
+    (x,) = normal((1, 2, 7, 40))
+    lasting = anyhead.override_sdpa()
+    try:
+        with pytest.raises(ZeroDivisionError), anyhead.override_sdpa():
+            raise ZeroDivisionError
+        functional.scaled_dot_product_attention(x, x, x)
+    finally:
+        lasting.__exit__()
+    assert len(calls) == 1
+
+
+@torch.no_grad()
+def test_the_override_reaches_pytorchs_layers(calls):
+    layer = nn.TransformerEncoderLayer(80, 2, 16, batch_first=True).to(DEVICE).eval()
+    (x,) = normal((2, 7, 80))
+    padding = torch.arange(7, device=DEVICE) >= torch.tensor([[7], [3]], device=DEVICE)
+
+    def run():
+        return layer(x, src_key_padding_mask=padding), layer.self_attn(x, x, x, need_weights=False)[0]
+
+    with anyhead.override_sdpa():
+        outs = run()
+    assert len(calls) == 2
+    torch.testing.assert_close(outs, run(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_override_holds_while_a_checkpoint_is_recomputed(reentrant, calls):
+    x, weight = normal((1, 2, 7, 40), (40,))
+
+    def block(weight):
+        return (functional.scaled_dot_product_attention(x, x, x) * weight).square().sum()
+
+    with anyhead.override_sdpa():
+        checkpoint(block, weight.requires_grad_(), use_reentrant=reentrant).backward()
+    assert len(calls) == 2
+    torch.testing.assert_close(weight.grad, *torch.autograd.grad(block(weight), weight), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("function", [ours, pytorchs])
+def test_gradients_and_dropout_are_refused_not_handed_back(function):
+    x, mask = normal((1, 2, 7, 40), (7, 7))
+    with anyhead.override_sdpa():
+        with pytest.raises(NotImplementedError, match="mask has requires_grad"):
+            function(x, x, x, mask.requires_grad_())
+        with pytest.raises(NotImplementedError, match=r"dropout=0\.1"):
+            function(x, x, x, dropout_p=0.1)

@@ -1,0 +1,274 @@
+"""The transformers backend, on small random-weight models."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from architectures import DECODERS, LATENT_DECODERS, assert_matches_eager, decoder, prompts
+from conftest import DEVICE, INTERPRETED
+from inputs import qkv
+from reference import assert_right
+
+import anyhead
+from anyhead.transformers import QuantizedCache, apply
+
+PRECISIONS = [torch.float32] if INTERPRETED else [torch.float32, torch.bfloat16]
+HEADS_OF_72 = {"hidden_size": 144, "num_attention_heads": 2, "intermediate_size": 64, "num_hidden_layers": 2}
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+    anyhead.transformers.register()
+    with torch.no_grad():
+        yield
+
+
+def logits_in_steps(model, cache, input_ids, attention_mask):
+    """A prefill, a second chunk, and single tokens; at the positions that are not padding."""
+    positions, steps = (attention_mask.cumsum(1) - 1).clamp(min=0), []
+    for start, end in [(0, 5), (5, 9), (9, 10), (10, 11)]:
+        given = {"attention_mask": attention_mask[:, :end], "position_ids": positions[:, start:end]}
+        steps.append(model(input_ids[:, start:end], past_key_values=cache, use_cache=True, **given).logits)
+    return torch.cat(steps, 1)[attention_mask.bool()]
+
+
+def new_cache(model, kind):
+    return hf.StaticCache(model.config, 20) if kind == "static" else hf.DynamicCache(config=model.config)
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["left", "right", "none"])
+@pytest.mark.parametrize("name", DECODERS)
+def test_decoders(name, padding, cache, dtype, calls):
+    model, inputs = decoder(name), prompts(padding)
+    if padding == "none":
+        inputs = {name: x[:1] for name, x in inputs.items()}
+    assert_matches_eager(model, lambda _: logits_in_steps(model, new_cache(model, cache), **inputs), dtype)
+    assert len(calls) == 4 * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("cache", ["dynamic", "static", None])
+@pytest.mark.parametrize("name", LATENT_DECODERS)
+def test_latent_attention_reads_one_compressed_row(name, cache, dtype, calls):
+    model, inputs, caches = decoder(name), prompts(), []
+
+    def run(_):
+        if cache is None:
+            return model(**inputs, use_cache=False).logits[inputs["attention_mask"].bool()]
+        caches.append(new_cache(model, cache))
+        return logits_in_steps(model, caches[-1], **inputs)
+
+    assert_matches_eager(model, run, dtype, latent=True)
+    assert {(c.k.heads, c.k.dim, c.v.dim, c.v.is_prefix_of(c.k)) for c in calls} == {(1, 576, 512, True)}
+    for layer in caches[0].layers if caches else ():
+        assert (layer.keys.shape[1::2], layer.values.numel()) == ((1, 576), 0)
+
+
+def test_latent_attention_survives_copying_and_beams_and_can_be_undone(calls):
+    model, inputs = decoder("deepseek-v3"), prompts()
+
+    def generate(model):
+        return model.generate(**inputs, max_new_tokens=4, num_beams=2, do_sample=False).tolist()
+
+    expected, twin = generate(model), copy.deepcopy(apply(apply(model, latent=True), latent=True))
+    assert (generate(apply(model)), calls[-1].k.dim) == (expected, 192)
+    assert (generate(twin), calls[-1].k.dim) == (expected, 576)
+
+
+class RoundedCache(hf.DynamicCache):
+    """Holds plainly the values that a format can store."""
+
+    format = None
+
+    def update(self, key, value, *args, **kwargs):
+        rounded = (anyhead.quantize(x, self.format).dequantize(x.dtype) for x in (key, value))
+        return super().update(*rounded, *args, **kwargs)
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4", "glm-4.7-flash"])
+def test_a_quantised_cache_is_read_in_place(name, format, calls):
+    model, inputs = apply(decoder(name), latent=name in LATENT_DECODERS), prompts()
+    cache, rounded = QuantizedCache(model.config, format), RoundedCache(config=model.config)
+    rounded.format = format
+    logits = logits_in_steps(model, cache, **inputs)
+    assert {call.k.format.name for call in calls} == {call.v.format.name for call in calls} == {format}
+    assert calls[-1].k.data.data_ptr() == cache.layers[-1].keys.data_ptr()
+    expected = logits_in_steps(model, rounded, **inputs)
+    assert (logits - expected).norm() < 1e-3 * expected.norm()  # a later layer may round one value otherwise
+    assert model.generate(
+        **inputs, past_key_values=QuantizedCache(model.config, format), max_new_tokens=3, num_beams=2
+    ).shape == (2, 14)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt-oss"])
+def test_continuous_batching(name, calls):
+    model = decoder(name)
+    requests = [torch.randint(2, 96, (length,)).tolist() for length in (3, 25, 9)]
+    settings = hf.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    expected = [
+        model.generate(torch.tensor([tokens], device=DEVICE), settings)[0, len(tokens) :].tolist()
+        for tokens in requests
+    ]
+    limits = hf.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16, use_cuda_graph=False)
+    results = apply(model).generate_batch(requests, settings, limits, progress_bar=False)
+    assert [result.generated_tokens for result in results.values()] == expected
+    assert calls and all(call.packing and call.mask is None for call in calls)
+    assert model.config._attn_implementation == "anyhead"
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_flattened_sequences_do_not_see_each_other(name, use_cache):
+    model, tokens = decoder(name), torch.randint(2, 96, (1, 13), device=DEVICE)
+    expected = torch.cat([model(part).logits for part in tokens.split([4, 9], 1)], 1)
+    starts = torch.tensor([0, 4, 13], dtype=torch.int32, device=DEVICE)
+    packing = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 9, "max_length_k": 9}
+    positions = torch.tensor([[*range(4), *range(9)]], device=DEVICE)
+    logits = apply(model)(tokens, position_ids=positions, use_cache=use_cache, **packing).logits
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_position_bias_and_cross_attention(side, dtype, calls):
+    config = hf.T5Config(vocab_size=96, d_model=32, d_kv=64, d_ff=16, num_layers=2, num_heads=2)
+    model, inputs, answer = hf.T5Model(config).eval(), prompts(side), prompts()["input_ids"][:, :7]
+    assert_matches_eager(model, lambda _: model(**inputs, decoder_input_ids=answer).last_hidden_state, dtype)
+    assert len(calls) == 6
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_encoders_padding_is_one_row(side, calls):
+    model, inputs = (
+        hf.BertModel(hf.BertConfig(vocab_size=96, initializer_range=0.2, **HEADS_OF_72)),
+        prompts(side),
+    )
+    assert_matches_eager(model.eval(), lambda _: model(**inputs).last_hidden_state)
+    assert [call.mask.shape for call in calls] == [(2, 1, 1, 11)] * 2
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize(
+    ("config", "dim"),
+    [
+        (lambda **sizes: hf.Qwen3VLConfig(vision_config=sizes | {"deepstack_visual_indexes": []}), 72),
+        (lambda **sizes: hf.Qwen2_5_VLConfig(vision_config=sizes | {"fullatt_block_indexes": [1]}), 80),
+    ],
+    ids=["qwen3-vl", "qwen2.5-vl"],
+)
+def test_a_towers_packed_windows_take_one_call_a_layer(config, dim, dtype, calls):
+    config = config(hidden_size=2 * dim, num_heads=2, depth=2, intermediate_size=32, out_hidden_size=64)
+    config.text_config = type(config.text_config)(
+        vocab_size=96,
+        hidden_size=128,
+        num_hidden_layers=1,
+        intermediate_size=8,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    model, vision = hf.AutoModel.from_config(config).eval(), config.vision_config
+    grids = torch.tensor([[1, 20, 12], [1, 6, 10]], device=DEVICE)
+    patches = torch.randn(300, 3 * vision.temporal_patch_size * vision.patch_size**2, device=DEVICE).to(dtype)
+    assert_matches_eager(model, lambda dtype: model.visual(patches.to(dtype), grids).last_hidden_state, dtype)
+    assert [(call.k.dim, call.q.shape[1]) for call in calls] == [(dim, 300)] * 2
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_gemma3_attends_both_ways_within_an_image(dtype, calls):
+    vision = hf.SiglipVisionConfig(**HEADS_OF_72, image_size=112, patch_size=14, vision_use_head=False)
+    config = hf.Gemma3Config(
+        text_config=DECODERS["gemma3"](), vision_config=vision, mm_tokens_per_image=4, image_token_index=95
+    )
+    model, tokens = hf.Gemma3Model(config).eval(), torch.randint(2, 95, (1, 12), device=DEVICE)
+    tokens[0, 3:7] = 95
+    model.multi_modal_projector.mm_input_projection_weight.normal_(std=0.1)
+    pixels = torch.randn(1, 3, 112, 112, device=DEVICE).to(dtype)
+
+    def run(dtype):
+        return model(tokens, pixels.to(dtype), token_type_ids=(tokens == 95).long()).last_hidden_state
+
+    assert_matches_eager(model, run, dtype)
+    assert [call.k.dim for call in calls] == [72, 72, 256, 256]
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_gemma4s_padded_tower(dtype, calls):
+    model = hf.Gemma4VisionModel(
+        hf.Gemma4VisionConfig(**HEADS_OF_72, num_key_value_heads=2, head_dim=72)
+    ).eval()
+    places = torch.cartesian_prod(*[torch.arange(9, device=DEVICE)] * 2).repeat(2, 1, 1)
+    places[1, 54:] = -1
+    patches = torch.rand(2, 81, 3 * 16 * 16, device=DEVICE).to(dtype)
+    assert_matches_eager(model, lambda dtype: model(patches.to(dtype), places).last_hidden_state, dtype)
+    assert [(call.k.dim, call.mask.shape) for call in calls] == [(72, (2, 1, 1, 81))] * 2
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "glm-4.7-flash"])
+def test_a_model_compiles_whole(name):
+    torch.compiler.reset()
+    model, inputs = apply(decoder(name), latent=name in LATENT_DECODERS), prompts()
+    model.set_experts_implementation("batched_mm" if name != "gemma2" else "eager")
+    logits = torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs).logits
+    torch.testing.assert_close(logits, model(**inputs).logits)
+
+
+@pytest.mark.parametrize(
+    ("q_len", "extras", "meaning"),
+    [
+        (9, {"sliding_window": 3}, {"causal": True, "window": (2, 0), "q_offset": 0}),
+        (1, {"sliding_window": 3}, {"window": (2, 0)}),
+        (12, {"sliding_window": 3, "is_causal": False}, {"window": (2, 2)}),
+        (12, {"sliding_window": (-1, 4), "is_causal": False}, {"window": (None, 4)}),
+    ],
+)
+def test_a_window_without_a_mask(q_len, extras, meaning):
+    q, k, v = qkv(DEVICE, q_len, 12)
+    backend = hf.AttentionInterface()["anyhead"]
+    out, _ = backend(torch.nn.Identity(), *(x.transpose(1, 2) for x in (q, k, v)), None, **extras)
+    assert_right(out, None, q, k, v, **meaning)
+
+
+def call_backend(name="anyhead", **extras):
+    x = torch.zeros(1, 1, 2, 8)
+    hf.AttentionInterface()[name](torch.nn.Identity(), x, x, x, None, **extras)
+
+
+def with_adapter():
+    model = decoder("deepseek-v3")
+    layer = model.model.layers[1].self_attn
+    layer.kv_b_proj = torch.nn.Sequential(layer.kv_b_proj)
+    return model
+
+
+def with_cache(model, format="q8_0"):
+    model(**prompts(), past_key_values=QuantizedCache(model.config, format))
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: call_backend(block_indices=torch.zeros(1)), "passed block_indices"),
+        (lambda: call_backend(output_attentions=True), "output_attentions=True"),
+        (lambda: apply(torch.nn.Identity()), "model is a Identity"),
+        (lambda: apply(decoder("llama"), latent=True), "latent=True, but LlamaForCausalLM"),
+        (lambda: apply(with_adapter(), latent=True), "kv_b_proj, which is a Sequential"),
+        (lambda: apply(hf.BloomModel(hf.BloomConfig(vocab_size=9))), "BloomModel.*takes no backend"),
+        (
+            lambda: hf.AutoModel.from_config(hf.BloomConfig(vocab_size=9), attn_implementation="anyhead"),
+            "Bloom",
+        ),
+        (lambda: QuantizedCache("q8_0"), "config='q8_0'"),
+        (lambda: QuantizedCache(DECODERS["llama"](), "q3"), "format='q3'"),
+        (lambda: with_cache(decoder("llama")), "attn_implementation='eager'"),
+        (lambda: with_cache(apply(decoder("gpt-oss")), "q1_0"), "format='q1_0'.*64"),
+    ],
+)
+def test_refusals(use, message):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        use()
