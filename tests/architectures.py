@@ -63,6 +63,9 @@ def decoder(name):
     model = hf.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
+    for weight_name, weight in model.named_parameters():
+        if name == "gemma4" and "q_norm" in weight_name:
+            weight.data /= 8  # it has no other scale for its scores
     return model.to(DEVICE).eval()
 
 
@@ -90,7 +93,9 @@ def assert_matches_eager(model, run, dtype=torch.float32, **how):
         if isinstance(part, hf.PreTrainedModel):
             part.set_attn_implementation("eager")
     eager = result(dtype)
-    with patch.object(torch.nn.functional, "softmax", lambda x, dim, dtype=None: x.softmax(dim)):  # not in fp32
+    with patch.object(
+        torch.nn.functional, "softmax", lambda x, dim, dtype=None: x.softmax(dim)
+    ):  # not in fp32
         exact = result(torch.float64)
     errors = [float((x - exact).norm() / exact.norm()) for x in (ours, eager)]
     print(f"{dtype}: {errors[0]:.1e} from float64 with anyhead, {errors[1]:.1e} with eager attention")

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from conftest import INTERPRETED
 
 from anyhead._spec.target import TARGETS
 
@@ -41,6 +42,22 @@ def expected_family(name, target):
     return "mma" if MMA_INSTRUCTIONS[target] else "tile"
 
 
+def run_script(name, argument, triton, cache):
+    """With a fresh cache, since ptxas's log is not kept in it."""
+    search_path = os.pathsep.join(filter(None, [triton, os.environ.get("PYTHONPATH")]))
+    changes = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": search_path}
+    command = [sys.executable, Path(__file__).with_name(name), argument]
+    done = subprocess.run(command, env=os.environ | changes, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr.partition("nanobind:")[0][-4000:]
+    return done.stdout
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="on a GPU, every check is also replayed")
+@pytest.mark.parametrize("triton", TRITONS, ids=lambda text: Path(text or "installed").name)
+def test_launches_and_replays_match_tritons_own_launcher(triton, tmp_path):
+    run_script("launching.py", tmp_path, triton, tmp_path)
+
+
 def test_every_target_is_compiled():
     assert {*MMA_INSTRUCTIONS, "cpu"} == {*TARGETS}
 
@@ -55,13 +72,7 @@ def test_every_target_is_compiled():
     ids=lambda text: Path(text or "installed").name,
 )
 def test_kernels_compile(triton, target, tmp_path):
-    search_path = os.pathsep.join(filter(None, [triton, os.environ.get("PYTHONPATH")]))
-    # A fresh cache, since ptxas's log is not kept in it.
-    changes = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": search_path}
-    command = [sys.executable, Path(__file__).with_name("compiling.py"), target]
-    done = subprocess.run(command, env=os.environ | changes, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    report = json.loads(done.stdout)
+    report = json.loads(run_script("compiling.py", target, triton, tmp_path))
     assert not triton or list(Path(triton).glob(f"triton-{report['triton']}*.dist-info"))
     for name, kernel in report["kernels"].items():
         family, instructions = kernel["family"], set(kernel["instructions"])

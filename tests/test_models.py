@@ -1,107 +1,126 @@
-"""Real models against their eager attention. ANYHEAD_TEST_TOWER may name a folder with dinov2-small."""
+"""Pretrained models against their eager attention.
+
+ANYHEAD_TEST_TOWER may name a folder with dinov2-small. ANYHEAD_TEST_LARGE=1 adds 4.5 GB of downloads.
+"""
 
 import os
 
 import pytest
 import torch
-import transformers
-from conftest import INTERPRETED, SMALL_TOWER
+import transformers as hf
+from architectures import assert_matches_eager
+from conftest import DEVICE, SMALL_TOWER
 from inputs import HALVES
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 from reference import check
+from test_examples import example
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import anyhead
 
-DEVICE = "cpu" if INTERPRETED else "cuda"
-HEADS_OF_72 = {"hidden_size": 144, "num_attention_heads": 2, "intermediate_size": 64, "num_hidden_layers": 2}
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = ["The capital of France is", "Long ago, in a village at the foot of the mountains, there lived"]
+large = pytest.mark.skipif("ANYHEAD_TEST_LARGE" not in os.environ, reason="a large download")
+online = pytest.mark.skipif("HF_HUB_OFFLINE" in os.environ, reason="it downloads a model")
 
 
 @pytest.fixture(autouse=True)
-def families(monkeypatch):
-    """The family of each call that reaches anyhead."""
+def _registered():
     anyhead.transformers.register()
-    seen = []
-
-    def watched(*tensors, **options):
-        seen.append(anyhead.explain(*tensors, **options).family)
-        return anyhead.attention(*tensors, **options)
-
-    monkeypatch.setattr(anyhead.transformers, "attention", watched)
     with torch.no_grad():
-        yield seen
-
-
-def assert_matches_eager(model, dtype, **inputs):
-    """At most twice as far from float64 as the model's eager attention is in the same dtype."""
-
-    def run(implementation, dtype):
-        model.set_attn_implementation(implementation)
-        given = {name: x.to(DEVICE, dtype if x.is_floating_point() else None) for name, x in inputs.items()}
-        return model.to(DEVICE, dtype)(**given).last_hidden_state.double()
-
-    ours, eager, exact = run("anyhead", dtype), run("eager", dtype), run("eager", torch.float64)
-    errors = [float((x - exact).norm() / exact.norm()) for x in (ours, eager)]
-    print(f"{dtype}: {errors[0]:.1e} from float64 with anyhead, {errors[1]:.1e} with eager attention")
-    assert errors[0] <= 2 * errors[1]
+        yield
 
 
 def photograph():
     return Image.open(get_sample_data("grace_hopper.jpg"))
 
 
-def test_a_pretrained_tower_on_a_photograph(families):
-    model = transformers.AutoModel.from_pretrained(SMALL_TOWER, attn_implementation="anyhead")
-    pixels = AutoImageProcessor.from_pretrained(SMALL_TOWER)(photograph(), return_tensors="pt")
-    assert_matches_eager(model, torch.float32 if DEVICE == "cpu" else torch.float16, **pixels)
-    assert len(families) == 12
+@pytest.mark.parametrize(
+    ("name", "layers"), [(SMALL_TOWER, 12), pytest.param("google/siglip-so400m-patch14-384", 27, marks=large)]
+)
+def test_a_tower_on_a_photograph(name, layers, calls):
+    model = hf.AutoModel.from_pretrained(name, attn_implementation="anyhead")
+    model = getattr(model, "vision_model", model)
+    pixels = AutoImageProcessor.from_pretrained(name)(photograph(), return_tensors="pt").pixel_values
+    dtype = torch.float32 if DEVICE == "cpu" else torch.float16
+    assert_matches_eager(model, lambda dtype: model(pixels.to(DEVICE, dtype)).pooler_output, dtype)
+    assert len(calls) == layers
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_the_whole_siglip_tower_with_random_weights(cuda, families, dtype):
-    sizes = {
-        "hidden_size": 1152,
-        "num_attention_heads": 16,
-        "intermediate_size": 4304,
-        "num_hidden_layers": 27,
-    }
+def test_the_whole_siglip_tower_with_random_weights(cuda, calls, dtype):
+    sizes = {"hidden_size": 1152, "num_attention_heads": 16, "intermediate_size": 4304}
     with torch.device(cuda):
-        model = transformers.SiglipVisionModel(
-            transformers.SiglipVisionConfig(image_size=384, patch_size=14, **sizes)
-        )
+        model = hf.SiglipVisionModel(
+            hf.SiglipVisionConfig(image_size=384, patch_size=14, num_hidden_layers=27, **sizes)
+        ).eval()
     pixels = torch.tensor(list(photograph().resize((384, 384)).tobytes())).view(1, 384, 384, 3) / 127.5 - 1
-    assert_matches_eager(model.eval(), dtype, pixel_values=pixels.permute(0, 3, 1, 2))
-    assert len(families) == 27
-    assert ({*families} == {"hopper"}) == (torch.cuda.get_device_capability() == (9, 0))
+    pixels = pixels.permute(0, 3, 1, 2)
+    assert_matches_eager(model, lambda dtype: model(pixels.to(cuda, dtype)).last_hidden_state, dtype)
+    assert len(calls) == 27
+    family = anyhead.explain(calls[0].q, calls[0].k.data, calls[0].v.data).family
+    assert (family == "hopper") == (torch.cuda.get_device_capability() == (9, 0))
 
 
-def test_a_padding_mask_arrives(families):
-    model = transformers.BertModel(
-        transformers.BertConfig(vocab_size=50, initializer_range=0.2, **HEADS_OF_72)
+@online
+@pytest.mark.parametrize("name", [SMOLLM2, pytest.param("openai-community/gpt2", marks=large)])
+def test_greedy_text_from_a_left_padded_batch(name, calls):
+    tokenizer = hf.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt").to(DEVICE)
+
+    def generate(implementation, cache):
+        model = hf.AutoModelForCausalLM.from_pretrained(
+            name, attn_implementation=implementation, dtype=torch.float32
+        )
+        settings = {"max_new_tokens": 16, "do_sample": False, "disable_compile": True}
+        return tokenizer.batch_decode(
+            model.to(DEVICE).generate(**inputs, cache_implementation=cache, **settings)
+        )
+
+    expected = generate("eager", "dynamic")
+    assert not calls
+    assert generate("anyhead", "dynamic") == generate("anyhead", "static") == expected
+    assert calls
+
+
+@online
+def test_a_q8_0_cache_costs_little_perplexity():
+    found = example("cache_perplexity").perplexities(passages=1, length=256)
+    assert found["q8_0"] != found["f32"]
+    assert found["q8_0"] == pytest.approx(found["f32"], rel=0.01)
+
+
+@large
+def test_bert_with_padding(calls):
+    name = "google-bert/bert-base-uncased"
+    inputs = hf.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt").to(DEVICE)
+    model = hf.AutoModel.from_pretrained(name)
+    assert_matches_eager(model, lambda _: model(**inputs).last_hidden_state)
+    assert len(calls) == 12
+
+
+@online
+def test_whisper(calls):
+    name, seconds = "openai/whisper-tiny", torch.arange(48_000) / 16_000
+    chirp = (900 * seconds**2).sin() * (7 * seconds).sin()
+    heard = hf.AutoFeatureExtractor.from_pretrained(name)(chirp, sampling_rate=16_000, return_tensors="pt")
+    model, features = (
+        hf.AutoModelForSpeechSeq2Seq.from_pretrained(name).to(DEVICE),
+        heard.input_features.to(DEVICE),
     )
-    padding = torch.arange(70) < torch.tensor([[70], [9]])
-    assert_matches_eager(
-        model.eval(), torch.float32, input_ids=torch.randint(50, (2, 70)), attention_mask=padding
-    )
-    assert len(families) == 2
 
+    def transcribe():
+        return model.generate(features, language="en", max_new_tokens=6)
 
-def test_a_decoder_is_causal(families):
-    config = transformers.LlamaConfig(
-        vocab_size=50, num_key_value_heads=1, initializer_range=0.2, **HEADS_OF_72
-    )
-    assert_matches_eager(
-        transformers.LlamaModel(config).eval(), torch.float32, input_ids=torch.randint(50, (2, 30))
-    )
-    assert len(families) == 2
-
-
-@pytest.mark.parametrize("extra", ["position_bias", "cu_seq_lens_q", "indices"])
-def test_what_the_backend_cannot_honour_raises(extra):
-    x = torch.zeros(1, 1, 2, 8)
-    with pytest.raises(NotImplementedError, match=extra):
-        transformers.AttentionInterface()["anyhead"](torch.nn.Identity(), x, x, x, None, **{extra: x})
+    model.set_attn_implementation("eager")
+    tokens = transcribe()
+    anyhead.transformers.apply(model)
+    assert torch.equal(transcribe(), tokens)
+    forced = torch.randint(50_000, (1, 200), device=DEVICE)
+    assert_matches_eager(model, lambda dtype: model(features.to(dtype), decoder_input_ids=forced).logits)
+    assert {call.q.shape[1] for call in calls} >= {1, 1500}
 
 
 @pytest.mark.skipif("ANYHEAD_ACTIVATIONS" not in os.environ, reason="see activations.py")

@@ -1,7 +1,7 @@
 """A call that looks like an earlier one skips checking and planning, and replays that one's launches."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class _Seen(NamedTuple):
     is_pair: bool
 
 
-_seen: dict[tuple[Any, ...], _Seen] = {}
+_seen: dict[tuple[Any, ...], _Seen | Literal[False]] = {}
 
 
 def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
@@ -38,9 +38,10 @@ def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
     The function must change nothing, read no tensor's contents, and make only views that begin where their
     tensors do. It is replayed if it made one attention call, and copied neither an argument nor a result.
     """
-    if is_traced(arguments[0]) or torch._C._is_any_autocast_enabled() or recording.get():
+    if is_traced(arguments[0]) or recording.get():
         return function(*arguments)
-    look: list[Any] = [function, forced_family(), planner.generation]
+    cast_to = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    look: list[Any] = [function, forced_family(), planner.generation, cast_to]
     addresses: list[int] = []
     try:
         _describe(arguments, look, addresses)
@@ -49,8 +50,11 @@ def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
     if not look:
         return function(*arguments)
     look += map(addresses.index, addresses)  # which tensors start at the same place
-    if not (seen := _seen.get(key := tuple(look))):
+    seen = _seen.get(key := tuple(look))
+    if seen is None:
         return _record(key, function, arguments, addresses)
+    if seen is False:  # the attention call within it may still be replayed
+        return function(*arguments)
 
     replay, device, layouts, is_pair = seen
     results: list[Tensor | None] = [None, None]
@@ -69,12 +73,13 @@ def _record(
         given = function(*arguments)
     finally:
         recording.reset(token)
+    if len(_seen) >= _CAPACITY:
+        _seen.clear()
+    _seen[key] = False
     if len(record.runs) == 1:
         replay, written = record.runs[0]
         results = [x for x in (given if isinstance(given, tuple) else (given,)) if x is not None]
         if replay and _memory_of(results) == _memory_of(written):
-            if len(_seen) >= _CAPACITY:
-                _seen.clear()
             layouts = [(x.shape, x.stride(), x.dtype) for x in results]
             _seen[key] = _Seen(replay, results[0].device, layouts, isinstance(given, tuple))
     return given

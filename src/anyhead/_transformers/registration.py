@@ -38,7 +38,9 @@ def apply(model: Model, latent: bool = False) -> Model:
     _check_has_backends(loaded)
     layers = latent_attention.layers_of(model, required=checks.flag("latent", latent))
     register()
-    for part in loaded.modules():  # a part with its own copy of the config, as in T5, is not reached otherwise
+    for (
+        part
+    ) in loaded.modules():  # a part with its own copy of the config, as in T5, is not reached otherwise
         if isinstance(part, PreTrainedModel):
             part.set_attn_implementation(NAME)
     for module in loaded.modules():
