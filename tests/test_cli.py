@@ -14,6 +14,7 @@ import anyhead
 from anyhead._bench.rows import scoreboard
 from anyhead._bench.timing import _H100
 from anyhead._cli.app import app
+from anyhead._kernels.cpu import attend as cpu
 
 SMALL_SHAPE = ["--head-dim", "72", "--q-len", "128", "--q-heads", "4"]
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU's path")
@@ -88,6 +89,27 @@ def test_bench_runs_every_row_on_the_cpu_and_says_so():
     result = run("bench")
     assert "No GPU found" in result.output
     assert all(row.name in result.output for row in scoreboard())
+
+
+def test_bench_times_whole_models_and_the_host(tmp_path):
+    rows = ["qwen3-vl-tower", "host-drop-in"] if torch.cuda.is_available() else ["models", "host"]
+    result = run("bench", *rows, "--json", tmp_path / "a.json", "--chart", tmp_path / "a.png")
+    assert result.exit_code == 0, result.output
+    saved = json.loads((tmp_path / "a.json").read_text())["eager_results"]
+    assert len(saved) == (2 if torch.cuda.is_available() else 7)
+    for measured in saved:
+        assert re.search(rf"{measured['name']} +{measured['us']:,.1f}", result.output)
+
+
+@no_gpu
+@pytest.mark.parametrize("row", ["gemma3-tower", "llama-decoding", "host-decode"])
+def test_bench_does_not_time_a_model_that_goes_wrong(row, monkeypatch):
+    def slightly_wrong(call, out, lse, right=cpu.attend):
+        right(call, out, lse)
+        out *= 1.01
+
+    monkeypatch.setattr(cpu, "attend", slightly_wrong)
+    assert re.search(f"{row}: .*not timed", run("bench", row).output)
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch):

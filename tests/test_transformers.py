@@ -96,7 +96,7 @@ def test_a_quantised_cache_is_read_in_place(name, format, calls):
     rounded.format = format
     logits = logits_in_steps(model, cache, **inputs)
     assert {call.k.format.name for call in calls} == {call.v.format.name for call in calls} == {format}
-    assert calls[-1].k.data.data_ptr() == [x.keys for x in cache.layers if x.is_initialized][-1].data_ptr()
+    assert calls[-1].k.data.data_ptr() == [x.keys for x in cache.layers if x.keys is not None][-1].data_ptr()
     expected = logits_in_steps(model, rounded, **inputs)
     assert (logits - expected).norm() < 1e-3 * expected.norm()  # a later layer may round one value otherwise
     assert model.generate(

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 _CHECKED_QUERIES = 128
-_LIMITS = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}
+LIMITS = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}
+
+
+class WrongResult(ArithmeticError):
+    pass
 
 
 class Exact:
@@ -14,7 +18,7 @@ class Exact:
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, kv_indices: Tensor | None) -> None:
         (batch, q_len, _, head_dim), (kv_len, kv_heads) = q.shape, k.shape[1:3]
-        self.limit = _LIMITS[q.dtype]
+        self.limit = LIMITS[q.dtype]
         self.queries = (
             torch.linspace(0, q_len - 1, min(q_len, _CHECKED_QUERIES), device=q.device).round().long()
         )
@@ -36,3 +40,8 @@ class Exact:
         if not out.isfinite().all():
             return math.inf
         return float((out[:, self.queries].reshape(self.out.shape) - self.out).norm() / self.out.norm())
+
+    def checked_error(self, out: Tensor) -> float:
+        if not (error := self.error_of(out)) <= self.limit:
+            raise WrongResult(f"the error against float64 is {error:.1e}, over {self.limit:.0e}; not timed")
+        return error

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
-from torch import Tensor
 
 import anyhead
 from anyhead._bench.accuracy import Exact
@@ -18,10 +17,6 @@ from anyhead._interface import dispatch
 from anyhead._planning import planner
 from anyhead._spec.problem import describe
 from anyhead._spec.target import Gpu
-
-
-class WrongResult(ArithmeticError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -51,9 +46,10 @@ Rivals = tuple[dict[str, Calls], dict[str, str]]  # those to time, and why the o
 
 def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned: bool = False) -> Measurement:
     q, stored, plain, options = inputs = make_inputs(row, dtype, device)
+    out = anyhead.attention(q, *stored[0], **options)
     exact = Exact(q, *plain[0], row.causal, options["kv_indices"])
-    error = _checked_error(row, exact, anyhead.attention(q, *stored[0], **options))
-    peer_calls, left_out = _untuned(row, inputs, exact) if against_untuned else _pytorch(row, inputs)
+    error = exact.checked_error(out)
+    peer_calls, left_out = _untuned(inputs, exact) if against_untuned else _pytorch(row, inputs)
     ours: Calls = [partial(anyhead.attention, q, *kv, **options) for kv in stored]
     us, peers_us = beside_peers(ours, peer_calls, partial(microseconds, device=device))
     limits, moved = ceilings(device, dtype), row.bytes_moved(dtype)
@@ -62,14 +58,6 @@ def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned:
     return Measurement(
         row, family, us, error, floor_us, moved, floor_us == limits.floor_us(0, 0, moved), peers_us, left_out
     )
-
-
-def _checked_error(row: Row, exact: Exact, out: Tensor) -> float:
-    if not (error := exact.error_of(out)) <= exact.limit:
-        raise WrongResult(
-            f"{row.name}: the error against float64 is {error:.1e}, over {exact.limit:.0e}; not timed"
-        )
-    return error
 
 
 def _pytorch(row: Row, inputs: Inputs) -> Rivals:
@@ -91,11 +79,11 @@ def _pytorch(row: Row, inputs: Inputs) -> Rivals:
     return calls, left_out
 
 
-def _untuned(row: Row, inputs: Inputs, exact: Exact) -> Rivals:
+def _untuned(inputs: Inputs, exact: Exact) -> Rivals:
     calls = inputs.calls()
     family, target = dispatch.plan_for(calls[0]).family, dispatch.target_for(inputs.q.device)
     if not isinstance(target, Gpu):
         raise ValueError("--against-untuned needs a GPU, and none was found; the cpu family has no tuning")
     plan = planner.untuned(family, describe(calls[0]), target)
-    _checked_error(row, exact, dispatch.execute(calls[0], plan)[0])
+    exact.checked_error(dispatch.execute(calls[0], plan)[0])
     return {"untuned": [partial(dispatch.execute, call, plan) for call in calls]}, {}

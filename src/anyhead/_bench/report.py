@@ -9,6 +9,7 @@ import torch
 from rich import box
 from rich.table import Table
 
+from anyhead._bench.eager import EagerMeasurement
 from anyhead._bench.measure import Measurement
 
 FORMAT_VERSION = 1
@@ -36,6 +37,15 @@ def table(measurements: list[Measurement]) -> Table:
     return result
 
 
+def eager_table(measurements: list[EagerMeasurement]) -> Table:
+    result = Table("eager row", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("µs", "with SDPA, µs", "speed-up"):
+        result.add_column(heading, justify="right")
+    for m in measurements:
+        result.add_row(m.name, f"{m.us:,.1f}", f"{m.sdpa_us:,.1f}" if m.sdpa_us else "", _ratio(m.speed_up))
+    return result
+
+
 def versions(on_gpu: bool) -> dict[str, str]:
     found = {"anyhead": version("anyhead"), "torch": str(torch.__version__)}
     if on_gpu:
@@ -45,7 +55,9 @@ def versions(on_gpu: bool) -> dict[str, str]:
     return found
 
 
-def save_json(path: Path, measurements: list[Measurement], device: str, dtype: str) -> None:
+def save_json(
+    path: Path, measurements: list[Measurement], eager: list[EagerMeasurement], device: str, dtype: str
+) -> None:
     results = [asdict(m) | {"fastest_peer": m.fastest_peer, "speed_up": m.speed_up} for m in measurements]
     document = {
         "format_version": FORMAT_VERSION,
@@ -53,17 +65,21 @@ def save_json(path: Path, measurements: list[Measurement], device: str, dtype: s
         "dtype": dtype,
         "versions": versions(device != "CPU"),
     }
-    path.write_text(json.dumps(document | {"results": results}, indent=1) + "\n", encoding="utf-8")
+    lists = {"results": results, "eager_results": [asdict(m) | {"speed_up": m.speed_up} for m in eager]}
+    path.write_text(json.dumps(document | lists, indent=1) + "\n", encoding="utf-8")
 
 
-def save_chart(path: Path, measurements: list[Measurement], device: str, dtype: str) -> None:
+def save_chart(
+    path: Path, measurements: list[Measurement], eager: list[EagerMeasurement], device: str, dtype: str
+) -> None:
     from matplotlib.figure import Figure
 
-    compared = [m for m in measurements if m.speed_up]
+    compared = [(m.row.name, m.speed_up, m.fastest_peer) for m in measurements if m.speed_up]
+    compared += [(m.name, m.speed_up, "SDPA") for m in eager if m.speed_up]
     figure = Figure(figsize=(8, 1.2 + 0.28 * len(compared)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([m.row.name for m in compared], [m.speed_up or 0 for m in compared], color="#3b74b5")
-    axes.bar_label(bars, [f"{_ratio(m.speed_up)} {m.fastest_peer}" for m in compared], padding=3, fontsize=8)
+    bars = axes.barh([name for name, _, _ in compared], [gain for _, gain, _ in compared], color="#3b74b5")
+    axes.bar_label(bars, [f"{_ratio(gain)} {peer}" for _, gain, peer in compared], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.25, y=0.01)
     axes.invert_yaxis()

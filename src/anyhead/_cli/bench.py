@@ -1,6 +1,7 @@
 """`anyhead bench`."""
 
 from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,8 @@ from typer import Option
 
 import anyhead
 from anyhead._bench import report
+from anyhead._bench.accuracy import WrongResult
+from anyhead._bench.eager import EAGER_ROWS, EagerRow, measure_eager
 from anyhead._bench.measure import measure
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import device_name
@@ -16,9 +19,9 @@ from anyhead._cli.shapes import Family, Precision, takes_shapes
 from anyhead._cli.terminal import best_device, console, fail, print_table, with_progress
 
 
-@takes_shapes
+@partial(takes_shapes, by_name_only=EAGER_ROWS)
 def bench(
-    rows: list[Row],
+    rows: list[Row | EagerRow],
     dtype: Annotated[Precision | None, Option(help="By default fp16, or fp32 on a CPU.")] = None,
     family: Family = None,
     against_untuned: Annotated[
@@ -27,22 +30,44 @@ def bench(
     json: Annotated[Path | None, Option(dir_okay=False, help="Save the results here.")] = None,
     chart: Annotated[Path | None, Option(dir_okay=False, help="Save a chart: .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Time anyhead beside each of PyTorch's attention kernels."""
+    """Time anyhead beside each of PyTorch's attention kernels.
+
+    The groups `models` and `host` run only when named. They time whole models and single calls eagerly.
+    """
     _check_outputs(json, chart)
-    device, precision = best_device(), dtype or Precision.fp16
+    _check_eager_rows([row for row in rows if isinstance(row, EagerRow)], against_untuned)
+    device = best_device()
+    precision = dtype or (Precision.fp32 if device.type == "cpu" else Precision.fp16)
     if device.type == "cpu":
         console.print("No GPU found: timing small shapes on the CPU. This says nothing of the GPU kernels.")
-        rows, precision = [row.shrunk() for row in rows], dtype or Precision.fp32
+    kernels, eager = [], []
     with anyhead.use_kernel(family) if family else nullcontext():
-        measurements = [
-            measure(row, precision.dtype, device, against_untuned) for row in with_progress(rows, "Measuring")
-        ]
-    console.print(f"{device_name(device)}, {precision}. Every result was checked against float64.")
-    print_table(report.table(measurements))
+        for row in with_progress(rows, "Measuring"):
+            try:
+                if isinstance(row, EagerRow):
+                    eager.append(measure_eager(row, precision.dtype, device))
+                else:
+                    shape = row.shrunk() if device.type == "cpu" else row
+                    kernels.append(measure(shape, precision.dtype, device, against_untuned))
+            except WrongResult as wrong:
+                fail(f"{row.name}: {wrong}")
+    console.print(f"{device_name(device)}, {precision}. Every result was checked before it was timed.")
+    if kernels:
+        print_table(report.table(kernels))
+    if eager:
+        print_table(report.eager_table(eager))
     if json:
-        report.save_json(json, measurements, device_name(device), precision)
+        report.save_json(json, kernels, eager, device_name(device), precision)
     if chart:
-        report.save_chart(chart, measurements, device_name(device), precision)
+        report.save_chart(chart, kernels, eager, device_name(device), precision)
+
+
+def _check_eager_rows(rows: list[EagerRow], against_untuned: bool) -> None:
+    for row in rows:
+        if against_untuned:
+            fail(f"--against-untuned times kernels, and {row.name} is an eager row; leave one of them out")
+        if row.group == "models" and not find_spec("transformers"):
+            fail(f"{row.name} needs transformers; install anyhead with its 'transformers' extra")
 
 
 def _check_outputs(json: Path | None, chart: Path | None) -> None:

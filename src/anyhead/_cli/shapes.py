@@ -1,6 +1,6 @@
 """The flags that describe a shape, which bench, explain and tune share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from functools import wraps
 from inspect import signature
@@ -28,7 +28,7 @@ Family = Annotated[str | None, Option(help="Force a kernel family: hopper, mma, 
 
 
 def _shape_flags(
-    names: Annotated[list[str] | None, Argument(help="Scoreboard rows or groups; by default all.")] = None,
+    names: Annotated[list[str] | None, Argument(help="Rows or groups; by default the scoreboard.")] = None,
     head_dim: Annotated[list[int] | None, Option(min=1, help="A shape of your own; may repeat.")] = None,
     v_dim: Annotated[int | None, Option(min=1, help="By default the head size.")] = None,
     batch: Annotated[int | None, Option(min=1, help="By default 1.")] = None,
@@ -43,7 +43,7 @@ def _shape_flags(
 ) -> None: ...
 
 
-def takes_shapes(command: Callable[..., None]) -> Callable[..., None]:
+def takes_shapes(command: Callable[..., None], by_name_only: Sequence[Any] = ()) -> Callable[..., None]:
     """Puts the shape flags in place of the command's first parameter, which gets the rows they describe."""
     flags, own = signature(_shape_flags).parameters, list(signature(command).parameters.values())[1:]
 
@@ -54,7 +54,7 @@ def takes_shapes(command: Callable[..., None]) -> Callable[..., None]:
         if shape and names:
             fail(f"give either rows ({', '.join(names)}) or a shape by flags, not both")
         try:
-            command(_custom_rows(shape) if shape else _scoreboard_rows(names), **given)
+            command(_custom_rows(shape) if shape else _named_rows(names, by_name_only), **given)
         except (ValueError, ArithmeticError, OSError, torch.OutOfMemoryError) as problem:
             fail(problem)
 
@@ -64,8 +64,8 @@ def takes_shapes(command: Callable[..., None]) -> Callable[..., None]:
     return with_flags
 
 
-def _scoreboard_rows(names: list[str]) -> list[Row]:
-    rows = scoreboard()
+def _named_rows(names: list[str], by_name_only: Sequence[Any]) -> list[Any]:
+    rows = [*scoreboard(), *(by_name_only if names else ())]
     known = dict.fromkeys([*(row.group for row in rows), *(row.name for row in rows)])
     for name in names:
         if name not in known:
