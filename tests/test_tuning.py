@@ -101,6 +101,7 @@ def test_an_interrupted_write_loses_nothing(folder, monkeypatch):
         (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "format_version is 9"),
         (lambda text: text.replace("nvidia", "amd"), "vendor is 'amd'"),
         (lambda text: text.replace('"block_k": 32', '"block_k": 48'), "block_k=48"),
+        (lambda text: text.replace('"head_dim"', '"head_size"'), "head_size=80"),
         (lambda text: text.replace('"card"', '"cart"'), "'card' is missing"),
     ],
 )

@@ -22,6 +22,10 @@ _CONFIG_TYPES: dict[str, type[Config]] = {
     "turing": PortableConfig,
     "tile": PortableConfig,
 }
+_KEY_TYPES = {
+    **dict.fromkeys(("head_dim", "v_dim", "bits", "rows", "k_width", "v_width", "warpgroups"), int),
+    **{"v_in_k": bool, "storage": str, "scores": str},
+}
 _SLICES = (0, 16, 32, 64, 128, 256)
 _LEGAL: dict[type, dict[str, Any]] = {
     HopperConfig: {"block_k": (64, 128), "warpgroups": (2, 3), "stages": (2, 3, 4), "q_stages": (1, 2)},
@@ -106,6 +110,9 @@ def read(folder: Path, target: Gpu) -> list[TuningRow]:
 def _parsed(row: dict[str, Any]) -> TuningRow:
     if row["family"] not in _CONFIG_TYPES or row["source"] not in ("measured", "derived"):
         raise ValueError(f"a row has family {row['family']!r} and source {row['source']!r}")
+    for name, value in dict(row["when"]).items():
+        if type(value) is not _KEY_TYPES.get(name) and (name, value) != ("rows", "more"):
+            raise ValueError(f"a row's when has {name}={value!r}, which no call has")
     config = _CONFIG_TYPES[row["family"]](**row["config"])
     for field in fields(config):
         value, legal = getattr(config, field.name), _LEGAL[type(config)].get(field.name, (False, True))
