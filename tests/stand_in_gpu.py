@@ -75,3 +75,4 @@ def install(folder):
     CompiledKernel._init_handles = _load
     dispatch.target_of = launcher.target_of = lambda device: H100
     torch.cuda.device, torch.cuda.current_device = contextlib.nullcontext, lambda: None
+    torch.cuda.set_device = lambda device: None

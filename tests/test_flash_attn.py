@@ -129,7 +129,8 @@ def test_appending_to_a_cache(layout, rotary, causal):
 @pytest.mark.parametrize("length", [None, 7])
 def test_reading_a_cache(length):
     q, k, v = qkv(DEVICE, 2, 20, batch=2)
-    out, lse = flash_attn_with_kvcache(q, k, v, cache_seqlens=length, causal=True, return_softmax_lse=True)
+    spare = [torch.cat([x, x * math.nan]) for x in (k, v)]
+    out, lse = flash_attn_with_kvcache(q, *spare, cache_seqlens=length, causal=True, return_softmax_lse=True)
     assert_right(out, lse, q, k[:, :length], v[:, :length], causal=True)
 
 

@@ -1,5 +1,7 @@
 """What only a real GPU can show: large sizes, memory, graphs and streams."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from itertools import product
 
 import pytest
@@ -93,6 +95,14 @@ def test_a_side_stream_is_used(gpu):
         out = anyhead.attention(q, k, late.copy_(v))
     torch.cuda.synchronize()
     assert torch.equal(out, expected)
+
+
+def test_a_new_thread_replays_on_other_tensors(gpu):
+    check(*qkv(gpu, 70, 200))
+    q, k, v = qkv(gpu, 70, 200)
+    with ThreadPoolExecutor(1) as thread:
+        out, lse = thread.submit(copy_context().run, anyhead.attention, q, k, v, return_lse=True).result()
+    assert_right(out, lse, q, k, v)
 
 
 def test_no_call_waits_for_the_gpu(gpu):

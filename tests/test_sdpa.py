@@ -2,7 +2,7 @@
 
 import math
 import threading
-from itertools import product
+from itertools import permutations
 
 import pytest
 import torch
@@ -104,12 +104,32 @@ def test_a_row_of_finfo_min_gives_the_mean_and_one_of_infinity_zero(dtype):
     assert not out[:, :, 1].any()
 
 
-@pytest.mark.parametrize(("heads_first", "masked"), [*product([True, False], repeat=2)])
-def test_the_result_is_laid_out_like_the_query(heads_first, masked):
-    (x,) = normal((2, 3, 7, 40) if heads_first else (2, 7, 3, 40))
-    x = x if heads_first else x.transpose(1, 2)
-    for _ in range(2):
-        assert ours(x, x, x, x[0, 0, :, :7] if masked else None).stride() == x.stride()
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("order", [*permutations(range(3))], ids=str)
+def test_the_result_is_laid_out_like_the_query(order, masked):
+    (fused,) = normal((2, 3, 7, 80))
+    x = fused.permute(*order, 3)[..., :40]
+    mask = torch.randn(x.shape[2], device=DEVICE) if masked else None
+    for _ in range(3):
+        out = ours(x, x, x, mask)
+        assert out.stride() == torch.empty_like(x).stride()
+        assert_as_pytorch(out, x, x, x, mask)
+    assert ours(x[0], x[0], x[0], mask).is_contiguous()
+
+
+def test_numbers_may_be_tensors():
+    (x,) = normal((1, 2, 7, 40))
+    for scale in (0.5, 0.25):
+        assert_as_pytorch(ours(x, x, x, dropout_p=False, scale=torch.tensor(scale)), x, x, x, scale=scale)
+
+
+def test_torchscript_follows_the_override(calls):
+    def use(x):
+        return functional.scaled_dot_product_attention(x, x, x)
+
+    with anyhead.override_sdpa():
+        torch.jit.script(use)(*normal((1, 2, 7, 40)))
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("make_bias", [causal_upper_left, causal_lower_right])

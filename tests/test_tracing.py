@@ -7,6 +7,7 @@ import torch
 from conftest import DEVICE
 from inputs import ints, paged, qkv
 from reference import assert_right
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -98,6 +99,17 @@ def test_inductor_keeps_the_order_of_writes_and_the_sharing_of_k_and_v(calls):
     torch.testing.assert_close(out, quantised_latent_pages(*tensors), atol=0, rtol=0)
 
 
+def test_inductor_writes_into_the_right_view_of_a_cache():
+    def append(caches, new, slots):
+        anyhead.write_cache(caches[1], new, slots)
+
+    compiled = torch.compile(append, fullgraph=True, dynamic=True)
+    for length, slots, written in [(5, [-1, 7, 99], [[1, 1, 2]]), (6, [-1, -1, 12], [])]:
+        caches = torch.zeros(3, 2, length, 4, 8, device=DEVICE)
+        compiled(caches, torch.ones(3, 4, 8, device=DEVICE), ints(DEVICE, slots))
+        assert caches.flatten(3).any(3).nonzero().tolist() == written
+
+
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("use", [with_options, packed, quantised_latent_pages, sdpa, flash])
 def test_an_exported_program_is_saved_and_takes_other_sizes(use, strict):
@@ -119,7 +131,7 @@ def test_an_exported_program_is_saved_and_takes_other_sizes(use, strict):
     [
         (with_options, {"attention"}),
         (packed, {"attention"}),
-        (quantised_latent_pages, {"quantize", "write_cache", "attention"}),
+        (quantised_latent_pages, {"quantize", "attention"}),
         (llama_cpp, {"quantize", "ggml_flash_attn_ext"}),
     ],
 )
@@ -156,6 +168,15 @@ def test_a_compiled_call_is_checked_when_it_runs():
         torch.compile(anyhead.attention, backend="aot_eager", fullgraph=True)(q, k[..., :8], v)
     with pytest.raises(NotImplementedError, match="q has requires_grad"):
         torch.compile(anyhead.attention, backend="aot_eager")(q.requires_grad_(), k, v)
+
+
+def test_forward_mode_gradients_are_refused():
+    q, k, v = inputs()
+    anyhead.attention(q, k, v)
+    with pytest.raises(NotImplementedError, match="q has a tangent"):
+        torch.func.jvp(lambda q: anyhead.attention(q, k, v), (q,), (q,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="v has a tangent"):
+        anyhead.attention(q, k, forward_ad.make_dual(v, v))
 
 
 def test_vmap_and_jit_trace_see_the_op():

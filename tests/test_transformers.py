@@ -141,6 +141,22 @@ def test_position_bias_and_cross_attention(side, dtype, calls):
     assert len(calls) == 6
 
 
+def test_models_that_count_on_eager_masks(calls):
+    """The encoder does not say that it is not causal, and the decoder does not say that it is."""
+    tokens = prompts()["input_ids"][:1]
+    encoder = hf.SplinterModel(hf.SplinterConfig(vocab_size=96, initializer_range=0.2, **HEADS_OF_72))
+    sizes = {"d_model": 144, "decoder_attention_heads": 2, "decoder_layers": 2, "decoder_ffn_dim": 8}
+    causal = hf.BigBirdPegasusForCausalLM(hf.BigBirdPegasusConfig(vocab_size=96, init_std=0.2, **sizes))
+    for model in (encoder.eval(), causal.eval()):
+        assert_matches_eager(model, lambda _, model=model: model(tokens)[0])
+    assert len(calls) == 4
+
+
+def test_gemma4s_shared_layers_keep_their_place_when_few_logits_are_kept():
+    model, tokens = decoder("gemma4"), prompts()["input_ids"][:1]
+    assert_matches_eager(model, lambda _: model(tokens, logits_to_keep=3).logits)
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_an_encoders_padding_is_one_row(side, calls):
     model, inputs = (
@@ -263,6 +279,7 @@ def with_cache(model, format="q8_0"):
             lambda: hf.AutoModel.from_config(hf.BloomConfig(vocab_size=9), attn_implementation="anyhead"),
             "Bloom",
         ),
+        (lambda: hf.SamVisionModel(hf.SamVisionConfig(attn_implementation="anyhead")), "SamVisionModel"),
         (lambda: QuantizedCache("q8_0"), "config='q8_0'"),
         (lambda: QuantizedCache(DECODERS["llama"](), "q3"), "format='q3'"),
         (lambda: with_cache(decoder("llama")), "attn_implementation='eager'"),

@@ -50,7 +50,7 @@ def flash_attn_with_kvcache(
     checks.tensor("q", q, dtypes=checks.FLOATS)
     checks.axes("q", q.shape, "batch", "q_len", "q_heads", "head_dim")
     checks.integer("num_splits", num_splits, 0)
-    keys, values = _addressed(k_cache, v_cache, _table(q, cache_batch_idx, block_table))
+    keys, values = _addressed(k_cache, v_cache, _table(q, cache_batch_idx, block_table), q.shape[0])
     lengths = _lengths(q, cache_seqlens)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"return_lse": return_softmax_lse, "kv_lens": lengths}
@@ -85,10 +85,14 @@ def _table(q: Tensor, cache_batch_idx: Tensor | None, block_table: Tensor | None
     return cache_batch_idx[:, None]
 
 
-def _addressed(k_cache: Tensor, v_cache: Tensor, table: Tensor | None) -> tuple[KeysOrValues, KeysOrValues]:
+def _addressed(
+    k_cache: Tensor, v_cache: Tensor, table: Tensor | None, batch: int
+) -> tuple[KeysOrValues, KeysOrValues]:
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         checks.axes(name, getattr(cache, "shape", torch.Size()), "batch or pages", "tokens", "heads", "dim")
-    return (k_cache, v_cache) if table is None else (Paged(k_cache, table), Paged(v_cache, table))
+    if table is None:
+        return k_cache[:batch], v_cache[:batch]
+    return Paged(k_cache, table), Paged(v_cache, table)
 
 
 def _lengths(q: Tensor, cache_seqlens: int | Tensor | None) -> Tensor | None:
@@ -130,7 +134,6 @@ def _slots(cache: KeysOrValues, positions: Tensor) -> Tensor:
 
 
 def _append(keys: KeysOrValues, values: KeysOrValues, k: Tensor, v: Tensor, slots: Tensor) -> None:
-    if not is_traced(v):
-        checked_target(values, v, slots)
+    checked_target(values, v, slots)
     write_cache(keys, k, slots)
     write_cache(values, v, slots)

@@ -31,9 +31,9 @@ def flash_attn_varlen_func(
     """Tensors are (tokens, heads, dim). With `block_table`, `k` and `v` are (pages, tokens, heads, dim)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"dropout": dropout_p, "return_lse": return_attn_probs}
-    # Callers often pass lengths.max(), a tensor.
+    # These only guide the plan, so one that is a tensor is not worth waiting for.
     for name, longest in (("max_q_len", max_seqlen_q), ("max_kv_len", max_seqlen_k)):
-        options[name] = int(longest) if isinstance(longest, Tensor) else longest
+        options[name] = None if isinstance(longest, Tensor) else longest
     if block_table is None:
         return with_probabilities(
             varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options), deterministic

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from anyhead._interface import checks
-from anyhead._interface.library import is_traced, torch_op
-from anyhead._interface.op_arguments import put_together, taken_apart
+from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues, source_of
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized, quantize, stored_words
@@ -18,11 +17,35 @@ def write_cache(cache: KeysOrValues, new: Tensor, slots: Tensor) -> None:
     Row `page * page_size + i` is token i of a page (or of a batch entry, where the cache is not paged).
     A slot of -1, or any other outside the cache, is skipped. Safe in a CUDA graph.
     """
-    checks.no_gradient(new=new)
-    if is_traced(new):
-        _write_op(*taken_apart(cache), new, slots)
+    target = checked_target(cache, new, slots)
+    if not (new.numel() and target.data.numel()) or new.is_meta:
+        return
+    pages = cache.pages if isinstance(cache, Paged) else cache
+    if isinstance(pages, Quantized):
+        encoded = quantize(new, pages.format, pages.scale)
+        stored, rows = pages.data, encoded.data
     else:
-        _write(cache, new, slots)
+        stored, rows = pages, new if new.dtype == pages.dtype else target.format.encode(new).view(pages.dtype)
+    if new.is_cuda and not is_traced(new):
+        from anyhead._kernels import launcher
+        from anyhead._kernels.scatter.launch import launches
+
+        words = stored_words(encoded) if isinstance(pages, Quantized) else rows
+        launcher.run(launches(target.data, words, slots), new.device)
+    else:
+        _index_rows(stored if stored.ndim == 4 else stored[None], rows, slots)
+
+
+def _index_rows(pages: Tensor, rows: Tensor, slots: Tensor) -> None:
+    """In PyTorch's operations: Inductor would hand a view to an op of ours without its dynamic offset.
+
+    So that no size depends on the slots, a skipped token repeats a kept write, or else changes nothing.
+    """
+    count, page_size = pages.shape[:2]
+    kept = (slots >= 0) & (slots // page_size < count)
+    token = torch.arange(slots.shape[0], device=slots.device).where(kept, kept.int().argmax())
+    slots = slots[token].where(kept.any(), 0)
+    pages[slots // page_size, slots % page_size] = rows[token].where(kept.any(), pages[0, 0])
 
 
 def checked_target(cache: KeysOrValues, new: Tensor, slots: Tensor) -> Source:
@@ -30,12 +53,14 @@ def checked_target(cache: KeysOrValues, new: Tensor, slots: Tensor) -> Source:
     checks.no_gradient(new=new)
     checks.axes("new", new.shape, "tokens", "kv_heads", "dim")
     checks.tensor("slots", slots, dtypes=(torch.int32, torch.int64), device=new.device)
-    checks.shape("slots", slots, "(tokens,)", (len(new),))
+    checks.shape("slots", slots, "(tokens,)", (new.shape[0],))
     pages = cache.pages if isinstance(cache, Paged) else cache
     flat = len(getattr(pages, "shape", ())) == 3
     axes = ("rows",) if flat else ("pages", "page_size")
     target = source_of("cache", pages, new.device, *axes, "kv_heads", "dim")
-    checks.shape("new", new, "(tokens, kv_heads, dim) like the cache", (len(new), target.heads, target.dim))
+    checks.shape(
+        "new", new, "(tokens, kv_heads, dim) like the cache", (new.shape[0], target.heads, target.dim)
+    )
     if any(
         size > 1 and not stride for size, stride in zip(target.data.shape, target.data.stride(), strict=True)
     ):
@@ -45,32 +70,3 @@ def checked_target(cache: KeysOrValues, new: Tensor, slots: Tensor) -> Source:
             "cache has dtype torch.float64, which only the CPU takes; convert it to torch.float32"
         )
     return target
-
-
-def _write(cache: KeysOrValues, new: Tensor, slots: Tensor) -> None:
-    target = checked_target(cache, new, slots)
-    pages = cache.pages if isinstance(cache, Paged) else cache
-    if not (new.numel() and target.data.numel()) or new.is_meta:
-        return
-
-    if isinstance(pages, Quantized):
-        rows = stored_words(quantize(new, pages.format, pages.scale))
-    else:
-        rows = new if new.dtype == pages.dtype else target.format.encode(new).view(pages.dtype)
-    if new.device.type == "cuda":
-        from anyhead._kernels import launcher
-        from anyhead._kernels.scatter.launch import launches
-
-        launcher.run(launches(target.data, rows, slots), new.device)
-    else:
-        count, page_size = target.data.shape[:2]
-        kept = (slots >= 0) & (slots // page_size < count)
-        target.data[slots[kept] // page_size, slots[kept] % page_size] = rows[kept]
-
-
-_write_op = torch_op(
-    "write_cache(Tensor(a!) cache, str? format, Tensor? scale, Tensor? table, Tensor new, Tensor slots)"
-    " -> ()",
-    lambda *arguments: _write(put_together(*arguments[:4]), *arguments[4:]),
-    lambda *arguments: None,
-)

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FP32_MAX = torch.finfo(torch.float32).max
@@ -75,6 +76,12 @@ def flag(name: str, value: Any) -> bool:
 
 
 def no_gradient(**tensors: Any) -> None:
+    if forward_ad._current_level >= 0:
+        for name, value in tensors.items():
+            if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+                raise NotImplementedError(
+                    f"{name} has a tangent, and anyhead has no forward mode; detach {name}"
+                )
     if torch.is_grad_enabled():
         for name, value in tensors.items():
             if isinstance(value, Tensor) and value.requires_grad:

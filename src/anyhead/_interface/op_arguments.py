@@ -14,14 +14,14 @@ PAIR_SCHEMA = (
 )
 
 
-def taken_apart(value: KeysOrValues) -> tuple[Tensor, str | None, Tensor | None, Tensor | None]:
+def _taken_apart(value: KeysOrValues) -> tuple[Tensor, str | None, Tensor | None, Tensor | None]:
     stored, table = (value.pages, value.table) if isinstance(value, Paged) else (value, None)
     if isinstance(stored, Quantized):
         return stored.data, stored.format, stored.scale, table
     return stored, None, None, table
 
 
-def put_together(
+def _put_together(
     data: Tensor, format: str | None, scale: Tensor | None, table: Tensor | None
 ) -> KeysOrValues:
     stored = data if format is None else Quantized(data, format, scale)
@@ -41,9 +41,9 @@ class PairParts(NamedTuple):
 
     @staticmethod
     def of(k: KeysOrValues, v: KeysOrValues) -> "PairParts":
-        data, format, scale, table = taken_apart(v)
+        data, format, scale, table = _taken_apart(v)
         shared = isinstance(k, Paged) and k.table is table
-        return PairParts(*taken_apart(k), data, format, scale, None if shared else table, shared)
+        return PairParts(*_taken_apart(k), data, format, scale, None if shared else table, shared)
 
     @staticmethod
     def leading(arguments: tuple[Any, ...]) -> tuple["PairParts", tuple[Any, ...]]:
@@ -52,7 +52,7 @@ class PairParts(NamedTuple):
 
     def joined(self) -> tuple[KeysOrValues, KeysOrValues]:
         table = self.k_table if self.shares_table else self.v_table
-        return put_together(*self[:4]), put_together(self.v, self.v_format, self.v_scale, table)
+        return _put_together(*self[:4]), _put_together(self.v, self.v_format, self.v_scale, table)
 
     @property
     def v_dim(self) -> int:

@@ -30,7 +30,7 @@ def check_queries(q: Any, *axes: str) -> None:
 
 def source_of(name: str, value: Any, device: torch.device, *axes: str) -> Source:
     """`value` must have these axes. Three of them get a batch axis of 1."""
-    if not isinstance(value, KeysOrValues):
+    if not isinstance(value, (Tensor, Quantized, Paged)):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor, a Quantized or a Paged")
     checks.axes(name, value.shape, *axes)
     if isinstance(value, Paged):

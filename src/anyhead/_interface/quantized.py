@@ -72,7 +72,8 @@ class Quantized:
     def __getitem__(self, index: Any) -> "Quantized":
         *leading, columns = _one_entry_an_axis(index, self.data.ndim)
         layout, dim = FORMATS[self.format], self.shape[-1]
-        start, stop, step = columns.indices(dim) if isinstance(columns, slice) else (0, 0, 0)
+        kept = range(dim)[columns] if isinstance(columns, slice) else range(0, 0, -1)
+        start, stop, step = kept.start, kept.stop, kept.step
         if step != 1 or start % layout.block or stop % layout.block:
             raise ValueError(
                 f"index {columns} of the last axis cuts into the blocks of {self.format}; "

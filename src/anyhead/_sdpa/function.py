@@ -27,9 +27,15 @@ def scaled_dot_product_attention(
     """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
 
     Tensors are (..., heads, length, dim), and their leading axes broadcast. `is_causal` puts the first
-    query on the first key. The result is contiguous if `query` is, and otherwise has its heads innermost.
+    query on the first key. The result's axes lie in memory as PyTorch's would.
     """
+    if type(dropout_p) is not float or isinstance(scale, Tensor):
+        dropout_p, scale = _number(dropout_p), _number(scale)
     return replayed(_translate, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _number(value: Any) -> Any:
+    return float(value) if isinstance(value, (bool, Tensor)) else value
 
 
 def _translate(
@@ -54,18 +60,27 @@ def _translate(
     return _attend_broadcast(query, key, value, options, checks.flag("enable_gqa", enable_gqa))
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, options: Options, contiguous: bool) -> Tensor:
-    """Callers view the result as they would PyTorch's, which is laid out like `query`."""
-    if contiguous and options.mask is None and all(x.is_contiguous() for x in (query, key, value)):
-        (batch, heads, q_len, dim), (_, kv_heads, kv_len, v_dim) = query.shape, value.shape
-        if heads == kv_heads:  # as sequences of one head each, they are written in that layout
-            q, k = query.view(batch * heads, q_len, 1, dim), key.view(batch * heads, kv_len, 1, dim)
-            out = attend(q, k, value.view(batch * heads, kv_len, 1, v_dim), options)[0]
-            return out.view(batch, heads, q_len, v_dim)
-    out = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)[0].transpose(
-        1, 2
-    )
-    return out.contiguous() if contiguous else out
+def _attend_like_query(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """Callers view the result as they would PyTorch's, whose axes lie in the order of the query's."""
+    batch, head, token = (q.stride(axis) if q.shape[axis] > 1 else 0 for axis in range(3))
+    if batch != 0 and (batch < head or batch < token) and v.shape[3] == q.shape[3]:
+        return torch.empty_like(q).copy_(_attend(q, k, v, options))
+    return _attend(q, k, v, options) if 0 < head < token else _attend_contiguous(q, k, v, options)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), options)[0].transpose(1, 2)
+
+
+def _attend_contiguous(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """The kernels write the heads innermost. Where each head can pass as a sequence, that saves a copy."""
+    (batch, heads, q_len, _), mask = q.shape, options.mask
+    folds = batch == 1 or (mask is None and all(x.stride(0) == heads * x.stride(1) for x in (q, k, v)))
+    if not folds or heads != k.shape[1]:
+        return _attend(q, k, v, options).contiguous()
+    q, k, v = (x.flatten(0, 1)[:, None] for x in (q, k, v))
+    out = _attend(q, k, v, options if mask is None else options._replace(mask=mask.transpose(0, 1)))
+    return out.view(batch, heads, q_len, v.shape[3])
 
 
 def _attend_broadcast(
@@ -92,7 +107,8 @@ def _attend_broadcast(
     if 0 in (heads, kv_heads, q.shape[-1], v.shape[-1]):
         return query.new_zeros(shape[-axes:])
     q, k, v = (in_four_axes(_with_heads(x, count)) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
-    return _attend(q, k, v, options._replace(mask=mask), query.is_contiguous()).view(shape[-axes:])
+    run = _attend_like_query if axes == 4 else _attend_contiguous
+    return run(q, k, v, options._replace(mask=mask)).view(shape[-axes:])
 
 
 def _head_counts(q: int, k: int, v: int, enable_gqa: bool) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
+from torch.jit._builtins import _get_builtin_table, _register_builtin
 
 from anyhead._sdpa.function import scaled_dot_product_attention
 
@@ -39,6 +40,8 @@ class _Override(AbstractContextManager[None]):
 def _install() -> None:
     from torch.nn.attention.bias import CausalBias
 
+    _get_builtin_table()  # it is filled in on first use, from the names
+
     # The name serves most callers quickest, and torch.compile notices when it changes.
     _replace(torch.nn.functional, _NAME, scaled_dot_product_attention)
 
@@ -48,6 +51,10 @@ def _install() -> None:
     for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
         library.impl(_NAME, scaled_dot_product_attention, key)
     _replace(torch.compiler.config, "cache_key_tag", f"{torch.compiler.config.cache_key_tag}+anyhead")
+
+    # TorchScript cannot compile the function, and gets the operator.
+    _register_builtin(scaled_dot_product_attention, f"aten::{_NAME}")
+    _undo.callback(_get_builtin_table().pop, id(scaled_dot_product_attention))
 
     # A CausalBias knows the function by the name that was just replaced.
     def with_bias(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -58,6 +58,13 @@ def forward(
     return replayed(_attend, query, key, value, options, packing), None
 
 
+def masked_forward(*args: Any, **extras: Any) -> tuple[Tensor, None]:
+    """As in eager attention, only the mask hides keys: these models' `is_causal` cannot be trusted."""
+    if extras.get("cu_seq_lens_q") is None:
+        extras |= {"is_causal": False, "sliding_window": None}
+    return forward(*args, **extras)
+
+
 def _attend(query: Tensor, key: Stored, value: Stored, options: Options, packing: Packing | None) -> Tensor:
     q = query.transpose(1, 2)
     if packing is None:

@@ -22,7 +22,7 @@ def admit_anyhead() -> None:
     def switch(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         if not runs_on_anyhead(model.config):
             usual(manager, model, *args, **kwargs)
-        elif model.config._attn_implementation == NAME and "paged|sdpa" in AttentionInterface().valid_keys():
+        elif model.config._attn_implementation != PAGED and "paged|sdpa" in AttentionInterface().valid_keys():
             model.set_attn_implementation(PAGED)
             manager._original_attn_impl = NAME
 

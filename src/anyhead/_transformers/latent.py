@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from anyhead._spec.call import MAX_HEAD_DIM
 from anyhead._transformers.names import runs_on_anyhead
 
 
@@ -18,8 +19,10 @@ def layers_of(model: nn.Module, required: bool) -> list[Any]:
     layers = [
         module for module in model.modules() if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj")
     ]
+    layers = [layer for layer in layers if _width(layer) <= MAX_HEAD_DIM]  # a wider one stays expanded
     if required and not layers:
-        raise ValueError(f"latent=True, but {type(model).__name__} has no latent attention; pass False")
+        name = type(model).__name__
+        raise ValueError(f"latent=True, but {name} has no latent attention up to {MAX_HEAD_DIM}; pass False")
     for layer in layers if required else ():
         _projections(layer)
     return layers
@@ -58,11 +61,13 @@ def _projections(layer: Any) -> tuple[Tensor, Tensor]:
     return weight[:, : layer.qk_nope_head_dim], weight[:, layer.qk_nope_head_dim :]
 
 
+def _width(layer: Any) -> int:
+    return int(layer.kv_lora_rank + layer.qk_rope_head_dim)
+
+
 def _row(layer: Any, latent: Any, rotary: Any) -> Any:
     """Layers expand and cache in either order, so the row may be whole already."""
-    return (
-        latent if latent.shape[-1] > layer.kv_lora_rank else torch.cat([latent, rotary.to(latent.dtype)], -1)
-    )
+    return latent if latent.shape[-1] == _width(layer) else torch.cat([latent, rotary.to(latent.dtype)], -1)
 
 
 def _keep_compressed(layer: Any, latent: Any, rotary: Any) -> tuple[Any, Any]:

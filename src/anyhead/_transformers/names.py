@@ -5,7 +5,8 @@ from typing import Any
 NAME = "anyhead"
 PAGED = "paged|anyhead"  # continuous batching, in the releases that look it up so
 PACKING = "anyhead_flash"  # for towers alone, which hand packed windows only to such a name
-NAMES = (NAME, PAGED, PACKING)
+MASKED = "anyhead_masked"  # for models that count on the masks of eager attention
+NAMES = (NAME, PAGED, PACKING, MASKED)
 
 
 def runs_on_anyhead(config: Any) -> bool:

@@ -59,6 +59,7 @@ def encoder(descriptor: Any, encoding: Any) -> Callable[[int], Any]:
 
     @lru_cache(maxsize=_ADDRESSES_KEPT)
     def encode(address: int) -> Any:
+        torch.cuda.set_device(torch.cuda.current_device())  # a new thread has no context until then
         base = SimpleNamespace(data_ptr=lambda: (address - lead) % 2**64)
         return tensor_map(SimpleNamespace(**fields | {"base": base}), encoding)
 

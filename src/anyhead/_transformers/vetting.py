@@ -1,0 +1,36 @@
+"""transformers gives a registered backend to any model, also one that would misread its masks."""
+
+import sys
+from functools import cache, wraps
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from anyhead._transformers.names import MASKED, NAME, NAMES
+
+
+def check_takes_a_backend(model: Any) -> None:
+    picks_a_class = any(
+        name.endswith("_ATTENTION_CLASSES") for name in dir(sys.modules[type(model).__module__])
+    )
+    if picks_a_class or not model._can_set_attn_implementation():
+        raise ValueError(
+            f"{type(model).__name__} computes its attention itself, and takes no backend; load it with "
+            "'sdpa' and call anyhead.override_sdpa(), or name anyhead for the model's other parts alone"
+        )
+
+
+@cache
+def vet_models_as_they_load() -> None:
+    usual = PreTrainedModel.get_correct_attn_implementation
+
+    @wraps(usual)
+    def vetted(model: Any, *args: Any, **kwargs: Any) -> str:
+        chosen: str = usual(model, *args, **kwargs)
+        if chosen in NAMES:
+            check_takes_a_backend(model)
+        if chosen in (NAME, MASKED):
+            return NAME if model._supports_sdpa or model._supports_flash_attn else MASKED
+        return chosen
+
+    PreTrainedModel.get_correct_attn_implementation = vetted
