@@ -47,6 +47,9 @@ def test_decoders(name, padding, cache, dtype, calls):
         inputs = {name: x[:1] for name, x in inputs.items()}
     assert_matches_eager(model, lambda _: logits_in_steps(model, new_cache(model, cache), **inputs), dtype)
     assert len(calls) == 4 * model.config.num_hidden_layers
+    assert (
+        all(call.mask is None or call.mask.dtype == torch.bool for call in calls) or name == "deepseek-v3.2"
+    )
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
@@ -146,7 +149,9 @@ def test_models_that_count_on_eager_masks(calls):
     tokens = prompts()["input_ids"][:1]
     encoder = hf.SplinterModel(hf.SplinterConfig(vocab_size=96, initializer_range=0.2, **HEADS_OF_72))
     sizes = {"d_model": 144, "decoder_attention_heads": 2, "decoder_layers": 2, "decoder_ffn_dim": 8}
-    causal = hf.BigBirdPegasusForCausalLM(hf.BigBirdPegasusConfig(vocab_size=96, init_std=0.2, **sizes))
+    causal = hf.models.pegasus_x.modeling_pegasus_x.PegasusXDecoder(
+        hf.PegasusXConfig(vocab_size=96, init_std=0.2, **sizes)
+    )
     for model in (encoder.eval(), causal.eval()):
         assert_matches_eager(model, lambda _, model=model: model(tokens)[0])
     assert len(calls) == 4

@@ -42,7 +42,7 @@ def indices(name: str, value: Any, device: torch.device) -> None:
 
 
 def shape(name: str, value: Tensor, meaning: str, *allowed: tuple[int, ...]) -> None:
-    if value.shape not in allowed:
+    if not any(tuple(value.shape) == sizes for sizes in allowed):  # a compiler's `in` misses symbolic sizes
         choices = " or ".join(map(str, dict.fromkeys(allowed)))
         raise ValueError(f"{name} has shape {tuple(value.shape)}; make it {meaning}: {choices}")
 

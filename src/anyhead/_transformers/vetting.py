@@ -8,6 +8,9 @@ from transformers import PreTrainedModel
 
 from anyhead._transformers.names import MASKED, NAME, NAMES
 
+# They refuse SDPA only for its lack of softcap or sinks, and keep its conventions.
+_LIKE_SDPA = ("gemma2", "gemma4", "gemma4_text", "gemma4_vision", "gpt_oss")
+
 
 def check_takes_a_backend(model: Any) -> None:
     picks_a_class = any(
@@ -30,7 +33,7 @@ def vet_models_as_they_load() -> None:
         if chosen in NAMES:
             check_takes_a_backend(model)
         if chosen in (NAME, MASKED):
-            return NAME if model._supports_sdpa or model._supports_flash_attn else MASKED
+            return NAME if model._supports_sdpa or model.config.model_type in _LIKE_SDPA else MASKED
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = vetted
