@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyhead
-from anyhead._bench.accuracy import LIMITS, Exact, WrongResult
+from anyhead._bench.accuracy import LIMITS, WrongResult
 from anyhead._bench.inputs import make_inputs
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import REPLAYS, beside_peers, wall_microseconds
@@ -69,7 +69,8 @@ def _model(name: str, dtype: torch.dtype, device: torch.device) -> Figures:
 
 
 def _host(shape: Row, drop_in: bool, dtype: torch.dtype, device: torch.device) -> Figures:
-    q, ((k, v), *_), _, _ = make_inputs(shape, dtype, device)
+    inputs = make_inputs(shape, dtype, device)
+    q, (k, v) = inputs.q, inputs.stored[0]
     heads_first, grouped = (
         (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)),
         shape.q_heads != shape.kv_heads,
@@ -78,7 +79,7 @@ def _host(shape: Row, drop_in: bool, dtype: torch.dtype, device: torch.device) -
     if drop_in:
         ours = partial(anyhead.scaled_dot_product_attention, *heads_first, enable_gqa=grouped)
     ours()  # the later calls are replays, and it is those that are checked and timed
-    error = Exact(q, k, v, False, None).checked_error(ours().transpose(1, 2) if drop_in else ours())
+    error = inputs.exact().checked_error(ours().transpose(1, 2) if drop_in else ours())
 
     count = _CALLS_IN_A_BURST if q.is_cuda else 1
 
@@ -103,7 +104,7 @@ def _first_call(dtype: torch.dtype, device: torch.device) -> Figures:
     call = partial(anyhead.attention, new.q, *new.stored[0])
     with TemporaryDirectory() as empty, patch.dict(os.environ, TRITON_CACHE_DIR=empty):
         us = wall_microseconds(call, device)
-    return us, None, Exact(new.q, *new.plain[0], False, None).checked_error(call())
+    return us, None, new.exact().checked_error(call())
 
 
 _SMALL_ENCODER, _SMALL_DECODE = (

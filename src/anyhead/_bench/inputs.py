@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import anyhead
+from anyhead._bench.accuracy import Exact
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import CALLS
 from anyhead._interface.layouts import dense_call
@@ -22,6 +23,10 @@ class Inputs(NamedTuple):
 
     def calls(self) -> list[Call]:
         return [dense_call(self.q, k, v, Options(**self.options)) for k, v in self.stored]
+
+    def exact(self) -> Exact:
+        """The reference for the first set of K and V."""
+        return Exact(self.q, *self.plain[0], **self.options)
 
 
 def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:

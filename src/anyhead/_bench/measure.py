@@ -45,9 +45,9 @@ Rivals = tuple[dict[str, Calls], dict[str, str]]  # those to time, and why the o
 
 
 def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned: bool = False) -> Measurement:
-    q, stored, plain, options = inputs = make_inputs(row, dtype, device)
+    q, stored, _, options = inputs = make_inputs(row, dtype, device)
     out = anyhead.attention(q, *stored[0], **options)
-    exact = Exact(q, *plain[0], row.causal, options["kv_indices"])
+    exact = inputs.exact()
     error = exact.checked_error(out)
     peer_calls, left_out = _untuned(inputs, exact) if against_untuned else _pytorch(row, inputs)
     ours: Calls = [partial(anyhead.attention, q, *kv, **options) for kv in stored]

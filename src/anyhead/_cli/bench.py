@@ -1,6 +1,5 @@
 """`anyhead bench`."""
 
-from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,14 +7,13 @@ from typing import Annotated
 
 from typer import Option
 
-import anyhead
 from anyhead._bench import report
 from anyhead._bench.accuracy import WrongResult
 from anyhead._bench.eager import EAGER_ROWS, EagerRow, measure_eager
 from anyhead._bench.measure import measure
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import device_name
-from anyhead._cli.shapes import Family, Precision, takes_shapes
+from anyhead._cli.shapes import Family, Precision, forcing, takes_shapes
 from anyhead._cli.terminal import best_device, console, fail, print_table, with_progress
 
 
@@ -41,7 +39,7 @@ def bench(
     if device.type == "cpu":
         console.print("No GPU found: timing small shapes on the CPU. This says nothing of the GPU kernels.")
     kernels, eager = [], []
-    with anyhead.use_kernel(family) if family else nullcontext():
+    with forcing(family):
         for row in with_progress(rows, "Measuring"):
             try:
                 if isinstance(row, EagerRow):

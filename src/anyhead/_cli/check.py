@@ -5,7 +5,6 @@ from rich import box
 from rich.table import Table
 
 import anyhead
-from anyhead._bench.accuracy import Exact
 from anyhead._bench.inputs import make_inputs
 from anyhead._bench.report import versions
 from anyhead._bench.rows import Row
@@ -52,6 +51,6 @@ def _outcome(family: str, row: Row, dtype: torch.dtype, device: torch.device) ->
             out = anyhead.attention(inputs.q, *inputs.stored[0], **inputs.options)
     except Exception as problem:  # a compiler on an untested card can fail in any way; the rest still runs
         return True, f"FAILED: {type(problem).__name__}: {str(problem).strip()[-200:]}"
-    exact = Exact(inputs.q, *inputs.plain[0], row.causal, inputs.options["kv_indices"])
+    exact = inputs.exact()
     error = exact.error_of(out)
     return not error <= exact.limit, f"{'ok' if error <= exact.limit else 'FAILED'}, error {error:.1e}"

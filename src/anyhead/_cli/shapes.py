@@ -1,6 +1,7 @@
 """The flags that describe a shape, which bench, explain and tune share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from functools import wraps
 from inspect import signature
@@ -11,6 +12,7 @@ from typer import Argument, Option
 
 from anyhead._bench.rows import Row, scoreboard
 from anyhead._cli.terminal import fail
+from anyhead._interface.dispatch import use_kernel
 from anyhead._interface.quantized import format_named
 
 
@@ -25,6 +27,10 @@ class Precision(StrEnum):
 
 
 Family = Annotated[str | None, Option(help="Force a kernel family: hopper, mma, turing, tile or cpu.")]
+
+
+def forcing(family: Family) -> AbstractContextManager[None]:
+    return use_kernel(family) if family else nullcontext()
 
 
 def _shape_flags(

@@ -1,7 +1,6 @@
 """`anyhead tune`."""
 
 import time
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +8,9 @@ from typing import Annotated
 import torch
 from typer import Option
 
-import anyhead
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import device_name
-from anyhead._cli.shapes import Family, Precision, takes_shapes
+from anyhead._cli.shapes import Family, Precision, forcing, takes_shapes
 from anyhead._cli.terminal import best_device, console, fail, with_progress
 from anyhead._planning import planner, table
 from anyhead._spec.plan import in_words
@@ -41,7 +39,7 @@ def tune(
     if not isinstance(target, Gpu):
         fail("tuning needs a GPU, and none was found; the cpu family has nothing to tune")
     table.read(folder, target)  # a damaged table is reported before any work, and never overwritten
-    with anyhead.use_kernel(family) if family else nullcontext():
+    with forcing(family):
         if derive_for:
             _derive(rows, dtype.dtype, target, family, folder)
         else:

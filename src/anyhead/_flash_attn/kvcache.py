@@ -12,6 +12,7 @@ from anyhead._interface.attention import attention, explain
 from anyhead._interface.cache import checked_target, write_cache
 from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues
+from anyhead._interface.options import per_sequence
 from anyhead._interface.paged import Paged
 
 
@@ -55,7 +56,7 @@ def flash_attn_with_kvcache(
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"return_lse": return_softmax_lse, "kv_lens": lengths}
     if cache_leftpad is not None:
-        _check_vector("cache_leftpad", cache_leftpad, q)
+        per_sequence("cache_leftpad", cache_leftpad, q.shape[0], q.device)
         options["mask"] = torch.arange(keys.shape[1], device=q.device) >= cache_leftpad[:, None, None, None]
     rotates = rotary_cos is not None or rotary_sin is not None
     if k is None and v is None and not rotates:
@@ -81,7 +82,7 @@ def _table(q: Tensor, cache_batch_idx: Tensor | None, block_table: Tensor | None
         return block_table
     if block_table is not None:
         raise ValueError("cache_batch_idx is given with block_table; index the table's rows with it instead")
-    _check_vector("cache_batch_idx", cache_batch_idx, q)
+    per_sequence("cache_batch_idx", cache_batch_idx, q.shape[0], q.device)
     return cache_batch_idx[:, None]
 
 
@@ -97,16 +98,11 @@ def _addressed(
 
 def _lengths(q: Tensor, cache_seqlens: int | Tensor | None) -> Tensor | None:
     if isinstance(cache_seqlens, Tensor):
-        _check_vector("cache_seqlens", cache_seqlens, q)
+        per_sequence("cache_seqlens", cache_seqlens, q.shape[0], q.device)
     elif cache_seqlens is not None:
         length = checks.integer("cache_seqlens", cache_seqlens, 0, 2**30)
         return torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
     return cache_seqlens
-
-
-def _check_vector(name: str, vector: Tensor, q: Tensor) -> None:
-    checks.indices(name, vector, q.device)
-    checks.shape(name, vector, "(batch,)", (q.shape[0],))
 
 
 def _checked_new_tokens(q: Tensor, k: Any, v: Any, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

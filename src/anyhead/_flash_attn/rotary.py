@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from anyhead._interface import checks
+from anyhead._interface.options import sum_dtype
 
 
 def check_tables(cos: Any, sin: Any, q: Tensor, cache_len: int) -> None:
@@ -21,7 +22,7 @@ def check_tables(cos: Any, sin: Any, q: Tensor, cache_len: int) -> None:
 
 def rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turns the leading columns of (batch, seq, heads, dim) in pairs: neighbours, or one from each half."""
-    half, wide = cos.shape[1], torch.promote_types(x.dtype, torch.float32)
+    half, wide = cos.shape[1], sum_dtype(x)
     positions = positions.clamp(0, cos.shape[0] - 1)
     cos, sin = cos[positions].to(wide)[:, :, None], sin[positions].to(wide)[:, :, None]
     pair_axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))

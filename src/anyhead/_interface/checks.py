@@ -47,6 +47,11 @@ def shape(name: str, value: Tensor, meaning: str, *allowed: tuple[int, ...]) -> 
         raise ValueError(f"{name} has shape {tuple(value.shape)}; make it {meaning}: {choices}")
 
 
+def broadcasts(value: Tensor, full: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(value.shape), reversed(full), strict=False)
+    return value.ndim <= len(full) and not any(size != wanted and size != 1 for size, wanted in pairs)
+
+
 def axes(name: str, sizes: torch.Size, *names: str) -> None:
     if len(sizes) != len(names):
         raise ValueError(f"{name} has shape {tuple(sizes)}; give it {len(names)} axes: ({', '.join(names)})")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from anyhead._interface.options import sum_dtype
 from anyhead._kernels.cpu import attend as cpu
 from anyhead._planning import planner
 from anyhead._spec.call import Call
@@ -86,8 +87,7 @@ def _launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> "list[
 def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
     q = call.q
     batch, q_len, heads, _ = q.shape
-    lse_dtype = torch.promote_types(q.dtype, torch.float32)
-    lse = q.new_empty(batch, heads, q_len, dtype=lse_dtype) if call.return_lse else None
+    lse = q.new_empty(batch, heads, q_len, dtype=sum_dtype(q)) if call.return_lse else None
     return q.new_empty(batch, q_len, heads, call.v.dim), lse
 
 

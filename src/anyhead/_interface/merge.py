@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyhead._interface import checks
+from anyhead._interface.options import sum_dtype
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -17,7 +18,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     """
     outs, lses = list(outs), list(lses)
     _check_parts(outs, lses)
-    part_lses = torch.stack(lses).to(torch.promote_types(outs[0].dtype, torch.float32))
+    part_lses = torch.stack(lses).to(sum_dtype(outs[0]))
     peak = part_lses.amax(0).clamp(min=torch.finfo(part_lses.dtype).min)
     weights = (part_lses - peak).exp()
     total = weights.sum(0)

@@ -45,7 +45,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         softcap=_softcap(options.softcap),
         slopes=_slopes(options.alibi_slopes, batch, q),
         sinks=_sinks(options.sinks, q),
-        kv_lens=_per_sequence("kv_lens", options.kv_lens, batch, q.device),
+        kv_lens=per_sequence("kv_lens", options.kv_lens, batch, q.device),
         kv_indices=_kv_indices(options.kv_indices, batch, q, packing is not None),
         packing=packing,
         return_lse=checks.flag("return_lse", options.return_lse),
@@ -74,11 +74,11 @@ def _band(causal: Any, window: Any) -> tuple[int, int]:
 
 def _q_offset(offset: Any, batch: int, device: torch.device) -> int | Tensor | None:
     if offset is None or isinstance(offset, Tensor):
-        return _per_sequence("q_offset", offset, batch, device)
+        return per_sequence("q_offset", offset, batch, device)
     return checks.integer("q_offset", offset, -MAX_OFFSET, MAX_OFFSET)
 
 
-def _per_sequence(name: str, vector: Tensor | None, batch: int, device: torch.device) -> Tensor | None:
+def per_sequence(name: str, vector: Tensor | None, batch: int, device: torch.device) -> Tensor | None:
     if vector is not None:
         checks.indices(name, vector, device)
         checks.shape(name, vector, "(batch,)", (batch,))
@@ -91,12 +91,11 @@ def _mask(mask: Tensor | None, q: Tensor, kv_len: int) -> Tensor | None:
     floats = checks.FLOATS if q.device.type != "cuda" else checks.FLOATS[:-1]
     checks.tensor("mask", mask, dtypes=(torch.bool, *floats), device=q.device)
     full = (q.shape[0], q.shape[2], q.shape[1], kv_len)
-    sizes = (1,) * (4 - mask.ndim) + tuple(mask.shape)
-    if mask.ndim > 4 or any(size not in (1, wanted) for size, wanted in zip(sizes, full, strict=True)):
+    if not checks.broadcasts(mask, full):
         raise ValueError(
             f"mask has shape {tuple(mask.shape)}; broadcast it to (batch, q_heads, q_len, kv_len): {full}"
         )
-    return without_repeats(mask.view(sizes))
+    return without_repeats(mask.view((1,) * (4 - mask.ndim) + tuple(mask.shape)))
 
 
 def without_repeats(tensor: Tensor, axes: int = 4) -> Tensor:

@@ -154,8 +154,7 @@ def _check(query: Any, key: Any, value: Any, mask: Any) -> None:
 
 
 def _check_mask(mask: Tensor, scores: tuple[int, ...]) -> None:
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.ndim > len(scores) or any(size != wanted and size != 1 for size, wanted in pairs):
+    if not checks.broadcasts(mask, scores):
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}; broadcast it to the scores' {scores}")
 
 

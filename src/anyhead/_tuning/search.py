@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from anyhead._bench.accuracy import Exact
 from anyhead._bench.inputs import make_inputs
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import microseconds
@@ -35,7 +34,7 @@ def search(
     inputs = make_inputs(row, dtype, device)
     calls = inputs.calls()
     current = dispatch.plan_for(calls[0])
-    exact = Exact(inputs.q, *inputs.plain[0], row.causal, inputs.options["kv_indices"])
+    exact = inputs.exact()
 
     def objection(plan: Plan) -> str | None:
         if not exact.error_of(dispatch.execute(calls[0], plan)[0]) <= exact.limit:
