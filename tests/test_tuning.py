@@ -144,7 +144,10 @@ def test_a_config_must_be_right_and_win_by_more_than_the_noise(times, winner):
     def objection(plan):
         return plan.reason if plan.reason in ("wrong", "spilled") else None
 
-    outcome = choose(now, others, objection, lambda plan: next(readings[plan.reason]), time.time() + 60)
+    def rough(plan):
+        return times[plan.reason][0]
+
+    outcome = choose(now, others, objection, rough, lambda plan: next(readings[plan.reason]), time.time() + 60)
     assert outcome.plan.reason == winner
 
 
@@ -153,7 +156,7 @@ def test_tuning_on_a_gpu(cuda, folder):
     result = run("tune", *shape, "--seconds", 30)
     assert result.exit_code == 0, result.output
     assert " timed" in result.output
-    assert "your table" in run("explain", *shape).output or "kept" in result.output
+    assert "your table" in run("explain", *shape).output
     assert "untuned" in run("bench", *shape, "--against-untuned").output
     print(result.output)
 

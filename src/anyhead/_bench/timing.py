@@ -25,24 +25,26 @@ class Ceilings(NamedTuple):
 _H100 = Ceilings(798e12, 132 * 16 * 1.98e9, 3.0e12)
 
 
-def microseconds(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
+def microseconds(
+    calls: Sequence[Callable[[], object]], device: torch.device, count: int = CALLS, replays: int = REPLAYS
+) -> float:
     """The median time of one call. On a GPU, the calls take turns in a CUDA graph: no host time counts."""
     calls[0]()
     if device.type == "cpu":
         return statistics.median(wall_microseconds(calls[0], device) for _ in range(3))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for index in range(CALLS):
+        for index in range(count):
             calls[index % len(calls)]()
     graph.replay()
     times = []
-    for _ in range(REPLAYS):
+    for _ in range(replays):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / CALLS)
+        times.append(start.elapsed_time(end) * 1e3 / count)
     return statistics.median(times)
 
 

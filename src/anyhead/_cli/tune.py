@@ -60,7 +60,7 @@ def _measure(rows: list[Row], dtype: torch.dtype, target: Gpu, folder: Path, sec
         found = search(row, dtype, device, target, entrants[row], time.time() + share)
         plan, won = found.plan, found.after_us < found.before_us
         assert plan.config is not None
-        if won or (plan.tuning == table.NO_ROW and found.verdicts["timed"]):
+        if found.verdicts["timed"]:
             new = table.TuningRow(plan.family, dict(plan.key), plan.config, "measured", device_name(device))
             table.add(folder, target, new)
             planner.reread_tables()

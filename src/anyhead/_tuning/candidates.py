@@ -42,15 +42,18 @@ def _portable(
     fitting = max(power_of_two_above(problem.rows), 2 if family == "tile" else 16)
     block_qs = (32, 64, 128) if fitting > 32 else (fitting,) if family == "tile" else (fitting, 64)
     stages = (2, 3) if family == "mma" else (1,)
-    slices = {(current.k_slice, current.v_slice)} | ({(32, current.v_slice)} if family == "tile" else set())
+    slices = {(current.k_slice, current.v_slice)}
+    if family == "tile" and problem.head_dim % 32 == 0 and problem.head_dim > 64:
+        slices.add((32, current.v_slice))
     residents = (1, 2, 4, 8) if fitting <= 64 else (current.programs_per_processor,)
     width = current.v_slice or padded(problem.v_dim)
     narrower = any(padded(dim, 8) < padded(dim) for dim in (problem.head_dim, problem.v_dim))
     step = 8 if narrower and multiply is Multiply.SWIZZLED_FMA else current.head_step
+    most_per_thread = 96 if family == "tile" else 192  # scalar products hold their operands in registers too
     return [
         PortableConfig(block_q, block_k, warps, depth, *widths, resident, step)
         for block_q, block_k, warps, depth, widths, resident in product(
             block_qs, (32, 64, 128), (1, 2, 4, 8), stages, sorted(slices), residents
         )
-        if 4 <= block_q * (block_k + width) // (32 * warps) <= 192  # a thread's scores and sums
+        if 4 <= block_q * (block_k + width) // (32 * warps) <= most_per_thread  # of scores and sums
     ]

@@ -17,6 +17,8 @@ from anyhead._spec.target import Gpu
 from anyhead._tuning.compiling import NOT_TRIED, Entrants
 
 _LEAST_GAIN = 0.02
+_FINALISTS = 3
+_SCREENING = {"count": 4, "replays": 1}
 
 
 class Outcome(NamedTuple):
@@ -43,11 +45,11 @@ def search(
             "spilled" if launcher.spills(dispatch.planned_launches(calls[0], target, plan), device) else None
         )
 
-    def time_of(plan: Plan) -> float:
-        return microseconds([partial(dispatch.execute, call, plan) for call in calls], device)
+    def time_of(plan: Plan, **brevity: int) -> float:
+        return microseconds([partial(dispatch.execute, call, plan) for call in calls], device, **brevity)
 
     usable = [plan for plan, verdict in entrants.items() if verdict is None]
-    outcome = choose(current, usable, objection, time_of, deadline)
+    outcome = choose(current, usable, objection, partial(time_of, **_SCREENING), time_of, deadline)
     outcome.verdicts.update(filter(None, entrants.values()))
     return outcome
 
@@ -56,6 +58,7 @@ def choose(
     current: Plan,
     plans: list[Plan],
     objection: Callable[[Plan], str | None],
+    rough_time_of: Callable[[Plan], float],
     time_of: Callable[[Plan], float],
     deadline: float,
 ) -> Outcome:
@@ -66,8 +69,8 @@ def choose(
         verdict = NOT_TRIED if time.time() > deadline else objection(plan)
         verdicts[verdict or "timed"] += 1
         if verdict is None:
-            times[plan] = time_of(plan)
-    best = min(times, key=times.__getitem__, default=current)
+            times[plan] = rough_time_of(plan)
+    best = min(sorted(times, key=times.__getitem__)[:_FINALISTS], key=time_of, default=current)
     before, after = zip(*((time_of(current), time_of(best)) for _ in range(3)), strict=True)
     noise = max(max(before) - min(before), max(after) - min(after), _LEAST_GAIN * min(before))
     if best != current and min(before) - min(after) > noise:
