@@ -1,6 +1,6 @@
 """Runs compiled kernels. Their arguments are flattened once, with the addresses left open."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from anyhead._kernels.runtime import INTERPRETED, Launch, Variant, compile_variant
+from anyhead._kernels.runtime import INTERPRETED, NUMBER_TYPES, Launch, Variant, compile_variant
 from anyhead._spec.chunks import padded
 from anyhead._spec.target import Gpu, target_of
 
@@ -90,7 +90,7 @@ def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
     step = Step(binary, launch.programs, [], [], [])
     pairs = zip(launch.kernel.params, launch.arguments, strict=True)
     for value in _flattened([value for param, value in pairs if not param.is_constexpr]):
-        if isinstance(value, int | float):
+        if type(value) in NUMBER_TYPES:
             step.values.append(value)
         elif isinstance(value, Tensor):
             if value.data_ptr():
@@ -134,9 +134,11 @@ def flat_signature(signature: dict[str, Any]) -> dict[int, str]:
     return dict(enumerate(types))
 
 
-def _flattened(values: Any) -> Iterator[Any]:
+def _flattened(values: Any) -> list[Any]:
+    flat = []
     for value in values:
         if isinstance(value, tuple):
-            yield from _flattened(value)
+            flat += _flattened(value)
         else:
-            yield value
+            flat.append(value)
+    return flat

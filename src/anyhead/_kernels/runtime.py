@@ -33,20 +33,24 @@ _POINTER_TYPES = {
 Options = tuple[tuple[str, Any], ...]  # Triton's, and a "source" class in place of its ASTSource
 
 
-class Stride(int):
-    """A 64-bit argument, which the compiler knows to be a multiple of `multiple`."""
+class Typed(NamedTuple):
+    name: str
+    multiple: int = 1
 
-    multiple = 1
+
+class Stride(int):
+    """A 64-bit argument."""
+
+
+NUMBER_TYPES: dict[type, Typed] = {int: Typed("i32"), float: Typed("fp32"), Stride: Typed("i64")}
 
 
 @cache
 def stride_type(multiple: int) -> type[Stride]:
-    return type(f"Stride{multiple}", (Stride,), {"multiple": multiple})
-
-
-class Typed(NamedTuple):
-    name: str
-    multiple: int = 1
+    """Of strides that the compiler knows to be multiples of this."""
+    kind = type(f"Stride{multiple}", (Stride,), {})
+    NUMBER_TYPES[kind] = Typed("i64", multiple)
+    return kind
 
 
 class Variant(NamedTuple):
@@ -111,21 +115,12 @@ def _triton_target(target: Gpu) -> GPUTarget:
     return GPUTarget("hip", target.name, target.wave_size)
 
 
-_INTEGER, _FLOAT = Typed("i32"), Typed("fp32")
-
-
 def _type_of(value: Any) -> Any:
-    if type(value) is int:
-        return _INTEGER
-    if isinstance(value, Stride):
-        return Typed("i64", value.multiple)
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [NUMBER_TYPES.get(type(x)) or _type_of(x) for x in value])
     if isinstance(value, torch.Tensor):  # alignment is worth a variant only for bulk data
         return Typed(_POINTER_TYPES[value.dtype], 16 if value.ndim > 3 and value.data_ptr() % 16 == 0 else 1)
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), map(_type_of, value))
-    if isinstance(value, float):
-        return _FLOAT
-    return None if value is None else Typed(mangle_type(value))
+    return None if value is None else NUMBER_TYPES.get(type(value)) or Typed(mangle_type(value))
 
 
 def _signature_of(argument: Any) -> Any:

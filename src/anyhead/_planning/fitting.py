@@ -1,6 +1,7 @@
 """Fits a config of the portable kernel into a GPU's shared memory."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
@@ -12,6 +13,11 @@ from anyhead._spec.target import Gpu, Nvidia
 
 def fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Multiply) -> PortableConfig:
     """The first of ever smaller configs that fits."""
+    return _fitted(config, problem._replace(batch=0, tokens=0, q_len=0, kv_len=0), target, multiply)
+
+
+@lru_cache(maxsize=1024)  # for all lengths at once
+def _fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Multiply) -> PortableConfig:
     if config.k_slice or config.v_slice:
         config = sliced(config, problem, config.k_slice, config.v_slice)
     if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA):  # they have no asynchronous copies to stage

@@ -1,5 +1,7 @@
 """Plans for the families of the portable kernel: mma, turing and tile."""
 
+from functools import lru_cache
+
 import torch
 
 from anyhead._planning import table
@@ -104,7 +106,11 @@ def _splits(problem: Problem, config: PortableConfig, target: Gpu) -> int:
     programs = tiles * problem.kv_heads * cdiv(problem.v_dim, config.v_slice or problem.v_dim)
     if problem.kv_len < _FEWEST_KEYS_TO_SPLIT or not 0 < programs < 2 * room:
         return 1
-    blocks = cdiv(problem.kv_len, config.block_k)
+    return _soonest_splits(programs, room, cdiv(problem.kv_len, config.block_k), config)
+
+
+@lru_cache(maxsize=1024)  # a growing cache asks again for each token
+def _soonest_splits(programs: int, room: int, blocks: int, config: PortableConfig) -> int:
     overhead = 4 * config.block_q  # in keys: a program's start, and its part of the join
 
     def duration(splits: int) -> int:
