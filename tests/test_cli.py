@@ -84,6 +84,12 @@ def test_bench_saves_json_and_a_chart(tmp_path):
     assert Image.open(tmp_path / "a.png").format == "PNG"
 
 
+def test_bench_charts_several_head_sizes_as_a_curve(tmp_path):
+    result = run("bench", *SMALL_SHAPE, "--head-dim", 40, "--heads-first", "--chart", tmp_path / "a.svg")
+    assert result.exit_code == 0, result.output
+    assert "128 queries" in (tmp_path / "a.svg").read_text()
+
+
 @no_gpu
 def test_bench_runs_every_row_on_the_cpu_and_says_so():
     result = run("bench")

@@ -16,7 +16,9 @@ class WrongResult(ArithmeticError):
 class Exact:
     """Attention in float64 for queries spread evenly from the first to the last, on every head."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, kv_indices: Tensor | None) -> None:
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, kv_indices: Tensor | None, mask: Tensor | None
+    ) -> None:
         (batch, q_len, _, head_dim), (kv_len, kv_heads) = q.shape, k.shape[1:3]
         self.limit = LIMITS[q.dtype]
         self.queries = (
@@ -27,10 +29,14 @@ class Exact:
             visible = torch.zeros_like(visible).scatter_(2, kv_indices[:, self.queries].long(), True)
         if causal:
             visible &= torch.arange(kv_len, device=q.device) <= self.queries[:, None] + kv_len - q_len
+        added = q.new_zeros(())
+        if mask is not None:
+            entries = mask.expand(q_len, kv_len)[self.queries]
+            visible, added = (visible & entries, added) if mask.dtype == torch.bool else (visible, entries)
         outs = []
         for sequence in range(batch):
             grouped = q[sequence, self.queries].double().unflatten(1, (kv_heads, -1))
-            scores = torch.einsum("qhgd,khd->hgqk", grouped, k[sequence].double()) * head_dim**-0.5
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, k[sequence].double()) * head_dim**-0.5 + added
             weights = scores.where(visible[sequence], -math.inf).softmax(-1).nan_to_num()
             outs.append(torch.einsum("hgqk,khd->qhgd", weights, v[sequence].double()))
         self.out = torch.stack(outs)

@@ -22,6 +22,7 @@ from anyhead._bench.rows import Row
 from anyhead._bench.timing import REPLAYS, beside_peers, wall_microseconds
 
 _CALLS_IN_A_BURST = 200  # fewer than the GPU's queue holds, so that the host never waits
+_STEPS_IN_A_TURN = 3
 _LAYERS_MARGIN = 10  # on one call's limit of error, for a whole model
 
 Figures = tuple[float, float | None, float]  # our time, SDPA's, and the error
@@ -57,15 +58,13 @@ def _model(name: str, dtype: torch.dtype, device: torch.device) -> Figures:
     if not error <= limit:
         raise WrongResult(f"the result is {error:.1e} from that with SDPA, over {limit:.0e}; not timed")
 
-    def time_of(backend: str) -> float:
-        step = on(backend)
-        step()
-        return statistics.median(
-            wall_microseconds(step, device) for _ in range(REPLAYS if ours.is_cuda else 1)
-        )
-
-    us, peers_us = beside_peers("anyhead", {"sdpa": "sdpa"}, time_of)
-    return us, peers_us["sdpa"], error
+    times: dict[str, list[float]] = {"anyhead": [], "sdpa": []}
+    for _ in range(REPLAYS if ours.is_cuda else 1):  # in turns, since the host's speed drifts
+        for backend, samples in times.items():
+            step = on(backend)
+            step()
+            samples += [wall_microseconds(step, device) for _ in range(_STEPS_IN_A_TURN)]
+    return statistics.median(times["anyhead"]), statistics.median(times["sdpa"]), error
 
 
 def _host(shape: Row, drop_in: bool, dtype: torch.dtype, device: torch.device) -> Figures:

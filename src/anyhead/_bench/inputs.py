@@ -8,11 +8,12 @@ from torch import Tensor
 
 import anyhead
 from anyhead._bench.accuracy import Exact
+from anyhead._bench.patterns import RULES, SEQUENCES, WINDOW, visible
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import CALLS
-from anyhead._interface.layouts import dense_call
+from anyhead._interface.layouts import dense_call, packed_call
 from anyhead._interface.options import Options
-from anyhead._spec.call import Call
+from anyhead._spec.call import Call, Packing
 
 
 class Inputs(NamedTuple):
@@ -20,13 +21,27 @@ class Inputs(NamedTuple):
     stored: list[tuple[Any, Any]]  # sets of K and V in the row's format, enough to overflow the L2 cache
     plain: list[tuple[Tensor, Tensor]]  # the same values in q's dtype
     options: dict[str, Any]
+    mask: Tensor | None  # the row's pattern, in whatever form the options have it
+    packing: Packing | None
+
+    def attend(self, k: Any, v: Any) -> Tensor:
+        """The public call."""
+        if self.packing is None:
+            return anyhead.attention(self.q, k, v, **self.options)
+        starts, _, longest, _ = self.packing
+        return anyhead.varlen_attention(self.q[0], k[0], v[0], starts, max_q_len=longest, max_kv_len=longest)[
+            None
+        ]
 
     def calls(self) -> list[Call]:
-        return [dense_call(self.q, k, v, Options(**self.options)) for k, v in self.stored]
+        options = Options(**self.options)
+        if self.packing is None:
+            return [dense_call(self.q, k, v, options) for k, v in self.stored]
+        return [packed_call(self.q[0], k[0], v[0], options, self.packing) for k, v in self.stored]
 
     def exact(self) -> Exact:
         """The reference for the first set of K and V."""
-        return Exact(self.q, *self.plain[0], **self.options)
+        return Exact(self.q, *self.plain[0], self.options["causal"], self.options["kv_indices"], self.mask)
 
 
 def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
@@ -38,8 +53,13 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
             2 * torch.cuda.get_device_properties(device).L2_cache_size // row.kv_bytes(dtype) + 1, CALLS
         )
 
+    def activations(tokens: int, heads: int, dim: int) -> Tensor:
+        if row.heads_first:
+            return normal(row.batch, heads, tokens, dim).transpose(1, 2)
+        return normal(row.batch, tokens, heads, dim)
+
     def keys_or_values(dim: int) -> tuple[Any, Tensor]:
-        values = normal(row.batch, row.kv_len, row.kv_heads, dim)
+        values = activations(row.kv_len, row.kv_heads, dim)
         if row.kv_format == "f16":
             return values, values
         quantized = anyhead.quantize(values, row.kv_format)
@@ -57,8 +77,22 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
     if row.top_k:
         ranks = torch.rand(row.batch, row.q_len, row.kv_len, device=device, generator=generator)
         indices = ranks.topk(row.top_k).indices.int()
-    q = normal(row.batch, row.q_len, row.q_heads, row.head_dim)
-    return Inputs(q, stored, plain, {"causal": row.causal, "kv_indices": indices})
+    q = activations(row.q_len, row.q_heads, row.head_dim)
+    options: dict[str, Any] = {"causal": row.causal, "kv_indices": indices}
+    mask, packing = None, None
+    if row.pattern:
+        mask = (
+            visible(row.pattern, row.kv_len, device)
+            if row.pattern in RULES
+            else normal(row.q_len, row.kv_len)
+        )
+    if row.pattern == "packed":
+        length = row.q_len // SEQUENCES
+        starts = torch.arange(SEQUENCES + 1, dtype=torch.int32, device=device) * length
+        packing = Packing(starts, starts, length, length)
+    else:
+        options |= {"window": (WINDOW, WINDOW)} if row.pattern == "window" else {"mask": mask}
+    return Inputs(q, stored, plain, options, mask, packing)
 
 
 def meta_call(row: Row, dtype: torch.dtype) -> Call:

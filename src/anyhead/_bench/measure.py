@@ -7,7 +7,6 @@ from functools import cache, partial
 
 import torch
 
-import anyhead
 from anyhead._bench.accuracy import Exact
 from anyhead._bench.inputs import Inputs, make_inputs
 from anyhead._bench.peers import peers_for
@@ -45,16 +44,16 @@ Rivals = tuple[dict[str, Calls], dict[str, str]]  # those to time, and why the o
 
 
 def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned: bool = False) -> Measurement:
-    q, stored, _, options = inputs = make_inputs(row, dtype, device)
-    out = anyhead.attention(q, *stored[0], **options)
+    inputs = make_inputs(row, dtype, device)
+    out = inputs.attend(*inputs.stored[0])
     exact = inputs.exact()
     error = exact.checked_error(out)
     peer_calls, left_out = _untuned(inputs, exact) if against_untuned else _pytorch(row, inputs)
-    ours: Calls = [partial(anyhead.attention, q, *kv, **options) for kv in stored]
+    ours: Calls = [partial(inputs.attend, *kv) for kv in inputs.stored]
     us, peers_us = beside_peers(ours, peer_calls, partial(microseconds, device=device))
     limits, moved = ceilings(device, dtype), row.bytes_moved(dtype)
     floor_us = limits.floor_us(row.flops, row.scores, moved)
-    family = anyhead.explain(q, *stored[0], **options).family
+    family = dispatch.plan_for(inputs.calls()[0]).family
     return Measurement(
         row, family, us, error, floor_us, moved, floor_us == limits.floor_us(0, 0, moved), peers_us, left_out
     )
@@ -62,10 +61,10 @@ def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned:
 
 def _pytorch(row: Row, inputs: Inputs) -> Rivals:
     q, plain = inputs.q, inputs.plain
-    exact_for = cache(lambda causal: Exact(q, *plain[0], causal, None))
+    exact_for = cache(lambda causal: Exact(q, *plain[0], causal, None, inputs.mask))
     calls: dict[str, Calls] = {}
     left_out = {}
-    for peer in peers_for(row, q.device):
+    for peer in peers_for(row, inputs.mask, q.dtype, q.device):
         try:
             with warnings.catch_warnings(action="ignore"):  # a backend lists its objections before it refuses
                 error = exact_for(peer.causal).error_of(peer.attend(q, *plain[0]))

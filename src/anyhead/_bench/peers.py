@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from anyhead._bench.patterns import RULES
 from anyhead._bench.rows import Row
 
 _GPU_BACKENDS = {
@@ -26,23 +27,54 @@ class Peer(NamedTuple):
     causal: bool = False
 
 
-def peers_for(row: Row, device: torch.device) -> list[Peer]:
+def peers_for(row: Row, mask: Tensor | None, dtype: torch.dtype, device: torch.device) -> list[Peer]:
     """With fewer queries than keys they run unmasked, which is little more work and their fastest path."""
     causal = row.causal and row.q_len == row.kv_len
+    entries = mask
+    if mask is not None and mask.dtype == torch.bool:  # or SDPA would convert it at every call
+        entries = torch.where(mask, 0, -torch.inf).to(dtype)
     backends = _GPU_BACKENDS if device.type == "cuda" else _CPU_BACKENDS
-    peers = [Peer(name, partial(_sdpa, backend, causal), causal) for name, backend in backends.items()]
+    peers = [
+        Peer(name, partial(_sdpa, backend, causal, entries), causal) for name, backend in backends.items()
+    ]
     if row.q_len < row.kv_len and row.q_heads > row.kv_heads:
         peers += [Peer(f"{peer.name} folded", partial(_folded, peer.attend)) for peer in peers]
     if row.q_len < row.kv_len and row.batch * row.q_heads * row.q_len * row.kv_len <= _MAX_STORED_SCORES:
         peers.append(Peer("cuBLAS" if device.type == "cuda" else "BLAS", partial(_folded, _two_products)))
+    if mask is not None and device.type == "cuda":
+        peers.append(Peer("Flex", _flex(row, mask)))
     return peers
 
 
-def _sdpa(backend: SDPBackend, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _flex(row: Row, mask: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Compiled FlexAttention. It gets the pattern as a rule, and its block mask is made in advance."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    score_mod, block_mask = lambda score, batch, head, query, key: score + mask[query, key], None
+    if rule := RULES.get(row.pattern):
+        length = row.kv_len
+        score_mod, block_mask = (
+            None,
+            create_block_mask(
+                lambda batch, head, query, key: rule(query, key, length),
+                None,
+                None,
+                length,
+                length,
+                mask.device,
+            ),
+        )
+    torch.compiler.reset()  # past its limit of recompilations it would run uncompiled
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda *qkv: compiled(*(x.transpose(1, 2) for x in qkv), score_mod, block_mask).transpose(1, 2)
+
+
+def _sdpa(backend: SDPBackend, causal: bool, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     grouped = q.shape[2] != k.shape[2]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(backend):
-        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+        out = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+    return out.transpose(1, 2)
 
 
 def _folded(attend: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:

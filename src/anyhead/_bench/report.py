@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich import box
@@ -13,6 +14,7 @@ from anyhead._bench.eager import EagerMeasurement
 from anyhead._bench.measure import Measurement
 
 FORMAT_VERSION = 1
+_GAIN = "speed-up over the fastest peer"
 
 
 def table(measurements: list[Measurement]) -> Table:
@@ -74,17 +76,37 @@ def save_chart(
 ) -> None:
     from matplotlib.figure import Figure
 
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    if len({m.row.head_dim for m in measurements if m.row.group == "custom"}) > 1:
+        _draw_against_head_size(axes, measurements)
+    else:
+        _draw_bars(axes, measurements, eager)
+    axes.set_title(f"anyhead on {device}, {dtype}")
+    figure.savefig(path, dpi=110)
+
+
+def _draw_against_head_size(axes: Any, measurements: list[Measurement]) -> None:
+    for q_len in dict.fromkeys(m.row.q_len for m in measurements):
+        points = sorted(
+            (m.row.head_dim, m.speed_up) for m in measurements if m.row.q_len == q_len and m.speed_up
+        )
+        axes.plot(*zip(*points, strict=True), marker=".", label=f"{q_len:,} queries")
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="head size", ylabel=_GAIN)
+    axes.legend()
+
+
+def _draw_bars(axes: Any, measurements: list[Measurement], eager: list[EagerMeasurement]) -> None:
     compared = [(m.row.name, m.speed_up, m.fastest_peer) for m in measurements if m.speed_up]
     compared += [(m.name, m.speed_up, "SDPA") for m in eager if m.speed_up]
-    figure = Figure(figsize=(8, 1.2 + 0.28 * len(compared)), layout="constrained")
-    axes = figure.subplots()
+    axes.figure.set_figheight(1.2 + 0.28 * len(compared))
     bars = axes.barh([name for name, _, _ in compared], [gain for _, gain, _ in compared], color="#3b74b5")
     axes.bar_label(bars, [f"{_ratio(gain)} {peer}" for _, gain, peer in compared], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.25, y=0.01)
     axes.invert_yaxis()
-    axes.set(title=f"anyhead on {device}, {dtype}", xlabel="speed-up over the fastest peer")
-    figure.savefig(path, dpi=110)
+    axes.set_xlabel(_GAIN)
 
 
 def _ratio(ratio: float | None) -> str:

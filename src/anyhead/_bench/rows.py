@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anyhead._bench.patterns import RULES, visible
 from anyhead._spec.formats import FORMATS
 
 
@@ -26,6 +27,8 @@ class Row:
     v_in_k: bool = False
     top_k: int = 0  # if set, the keys that each query selects
     target: float | None = None  # the speed-up aimed for on an H100
+    pattern: str = ""  # "additive" for a mask of random numbers, or one of `patterns.RULES`
+    heads_first: bool = False  # in memory
 
     @property
     def scores(self) -> int:
@@ -34,6 +37,8 @@ class Row:
         if self.causal and not self.top_k:
             queries = min(self.q_len, self.kv_len)
             pairs = queries * self.kv_len - queries * (queries - 1) // 2
+        if self.pattern in RULES:
+            pairs = int(visible(self.pattern, self.kv_len, "cpu").expand(self.q_len, -1).count_nonzero())
         return self.batch * self.q_heads * pairs
 
     @property
@@ -66,8 +71,10 @@ class Row:
 
 def scoreboard() -> list[Row]:
     lines = (files(__package__) / "scoreboard.csv").read_text(encoding="utf-8").splitlines()
+    kinds = {field.name: field.type for field in fields(Row)}
     return [
-        Row(**{f.name: _parsed(line[f.name], f.type) for f in fields(Row)}) for line in csv.DictReader(lines)
+        Row(**{name: _parsed(text, kinds[name]) for name, text in line.items()})
+        for line in csv.DictReader(lines)
     ]
 
 

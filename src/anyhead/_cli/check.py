@@ -48,7 +48,7 @@ def _outcome(family: str, row: Row, dtype: torch.dtype, device: torch.device) ->
         return False, f"skipped: {objection}"
     try:
         with anyhead.use_kernel(family):
-            out = anyhead.attention(inputs.q, *inputs.stored[0], **inputs.options)
+            out = inputs.attend(*inputs.stored[0])
     except Exception as problem:  # a compiler on an untested card can fail in any way; the rest still runs
         return True, f"FAILED: {type(problem).__name__}: {str(problem).strip()[-200:]}"
     exact = inputs.exact()
