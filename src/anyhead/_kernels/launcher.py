@@ -1,6 +1,7 @@
 """Runs compiled kernels. Their arguments are flattened once, with the addresses left open."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,14 +15,14 @@ from anyhead._spec.chunks import padded
 from anyhead._spec.target import Gpu, target_of
 
 _SCRATCH_ALIGNMENT = 512
+_STREAM = 3  # its place among the arguments of Triton's launcher
 
 
 class Step(NamedTuple):
     """A launch. A slot is a place among its values, and the index of the address that goes there."""
 
-    binary: Any
-    programs: int
-    values: list[Any]
+    run: Callable[..., None]
+    values: list[Any]  # all the arguments of `run`
     pointers: list[tuple[int, int]]
     descriptors: list[tuple[int, int, Callable[[int], Any]]]  # with what encodes the address
 
@@ -69,13 +70,14 @@ def _launch(steps: list[Step], addresses: list[int], device: torch.device) -> No
         with torch.cuda.device(device):
             return _launch(steps, addresses, device)
     stream = triton.runtime.driver.active.get_current_stream(device.index)
-    for binary, programs, template, pointers, descriptors in steps:
+    for run, template, pointers, descriptors in steps:
         values = template.copy()  # another thread may be replaying the same step
+        values[_STREAM] = stream
         for place, index in pointers:
             values[place] = addresses[index]
         for place, index, encode in descriptors:
             values[place] = encode(addresses[index])
-        binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *values)
+        run(*values)
 
 
 def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
@@ -87,7 +89,8 @@ def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
         return known.index(address)
 
     binary, encodings = _loaded(launch.variant(), device)
-    step = Step(binary, launch.programs, [], [], [])
+    leading = [launch.programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
+    step = Step(binary.run, leading, [], [])
     pairs = zip(launch.kernel.params, launch.arguments, strict=True)
     for value in _flattened([value for param, value in pairs if not param.is_constexpr]):
         if type(value) in NUMBER_TYPES:
@@ -110,11 +113,14 @@ def _loaded(variant: Variant, device: torch.device) -> tuple[Any, Any]:
     """The binary, and how its TMA descriptors are encoded."""
     target = target_of(device)
     assert isinstance(target, Gpu)
-    binary = compile_variant(variant, target)
-    encodings = getattr(binary.metadata, "tensordesc_meta", None)
-    # Triton builds its launcher from these two. Given the signature that the GPU sees, that launcher
-    # unpacks no tuples and encodes no descriptors, which was most of its time.
-    binary.src = SimpleNamespace(signature=flat_signature(binary.src.signature), constants={})
+    # Given the signature that the GPU sees, Triton's launcher unpacks no tuples and encodes no descriptors,
+    # which was most of its time.
+    flat = SimpleNamespace(signature=flat_signature(variant.signature()), constants={})
+    with ThreadPoolExecutor() as meanwhile:
+        # Only its C build is wanted here, in the disk cache. `_init_handles` reports any failure of that.
+        meanwhile.submit(triton.runtime.driver.active.launcher_cls, flat, None)
+        binary = compile_variant(variant, target)
+    binary.src, encodings = flat, getattr(binary.metadata, "tensordesc_meta", None)
     if encodings:
         binary.metadata = binary.metadata._replace(tensordesc_meta=None)
     with torch.cuda.device(device):

@@ -60,6 +60,10 @@ class Variant(NamedTuple):
     arguments: tuple[Any, ...]  # a Typed, a tuple of them, or a constant
     options: Options
 
+    def signature(self) -> dict[str, Any]:
+        pairs = zip(self.kernel.params, self.arguments, strict=True)
+        return {param.name: "constexpr" if param.is_constexpr else _signature_of(x) for param, x in pairs}
+
 
 class Launch(NamedTuple):
     kernel: Any
@@ -79,13 +83,12 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
     for function in (kernel, *variant.arguments):
         if isinstance(function, triton.JITFunction):
             _hash_callees_first(function)
-    signature, attributes = {}, {}
+    attributes = {}
     constants: dict[tuple[int, ...], Any] = {}
     for index, (param, argument) in enumerate(zip(kernel.params, variant.arguments, strict=True)):
         if param.is_constexpr:
-            signature[param.name], constants[index,] = "constexpr", argument
+            constants[index,] = argument
             continue
-        signature[param.name] = _signature_of(argument)
         for path, leaf in _leaves(argument, (index,)):
             if leaf is None:
                 constants[path] = None
@@ -93,7 +96,7 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
                 attributes[path] = [["tt.divisibility", leaf.multiple]]
     options = {"enable_fp_fusion": True, **dict(variant.options)}
     source_type = options.pop("source", ASTSource)
-    source = source_type(kernel, signature, constants, attributes)
+    source = source_type(kernel, variant.signature(), constants, attributes)
     return triton.compile(source, target=_triton_target(target), options=options)
 
 
