@@ -114,6 +114,7 @@ EAGER_ROWS = [
     EagerRow("gemma3-tower", "models", partial(_model, "gemma3_tower")),
     EagerRow("qwen3-vl-tower", "models", partial(_model, "qwen3_vl_tower")),
     EagerRow("llama-decoding", "models", partial(_model, "llama_decoding")),
+    EagerRow("llama-repeated", "models", partial(_model, "llama_repeated")),
     EagerRow("host-encoder", "host", partial(_host, _SMALL_ENCODER, False)),
     EagerRow("host-decode", "host", partial(_host, _SMALL_DECODE, False)),
     EagerRow("host-drop-in", "host", partial(_host, _SMALL_ENCODER, True)),

@@ -1,6 +1,7 @@
 """Whole models at their real sizes, with random weights. On a CPU they have one layer and short inputs."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ Workload = Callable[[str], Step]  # from "anyhead" or "sdpa" to a step that star
 
 _TOWER = {"hidden_size": 1152, "intermediate_size": 4304}
 _CONTEXT = 32768
+_MOST_STEPS_IN_A_TURN = 8
 
 
 def gemma3_tower(dtype: torch.dtype, device: torch.device) -> Workload:
@@ -29,7 +31,7 @@ def gemma3_tower(dtype: torch.dtype, device: torch.device) -> Workload:
     )
     model = _built(transformers.SiglipVisionModel, config, dtype, device)
     pixels = torch.randn(1, 3, side, side, dtype=dtype, device=device)
-    return _workload(model, lambda: lambda: model(pixels).last_hidden_state)
+    return _workload(model, lambda turn: lambda: model(pixels).last_hidden_state)
 
 
 def qwen3_vl_tower(dtype: torch.dtype, device: torch.device) -> Workload:
@@ -43,11 +45,21 @@ def qwen3_vl_tower(dtype: torch.dtype, device: torch.device) -> Workload:
     grids = torch.tensor([(1, rows // shrink, columns // shrink) for rows, columns in sides], device=device)
     width = 3 * config.temporal_patch_size * config.patch_size**2
     patches = torch.randn(int(grids.prod(1).sum()), width, dtype=dtype, device=device)
-    return _workload(model, lambda: lambda: model(patches, grids).last_hidden_state)
+    return _workload(model, lambda turn: lambda: model(patches, grids).last_hidden_state)
 
 
 def llama_decoding(dtype: torch.dtype, device: torch.device) -> Workload:
-    """One more token of a model shaped like Llama 3 8B, after 32,768. The cache grows with each step."""
+    """As in generating text, each step meets a length of the cache that no earlier one had."""
+    return _llama(dtype, device, lambda turn: turn * _MOST_STEPS_IN_A_TURN)
+
+
+def llama_repeated(dtype: torch.dtype, device: torch.device) -> Workload:
+    """Every turn has the same lengths, so both backends have their plans ready."""
+    return _llama(dtype, device, lambda turn: 0)
+
+
+def _llama(dtype: torch.dtype, device: torch.device, fewer_keys: Callable[[int], int]) -> Workload:
+    """One more token of a model shaped like Llama 3 8B, after about 32,768."""
     context, layers, inner = (_CONTEXT, 32, 14336) if device.type == "cuda" else (512, 1, 256)
     config = transformers.LlamaConfig(
         vocab_size=1024, intermediate_size=inner, num_hidden_layers=layers, num_key_value_heads=8,
@@ -58,10 +70,10 @@ def llama_decoding(dtype: torch.dtype, device: torch.device) -> Workload:
     keys *= 2  # so that some keys stand out, and attention bears on the result
     token = torch.ones(1, 1, dtype=torch.int64, device=device)
 
-    def start() -> Step:
-        cache = transformers.DynamicCache(config=config)
+    def start(turn: int) -> Step:
+        cache, first = transformers.DynamicCache(config=config), fewer_keys(turn)
         for layer in range(layers):
-            cache.update(keys, values, layer)
+            cache.update(keys[:, :, first:], values[:, :, first:], layer)
         return lambda: model(token, past_key_values=cache).last_hidden_state
 
     return _workload(model, start)
@@ -73,12 +85,14 @@ def _built(kind: Any, config: Any, dtype: torch.dtype, device: torch.device) -> 
         return kind._from_config(config, dtype=dtype).eval()
 
 
-def _workload(model: Any, start: Callable[[], Step]) -> Workload:
+def _workload(model: Any, start: Callable[[int], Step]) -> Workload:
+    turns = {"anyhead": count(), "sdpa": count()}
+
     def on(backend: str) -> Step:
         if backend == "anyhead":
             anyhead.transformers.apply(model)
         else:
             model.set_attn_implementation(backend)
-        return start()
+        return start(next(turns[backend]))
 
     return on
