@@ -11,6 +11,8 @@ from reference import assert_right, check
 
 import anyhead
 
+ALLOCATOR_SLACK = 2 * 2**20  # it rounds the result and the scratch space up by 1 MiB each
+
 
 def extra_bytes(run):
     """The most memory that `run` holds at once, beyond its result."""
@@ -38,7 +40,7 @@ def test_more_tiles_than_processors(gpu, dim, dtype):
 @pytest.mark.parametrize("dim", [40, 72])
 def test_no_scores_are_stored_and_nothing_is_padded(gpu, dim):
     q, k, v = qkv(gpu, 16384, 16384, dim, heads=16)
-    assert extra_bytes(lambda: anyhead.attention(q, k, v)) < 2**20 + 2**16  # the allocator rounds up by 1 MiB
+    assert extra_bytes(lambda: anyhead.attention(q, k, v)) < q.nbytes / 2
 
 
 @pytest.mark.parametrize("format", [None, "q8_0", "q4_0", "f8_e4m3"])
@@ -57,7 +59,7 @@ def test_decoding_makes_no_copy_of_the_cache(cuda, format, page_size):
 def test_a_broadcast_mask_is_not_expanded(gpu):
     q, k, v = qkv(gpu, 8192, 8192, heads=16)
     mask = (torch.rand(8192, device=gpu) < 0.5).expand(1, 16, 8192, -1)
-    assert extra_bytes(lambda: anyhead.attention(q, k, v, mask=mask)) < 2**20 + 2**16
+    assert extra_bytes(lambda: anyhead.attention(q, k, v, mask=mask)) < 8192 * 8192 / 4
 
 
 @pytest.mark.parametrize(("batch", "heads"), [(70_000, 1), (1, 70_000)])
@@ -115,3 +117,55 @@ def test_no_call_waits_for_the_gpu(gpu):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(packed[:30], masked[0, :30], atol=4e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("dim", "heads"), [(40, 9), (72, 16), (128, 23)])
+def test_tiles_that_two_programs_share(cuda, dim, heads):
+    q, k, v = qkv(cuda, 2900, 2100, dim, heads=heads)
+    k *= torch.linspace(0.1, 3, 2100, device=cuda)[:, None, None]
+    if (plan := anyhead.explain(q, k, v)).family != "hopper":
+        pytest.skip("needs sm_90")
+    assert plan.cuts_tiles
+    check(q, k, v, sinks=torch.randn(heads, device=cuda))
+    out = check(q, k, v)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        again = anyhead.attention(q, k, v)
+    for _ in range(50):
+        again.zero_()
+        graph.replay()
+        assert torch.equal(again, out)
+
+
+@pytest.mark.parametrize("dim", [72, 256])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32])
+@pytest.mark.parametrize("planes", [(1, 1), (3, 8)])
+def test_full_masks_with_hidden_clear_and_mixed_blocks(gpu, dim, dtype, planes):
+    q, k, v = qkv(gpu, 1100, 1200, dim, batch=3, heads=8, kv_heads=4)
+    kinds = torch.randint(3, (*planes, 3, 5), device=gpu).repeat_interleave(384, 2).repeat_interleave(256, 3)
+    kinds = kinds[:, :, :1100, :1200]
+    noise = torch.randn(kinds.shape, device=gpu)
+    mask = (kinds == 1) | (kinds == 2) & (noise > 0)
+    if dtype != torch.bool:
+        mask = torch.where(mask, noise * (kinds == 2), -torch.inf).to(dtype)
+    check(q, k, v, mask=mask)
+    check(q, k, v, mask=mask, causal=True)
+
+
+@pytest.mark.parametrize(("k_format", "v_format"), [("q8_0", "q8_0"), ("q4_0", None)])
+@pytest.mark.parametrize("lengths", [None, [20_000, 4_100]])
+def test_a_long_quantised_prefill(cuda, k_format, v_format, lengths):
+    q, k, v = qkv(cuda, 200, 20_000, 128, batch=2, heads=32, kv_heads=8)
+    k *= torch.linspace(0.1, 2, 20_000, device=cuda)[:, None, None]
+    options = {"kv_lens": lengths and ints(cuda, lengths), "sinks": torch.randn(32, device=cuda)}
+    check(q, stored_as(k, k_format), stored_as(v, v_format), causal=True, **options)
+
+
+@pytest.mark.parametrize("format", [None, "q8_0"])
+@pytest.mark.parametrize("q_len", [1, 512, 4096])
+def test_scratch_space_stays_bounded_as_the_keys_grow_tenfold(cuda, format, q_len):
+    def scratch_for(kv_len):
+        q = torch.randn(1, q_len, 16, 128, dtype=torch.float16, device=cuda)
+        k = stored_as(torch.randn(1, kv_len, 8, 128, dtype=torch.float16, device=cuda), format)
+        return extra_bytes(lambda: anyhead.attention(q, k, k))
+
+    assert scratch_for(327_680) <= scratch_for(32_768) + ALLOCATOR_SLACK

@@ -1,5 +1,7 @@
 """Plans for the hopper family."""
 
+from dataclasses import replace
+
 import torch
 
 from anyhead._planning import table
@@ -10,6 +12,8 @@ from anyhead._spec.target import Gpu, Nvidia
 
 _MAX_HEAD_DIM = 256
 _BARRIER_BYTES = 2048  # barriers, and the arguments that the warpgroups are handed
+_FEWEST_ROWS_TO_STAGE = 256
+_STAGING_BYTES = 32 * 2**20
 _FREE_REGISTERS = {"plain": 192, "masked": 160, "biased": 120}  # of a thread's 240, for the matrices
 
 
@@ -18,7 +22,7 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
         return f"hopper needs sm_90, not {target.name}"
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return f"hopper multiplies in float16 or bfloat16, not {problem.dtype}"
-    if not problem.dtype == problem.k_format.dtype == problem.v_format.dtype:
+    if not (problem.stageable or problem.dtype == problem.k_format.dtype == problem.v_format.dtype):
         return (
             f"hopper cannot convert {problem.k_format.name} K and {problem.v_format.name} V as it loads them"
         )
@@ -27,7 +31,7 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
         return f"hopper takes head sizes that are multiples of 8 up to {_MAX_HEAD_DIM}, not {sizes}"
     if problem.paged or problem.gathered:
         return "TMA cannot address paged or selected keys"
-    if not problem.aligned:
+    if not (problem.aligned or problem.stageable):
         return "TMA needs contiguous heads that start on 16-byte boundaries"
     return None
 
@@ -36,6 +40,8 @@ def drawback(problem: Problem, target: Gpu) -> str | None:
     """Why the portable kernel is faster, where both can serve."""
     if problem.q_len < 64:
         return f"a query length of {problem.q_len} would leave hopper's tiles mostly empty"
+    if problem.stageable and problem.rows < _FEWEST_ROWS_TO_STAGE:
+        return "there are too few queries to pay for decoding K and V ahead"
     tiles = cdiv(problem.tokens, 128) * problem.kv_heads * problem.group
     if 2 * tiles <= target.processors and problem.kv_len >= max(2048, 4 * problem.q_len):
         return "there are too few tiles to fill the GPU unless the keys are split"
@@ -60,9 +66,31 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
         reason += f"; head size {problem.head_dim} is computed as {k_width}"
     # Tiles of equal work are dealt out in advance; the hardware balances unequal ones better.
     resident = 0 if problem.uneven else target.processors
+    with_mask = _with_room_for_mask(config, problem, target)
+    staged_keys = _staged_keys(problem) if problem.stageable else 0
     return Plan(
-        "hopper", config, reason, target.name, tuning, key(config.warpgroups), resident_programs=resident
-    )
+        "hopper", with_mask or config, reason, target.name, tuning, key(config.warpgroups),
+        resident_programs=target.processors,
+        cuts_tiles=not staged_keys and not problem.uneven and problem.kv_len >= 1024,
+        streams_mask=with_mask is not None,
+        staged_keys=staged_keys,
+    )  # fmt: skip
+
+
+def _staged_keys(problem: Problem) -> int:
+    """Each segment costs a pass over the results, so the scratch space may grow with those."""
+    width = 2 * problem.kv_heads * (problem.head_dim + problem.v_dim)
+    room = max(_STAGING_BYTES, problem.tokens * problem.group * width)
+    return max(room // (problem.batch * width) // 1024, 1) * 1024
+
+
+def _with_room_for_mask(config: HopperConfig, problem: Problem, target: Gpu) -> HopperConfig | None:
+    if not problem.full_mask:
+        return None
+    k_width, v_width, _ = _traits(problem)
+    room = target.shared_bytes - _BARRIER_BYTES - 2 * config.q_stages * config.block_q * k_width
+    stages = room // (config.block_k * (2 * (k_width + v_width) + config.block_q * problem.mask_itemsize))
+    return replace(config, stages=min(stages, config.stages)) if stages >= 2 else None
 
 
 def _traits(problem: Problem) -> tuple[int, int, str]:

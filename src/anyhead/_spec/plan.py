@@ -15,7 +15,6 @@ class HopperConfig:
     q_in_registers: bool
     q_stages: int = 1  # 2 loads the next tile's Q while this one's is still in shared memory
     take_turns: bool = True  # one warpgroup multiplies while the others do softmax
-    late_wait: bool = False  # hold the wait for P·V back until the softmax is done
 
     @property
     def block_q(self) -> int:
@@ -67,6 +66,10 @@ class Plan:
     early_join: bool = False  # launch the join of the splits while they still run
     multiply: Multiply = Multiply.AS_GIVEN
     resident_programs: int = 0  # if set, this many programs work through all the tiles
+    extra: str = ""
+    cuts_tiles: bool = False  # they share the last tiles' keys, so that all end together
+    streams_mask: bool = False  # TMA brings the mask's blocks along with K's
+    staged_keys: int = 0  # if set, K and V are decoded into scratch space, this many keys at a time
 
     def __str__(self) -> str:
         lines = [f"Family  {self.family} on {self.target}", f"Reason  {self.reason}"]

@@ -26,8 +26,10 @@ class Problem(NamedTuple):
     gathered: bool
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
+    full_mask: bool  # with aligned rows, and an entry for each query and key
     biased: bool
     scaled_kv: bool
+    stageable: bool  # K and V are worth decoding ahead, if there are enough queries
     uneven: bool  # tiles differ in their amount of work
 
     @property
@@ -67,7 +69,21 @@ def describe(call: Call) -> Problem:
         gathered=gathered,
         selects_per_query=call.selects_per_query,
         mask_itemsize=0 if call.mask is None else call.mask.itemsize,
+        full_mask=call.mask is not None and min(call.mask.shape[2:]) > 1 and is_aligned(call.mask),
         biased=call.biased,
         scaled_kv=call.k.scale is not None or call.v.scale is not None,
+        stageable=_is_stageable(call),
         uneven=banded or packing is not None or call.mask is not None or call.kv_lens is not None,
+    )
+
+
+def _is_stageable(call: Call) -> bool:
+    """Block formats, with each sequence in a row of its own, and no window that leaves most of it out."""
+    sources = (call.k, call.v)
+    return (
+        any(source.format.block > 1 for source in sources)
+        and all(source.scale is None for source in sources)
+        and (call.packing is None or call.packing.kv_starts is None)
+        and 2 * (call.left + call.q.shape[1]) >= call.k.length
+        and (is_aligned(call.q) or call.q.dtype != call.product_dtype)
     )

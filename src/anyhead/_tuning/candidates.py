@@ -24,10 +24,10 @@ def _configs(plan: Plan, problem: Problem) -> list[Config]:
     found: list[Config]
     if isinstance(current, HopperConfig):  # the planner chooses the warpgroups, from the lengths
         queries = ((True, 1), (False, 1), (False, 2))
-        choices = product((64, 128), (2, 4), queries, (True, False), (False, True))
+        choices = product((64, 128), (2, 4), queries, (True, False))
         found = [
-            HopperConfig(k, current.warpgroups, stages, *q, turns, late)
-            for k, stages, q, turns, late in choices
+            HopperConfig(k, current.warpgroups, stages, *q, turns)
+            for k, stages, q, turns in choices
         ]
     else:
         found = [*_portable(plan.family, plan.multiply, problem, current)]

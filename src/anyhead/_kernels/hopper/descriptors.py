@@ -45,12 +45,19 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
 
     A block with n rows too many starts at row n. Its tail then falls outside the descriptor and reads
     as zeros, wherever the sequence ends: stale NaN in a cache never reaches shared memory.
+    A block must have a key: given none, TMA touches the descriptor's base, which may not be mapped.
     """
     _, tokens, heads, dim = keys.shape
     batch_stride, token_stride, head_stride, _ = used_strides(keys)
     base = _Address(keys, lead=block_k * token_stride * keys.itemsize)
     shape = [batch, heads, tokens + 1, block_k, dim]
     return _per_chunk(base, shape, [batch_stride, head_stride, token_stride, token_stride, 1], block_k, edges)
+
+
+def for_mask(mask: Tensor, block_k: int) -> Any:
+    """Axes: batch, head, token, key."""
+    entries = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+    return _per_chunk(_Address(entries), list(mask.shape), used_strides(mask), 64, (0, block_k))[0]
 
 
 def encoder(descriptor: Any, encoding: Any) -> Callable[[int], Any]:
@@ -70,10 +77,13 @@ def _per_chunk(
     base: _Address, shape: list[int], strides: list[int], rows: int, edges: tuple[int, ...]
 ) -> list[Any]:
     blocks = [(1,) * (len(shape) - 2) + (rows, end - start) for start, end in pairwise(edges)]
-    descriptors = [TensorDescriptor(base, shape, strides, list(block), _layout(block)) for block in blocks]
+    descriptors = [
+        TensorDescriptor(base, shape, strides, list(block), _layout(block, base.dtype.itemsize))
+        for block in blocks
+    ]
     return descriptors + [None] * (MAX_TMA_CHUNKS - len(descriptors))
 
 
 @cache
-def _layout(block: tuple[int, ...]) -> Any:
-    return gl.NVMMASharedLayout.get_default_for(list(block), gl.float16)  # only the element's size matters
+def _layout(block: tuple[int, ...], itemsize: int) -> Any:
+    return gl.NVMMASharedLayout.get_default_for(list(block), getattr(gl, f"uint{8 * itemsize}"))

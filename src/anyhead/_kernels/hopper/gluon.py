@@ -12,6 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 __all__ = [
     "GluonASTSource",
     "TensorDescriptor",
+    "barrier",
     "constexpr_function",
     "gl",
     "jit",
@@ -22,6 +23,7 @@ __all__ = [
     "warpgroup_mma_wait",
 ]
 
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _UNUSED_ARGUMENTS = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)
 

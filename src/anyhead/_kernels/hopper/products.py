@@ -1,7 +1,7 @@
 """A warpgroup's two matrix products, which run while it does other work."""
 
-from anyhead._kernels.hopper.channel import block_chunks
 from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.hopper.weights import unpaired
 
 
 @constexpr_function
@@ -25,8 +25,7 @@ def per_row(vector, matrix):
 
 
 @jit
-def start_scores(q, keys, step, shape: gl.constexpr):
-    k = block_chunks(keys, step)
+def start_scores(q, k, shape: gl.constexpr):
     scores = zeros(shape.block_k)
     for i in gl.static_range(len(k)):
         scores = warpgroup_mma(q[i], k[i].permute([1, 0]), scores, use_acc=i > 0, is_async=True)
@@ -34,12 +33,11 @@ def start_scores(q, keys, step, shape: gl.constexpr):
 
 
 @jit
-def start_values(weights, values, step, acc):
-    v = block_chunks(values, step)
+def start_values(weights, v, acc):
     pending = ()
     for i in gl.static_range(len(acc)):
         operand = gl.convert_layout(
-            weights, gl.DotOperandLayout(0, acc[i].type.layout, 2), assert_trivial=True
+            unpaired(weights, v[i].dtype), gl.DotOperandLayout(0, acc[i].type.layout, 2), assert_trivial=True
         )
         pending += (warpgroup_mma(operand, v[i], acc[i], is_async=True),)
     return pending

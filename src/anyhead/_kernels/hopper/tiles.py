@@ -1,13 +1,18 @@
-"""The order of the work. The producer and the consumers each walk it, and so agree without talking."""
+"""Which tiles a program works through, and which of their blocks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyhead._kernels.arguments import Head, Value
 from anyhead._kernels.hopper.gluon import gl, jit
-from anyhead._kernels.masks.kernel import HIDDEN
+from anyhead._kernels.hopper.orders import WHOLE, Tile, order_layout
+from anyhead._kernels.masks.kernel import HIDDEN, MIXED
 from anyhead._kernels.parts.scores import mask_rows
 from anyhead._kernels.parts.sequences import find_tile, key_blocks
+from anyhead._spec import call
+
+UNBOUNDED = gl.constexpr(call.UNBOUNDED)
+PARTS = gl.constexpr(1024)  # into which a tile's keys can be cut
 
 
 @dataclass(frozen=True)
@@ -20,10 +25,11 @@ class Shape:
     q_in_registers: bool
     q_stages: int
     take_turns: bool
-    late_wait: bool
-    v_in_k: bool
     biased: bool
     masked: bool
+    wide_store: bool = False
+    polynomial: int = 0
+    no_sum: bool = False
 
 
 class Schedule(NamedTuple):
@@ -32,6 +38,15 @@ class Schedule(NamedTuple):
     slots: Value
     planes: Value
     section: Value
+    dealt: Value  # tiles that are dealt out whole; the programs share the rest evenly
+    share: Value  # of those, in parts: from one tile to under two
+
+
+class Segment(NamedTuple):
+    """The blocks of one launch. K and V begin with the first; an end of UNBOUNDED makes it the last launch."""
+
+    first: Value
+    end: Value
 
 
 class Work(NamedTuple):
@@ -39,47 +54,77 @@ class Work(NamedTuple):
     scoring: Value
     mask: Value
     schedule: Value
+    handovers: Value
+    segment: Value
 
 
-class Tile(NamedTuple):
-    seq: Value
-    batch: Value
-    head: Value
-    first_token: Value
-    first_block: Value
-    end_block: Value
-
-
-@jit
-def tile_count(work):
-    return work.schedule.slots * work.schedule.planes
+class Piece(NamedTuple):
+    index: Value  # of the tile
+    first_part: Value
+    end_part: Value
 
 
 @jit
-def tile_at(work, index, shape: gl.constexpr):
+def piece_count(schedule):
+    return gl.cdiv(schedule.dealt, gl.num_programs(0)) + 3
+
+
+@jit
+def piece_at(schedule, turn):
+    """A share is the end of one tile, perhaps a whole one, and the start of the next. Any may be empty.
+
+    The start comes first and the end last, so a tile has long been handed over when it is needed.
+    """
+    program, programs = gl.program_id(0), gl.num_programs(0)
+    rounds, shared = piece_count(schedule) - 3, (schedule.slots * schedule.planes - schedule.dealt) * PARTS
+    low, high = gl.minimum(program * schedule.share, shared), gl.minimum((program + 1) * schedule.share, shared)
+    inner_low, inner_high = gl.cdiv(low, PARTS) * PARTS, high // PARTS * PARTS
+    start = gl.where(turn == 0, inner_high, gl.where(turn == rounds + 1, inner_low, low))
+    end = gl.where(turn == 0, high, gl.where(turn == rounds + 1, inner_high, inner_low))
+    piece = Piece(schedule.dealt + start // PARTS, start % PARTS, start % PARTS + end - start)
+    if (turn > 0) & (turn <= rounds):  # back and forth, which evens out tiles that grow ever shorter
+        index = (turn - 1) * programs + gl.where(turn & 1 == 1, program, programs - 1 - program)
+        piece = Piece(index, index * 0, gl.where(index < schedule.dealt, PARTS, 0))
+    return piece
+
+
+@jit
+def tile_at(work, piece, shape: gl.constexpr):
+    """The tile, and the range of its blocks."""
     block_q: gl.constexpr = 64 * shape.warpgroups
     schedule = work.schedule
-    first_plane = index // (schedule.section * schedule.slots) * schedule.section
+    first_plane = piece.index // (schedule.section * schedule.slots) * schedule.section
     planes = gl.minimum(schedule.section, schedule.planes - first_plane)
-    place = index - first_plane * schedule.slots
+    place = piece.index - first_plane * schedule.slots
     slot, plane = schedule.slots - 1 - place // planes, first_plane + place % planes
     batch, head = plane // work.seqs.q_heads, plane % work.seqs.q_heads
     seq, first_token = find_tile(work.seqs, batch, slot, 1, block_q)
     last_token = gl.minimum(first_token + block_q, seq.q_len) - 1
-    first_block, end_block = key_blocks(seq, first_token, last_token, work.scoring, shape.block_k)
-    return Tile(seq, batch, head, first_token, first_block, end_block)
+    first, end = key_blocks(seq, first_token, last_token, work.scoring, shape.block_k)
+    first, end = gl.maximum(first, work.segment.first), gl.minimum(end, work.segment.end)
+    blocks = gl.maximum(end - first, 0).to(gl.int64)
+    takes_over = gl.where(piece.first_part > 0, gl.program_id(0), WHOLE)
+    hands_over = gl.where(piece.end_part < PARTS, gl.program_id(0) + 1, WHOLE)
+    takes_over = gl.where(work.segment.first > 0, piece.index + 1, takes_over)
+    hands_over = gl.where(work.segment.end < UNBOUNDED, piece.index + 1, hands_over)
+    return (
+        Tile(seq, batch, head, first_token, takes_over, hands_over),
+        first + (blocks * piece.first_part // PARTS).to(gl.int32),
+        first + (blocks * piece.end_part // PARTS).to(gl.int32),
+    )
 
 
 @jit
-def block_state(mask, tile, block):
-    states = mask_rows(mask.states, mask, tile.seq, tile.first_token // mask.tokens_per_state, tile.head)
-    return gl.load(states + block * mask.states.column_stride, block < tile.end_block, other=HIDDEN + 1)
-
-
-@jit
-def next_block(work, tile, block, shape: gl.constexpr):
-    """The first block from this one on that the mask does not wholly hide."""
+def next_block(mask, tile, block, end, shape: gl.constexpr):
+    """The first block from this one on that the mask does not wholly hide, and whether it hides any of it."""
     if shape.masked:
-        while block_state(work.mask, tile, block) == HIDDEN:
-            block += 1
-    return block
+        states = mask_rows(mask.states, mask, tile.seq, tile.first_token // mask.tokens_per_state, tile.head)
+        lane = gl.arange(0, 32, order_layout(1))
+        found = 64 + block * 0
+        while found == 64:
+            state = gl.load(states + (block + lane) * mask.states.column_stride, block + lane < end, other=MIXED)
+            found = gl.min(gl.where(state == HIDDEN, 64, 2 * lane + (state == MIXED)), 0)
+            block += found >> 1
+        return block, (found & 1 == 1) & (block < end)
+    else:
+        return block, gl.to_tensor(False)

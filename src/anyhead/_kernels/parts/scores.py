@@ -45,7 +45,11 @@ def columns(tensor, column):
 def apply_mask(logits, mask, seq, token, head, key, key_ok, scoring):
     """`token` must lie within the mask, and so must `key` wherever `key_ok` holds."""
     pointers = mask_rows(mask.entries, mask, seq, token, head)[:, None] + columns(mask.entries, key)[None, :]
-    entries = tl.load(pointers, key_ok[None, :], other=0)
+    return apply_entries(logits, tl.load(pointers, key_ok[None, :], other=0), token, head, scoring)
+
+
+@triton.jit
+def apply_entries(logits, entries, token, head, scoring):
     if entries.dtype == tl.uint8:
         return tl.where(entries != 0, logits, float("-inf"))
     else:

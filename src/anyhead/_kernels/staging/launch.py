@@ -1,0 +1,35 @@
+import torch
+from torch import Tensor
+
+from anyhead._kernels.arguments import Head, optional, strided
+from anyhead._kernels.parts.loaders import LOADERS
+from anyhead._kernels.runtime import Launch
+from anyhead._kernels.staging import kernel
+from anyhead._spec.call import Call, Source
+from anyhead._spec.chunks import cdiv, chunk_edges
+
+_ROWS = 32
+
+
+def buffer_for(call: Call, source: Source, keys: int) -> Tensor:
+    return call.q.new_empty(call.batch, keys, source.heads, source.dim, dtype=call.product_dtype)
+
+
+def decoding(call: Call, source: Source, first: int, buffer: Tensor) -> Launch:
+    """Fills the buffer with the keys from `first` on."""
+    stored, capacity = source.format, buffer.shape[1]
+    end = min(first + capacity, source.length)
+    arguments = (
+        strided(source.data, use_alignment=stored.block == 1),
+        buffer,
+        optional(call.kv_lens, torch.int32, buffer.device),
+        source.heads,
+        capacity,
+        first,
+        end,
+        Head(source.dim, chunk_edges(source.dim), stored.block, stored.block_bytes // 2),
+        LOADERS[stored.name],
+        _ROWS,
+    )
+    programs = call.batch * cdiv((end - first) * source.heads, _ROWS)
+    return Launch(kernel.decode_rows, programs, arguments, scratch=() if first else (buffer,))
