@@ -90,6 +90,7 @@ def build(launch, target):
         "target": built_for,
         "shared_bytes": binary.metadata.shared,
         "instructions": sorted(set(re.findall(INSTRUCTIONS, assembly))),
+        "product_widths": sorted({int(width) for width in re.findall(r"\.m64n(\d+)k16", assembly)}),
         "serialised": "wgmma.mma_async instructions are serialized" in log.getvalue(),
     }
 

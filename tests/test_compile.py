@@ -82,6 +82,7 @@ def test_kernels_compile(triton, target, tmp_path):
         if family == "hopper":
             assert instructions == {"cp.async.bulk.tensor", "wgmma.mma_async"}, name
             assert not kernel["serialised"], name
+            assert name not in ("d40", "d72") or int(name[1:]) in kernel["product_widths"], name
             continue
         assert kernel["shared_bytes"] <= kernel["estimated_bytes"], name
         if family == "turing":

@@ -6,10 +6,12 @@ from itertools import product
 
 import pytest
 import torch
+from conftest import on_family
 from inputs import HALVES, ints, paged, qkv, stored_as
 from reference import assert_right, check
 
 import anyhead
+from anyhead._planning import hopper, planner
 
 ALLOCATOR_SLACK = 2 * 2**20  # it rounds the result and the scratch space up by 1 MiB each
 
@@ -28,7 +30,7 @@ def extra_bytes(run):
     [*product([40, 72], HALVES), *product([16, 32, 64, 96, 112, 128, 160, 192, 256], [torch.float16])],
 )
 def test_more_tiles_than_processors(gpu, dim, dtype):
-    """Between them these calls use every tuned config of hopper. The keys grow, so the level must too."""
+    """The keys grow, so the level must too."""
     q, k, v = qkv(gpu, 1100, 1100, dim, batch=5, heads=12, kv_heads=4, dtype=dtype)
     k *= torch.linspace(0.1, 3, 1100, device=gpu)[:, None, None]
     out = check(q, k, v)
@@ -119,21 +121,61 @@ def test_no_call_waits_for_the_gpu(gpu):
     torch.testing.assert_close(packed[:30], masked[0, :30], atol=4e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("dim", "heads"), [(40, 9), (72, 16), (128, 23)])
-def test_tiles_that_two_programs_share(cuda, dim, heads):
-    q, k, v = qkv(cuda, 2900, 2100, dim, heads=heads)
-    k *= torch.linspace(0.1, 3, 2100, device=cuda)[:, None, None]
-    if (plan := anyhead.explain(q, k, v)).family != "hopper":
-        pytest.skip("needs sm_90")
-    assert plan.cuts_tiles
-    check(q, k, v, sinks=torch.randn(heads, device=cuda))
-    out = check(q, k, v)
+@pytest.fixture(params=[(40, 2), (40, 3), (40, 4), (72, 3), (72, 4), (128, 2), (128, 3), (256, 2)], ids=str)
+def hopper_dim(request, monkeypatch):
+    """A head size, for which hopper takes a given count of warpgroups, and cuts tiles whenever it may."""
+    dim, warpgroups = request.param
+    monkeypatch.setattr(hopper, "_duration", lambda config, *_: config.warpgroups != warpgroups)
+    monkeypatch.setattr(hopper, "_CUT", 0)
+    planner.reread_tables()
+    yield from (dim for _ in on_family("hopper"))
+    planner.reread_tables()
+
+
+def assert_replays_alike(q, k, v, **options):
+    """The calls stand back to back, so that each overlaps the last and finds its scratch space."""
+    out = check(q, k, v, **options)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        again = anyhead.attention(q, k, v)
-    for _ in range(50):
-        again.zero_()
+        again = [anyhead.attention(q, k, v, **options) for _ in range(10)]
+    for _ in range(20):
+        for result in again:
+            result.zero_()
         graph.replay()
-        assert torch.equal(again, out)
+        assert all(torch.equal(result, out) for result in again)
+
+
+def test_tiles_that_two_programs_share(hopper_dim):
+    q, k, v = qkv("cuda", 2900, 2100, hopper_dim, heads=13)
+    k *= torch.linspace(0.1, 3, 2100, device="cuda")[:, None, None]
+    assert anyhead.explain(q, k, v).cuts_tiles
+    check(q, k, v, sinks=torch.randn(13, device="cuda"))
+    assert_replays_alike(q, k, v)
+
+
+def test_uneven_tiles_that_go_to_whichever_program_is_free(hopper_dim):
+    q, k, v = qkv("cuda", 700, 900, hopper_dim, batch=6, heads=12, kv_heads=4)
+    lengths = [0, 900, 1, 0, 333, 640]
+    for row, length in enumerate(lengths):
+        k[row, length:] = v[row, length:] = torch.nan
+    assert_replays_alike(q, k, v, kv_lens=ints("cuda", lengths), causal=True)
+    check(q, k, v, kv_lens=ints("cuda", lengths), mask=torch.arange(900, device="cuda") % 400 > 150)
+
+
+def test_each_call_waits_for_the_one_whose_result_it_takes(hopper_dim):
+    q, k, v = qkv("cuda", 300, 3000, hopper_dim)
+
+    def chain(pause):
+        results = [q]
+        for _ in range(6):
+            results.append(anyhead.attention(results[-1], k, v, scale=4.0))
+            pause()
+        return results
+
+    expected = chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = chain(lambda: None)
+    graph.replay()
+    assert all(map(torch.equal, results, expected))
 
 
 @pytest.mark.parametrize("dim", [72, 256])

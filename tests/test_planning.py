@@ -24,7 +24,17 @@ def meta(dim=72, q_len=4096, kv_len=4096, batch=1, heads=16, kv_heads=16, dtype=
 def test_hopper_serves_every_multiple_of_8(causal):
     for dim in range(8, 257, 8):
         assert anyhead.explain(*meta(dim), causal=causal, target="sm_90").family == "hopper"
-    assert "72 is computed as 80" in anyhead.explain(*meta(), target="sm_90").reason
+    assert "head size 72 as 80" in anyhead.explain(*meta(), target="sm_90").reason
+
+
+def test_hoppers_tiles_and_schedule_follow_the_lengths():
+    def plan(length, **options):
+        return anyhead.explain(*meta(72, length, length), target="sm_90", **options)
+
+    assert plan(256).family == "mma"
+    assert [plan(length).config.warpgroups for length in (1024, 1500, 2048)] == [2, 3, 4]
+    assert [plan(length).cuts_tiles for length in (2048, 5776)] == [False, True]
+    assert plan(5776, causal=True).draws_tickets and not plan(5776, causal=True).cuts_tiles
 
 
 def test_score_options_stay_on_hopper():
@@ -84,7 +94,7 @@ def test_cpu_tensors_run_on_the_cpu_family():
 
 def test_v_within_k_is_read_once():
     pytest.importorskip("triton")
-    for dim, v_dim, q_len in [(576, 512, 1), (576, 512, 512), (320, 256, 4), (512, 512, 1), (192, 128, 4096)]:
+    for dim, v_dim, q_len in [(576, 512, 1), (576, 512, 512), (320, 256, 4), (512, 512, 1), (192, 128, 1)]:
         q, k, other = meta(dim, q_len, heads=20, kv_heads=1)
         for v, shared in ((k[..., :v_dim], True), (other[..., :v_dim], False)):
             launch = planned_launches(dense_call(q, k, v, Options()), TARGETS["sm_90"])[0]

@@ -69,7 +69,7 @@ def test_the_shipped_tables_open():
     assert paths
     for path in paths:
         sources = {row.source for row in table.read(table.SHIPPED, targets[path])}
-        assert sources == ({"measured", "derived"} if path.stem == "sm_90" else {"derived"})
+        assert sources == ({"measured"} if path.stem == "sm_90" else {"derived"})
 
 
 def test_the_users_table_comes_first_and_serves_only_its_architecture(folder):
@@ -147,7 +147,9 @@ def test_a_config_must_be_right_and_win_by_more_than_the_noise(times, winner):
     def rough(plan):
         return times[plan.reason][0]
 
-    outcome = choose(now, others, objection, rough, lambda plan: next(readings[plan.reason]), time.time() + 60)
+    outcome = choose(
+        now, others, objection, rough, lambda plan: next(readings[plan.reason]), time.time() + 60
+    )
     assert outcome.plan.reason == winner
 
 

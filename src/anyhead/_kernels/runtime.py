@@ -6,6 +6,7 @@ for any target without its card.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ _POINTER_TYPES = {
 }
 
 
-Options = tuple[tuple[str, Any], ...]  # Triton's, and a "source" class in place of its ASTSource
+# Triton's; a "source" class in place of its ASTSource; and a context "within" which it compiles.
+Options = tuple[tuple[str, Any], ...]
 
 
 class Typed(NamedTuple):
@@ -97,7 +99,8 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
     options = {"enable_fp_fusion": True, **dict(variant.options)}
     source_type = options.pop("source", ASTSource)
     source = source_type(kernel, variant.signature(), constants, attributes)
-    return triton.compile(source, target=_triton_target(target), options=options)
+    with options.pop("within", nullcontext)():
+        return triton.compile(source, target=_triton_target(target), options=options)
 
 
 def _hash_callees_first(function: Any) -> str:

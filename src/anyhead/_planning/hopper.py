@@ -1,11 +1,14 @@
 """Plans for the hopper family."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
+from math import ceil
 
 import torch
 
 from anyhead._planning import table
-from anyhead._spec.chunks import cdiv, tma_edges
+from anyhead._spec.chunks import cdiv, tma_edges, tma_value_edges
 from anyhead._spec.plan import Config, HopperConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
@@ -14,7 +17,15 @@ _MAX_HEAD_DIM = 256
 _BARRIER_BYTES = 2048  # barriers, and the arguments that the warpgroups are handed
 _FEWEST_ROWS_TO_STAGE = 256
 _STAGING_BYTES = 32 * 2**20
-_FREE_REGISTERS = {"plain": 192, "masked": 160, "biased": 120}  # of a thread's 240, for the matrices
+# What a thread can spare for its sums, scores and weights, by the count of warpgroups.
+_FREE_REGISTERS = {
+    "plain": {2: 192, 3: 128, 4: 84},
+    "masked": {2: 160, 3: 112, 4: 84},
+    "biased": {2: 120, 3: 88, 4: 0},
+}
+# Measured costs, in keys of one tile.
+_TILE_START_PER_QUERY = 0.75
+_CUT = 850
 
 
 def refusal(problem: Problem, target: Gpu) -> str | None:
@@ -43,38 +54,104 @@ def drawback(problem: Problem, target: Gpu) -> str | None:
     if problem.stageable and problem.rows < _FEWEST_ROWS_TO_STAGE:
         return "there are too few queries to pay for decoding K and V ahead"
     tiles = cdiv(problem.tokens, 128) * problem.kv_heads * problem.group
-    if 2 * tiles <= target.processors and problem.kv_len >= max(2048, 4 * problem.q_len):
-        return "there are too few tiles to fill the GPU unless the keys are split"
+    mma_keeps_up = problem.head_dim <= 128 or problem.kv_len >= max(2048, 4 * problem.q_len)
+    if 2 * tiles <= target.processors and mma_keeps_up:
+        return "there are too few tiles to fill the GPU unless they are small or the keys are split"
     return None
 
 
 def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = None) -> Plan:
-    k_width, v_width, scores = _traits(problem)
-
-    def key(warpgroups: int) -> TableKey:
-        return ("k_width", k_width), ("v_width", v_width), ("scores", scores), ("warpgroups", warpgroups)
-
-    tuning = "given"
-    if config is None:
-        tuned = (
-            table.lookup(target, "hopper", key(3)) if _three_end_sooner(problem, k_width, target) else None
-        )
-        tuned = tuned or table.lookup(target, "hopper", key(2))
-        config, tuning = tuned or (safe_config(problem, target), table.NO_ROW)
+    choices = [(config, "given")] if config else _choices(problem, target)
+    config, tuning = min(choices, key=lambda choice: _duration(choice[0], problem, target))
     assert isinstance(config, HopperConfig)
-    if k_width != problem.head_dim:
-        reason += f"; head size {problem.head_dim} is computed as {k_width}"
-    # Tiles of equal work are dealt out in advance; the hardware balances unequal ones better.
-    resident = 0 if problem.uneven else target.processors
+    if (k_width := tma_edges(problem.head_dim)[-1]) != problem.head_dim:
+        reason += f"; Q·K computes head size {problem.head_dim} as {k_width}"
     with_mask = _with_room_for_mask(config, problem, target)
-    staged_keys = _staged_keys(problem) if problem.stageable else 0
     return Plan(
-        "hopper", with_mask or config, reason, target.name, tuning, key(config.warpgroups),
+        "hopper", with_mask or config, reason, target.name, tuning, _key(problem, config.warpgroups),
         resident_programs=target.processors,
-        cuts_tiles=not staged_keys and not problem.uneven and problem.kv_len >= 1024,
+        cuts_tiles=_saved_by_cuts(config, problem, target) > 0,
+        draws_tickets=problem.uneven,
         streams_mask=with_mask is not None,
-        staged_keys=staged_keys,
+        staged_keys=_staged_keys(problem) if problem.stageable else 0,
     )  # fmt: skip
+
+
+def safe_config(problem: Problem, target: Gpu) -> HopperConfig:
+    return min(_fitting_configs(problem, target), key=lambda config: _duration(config, problem, target))
+
+
+def _choices(problem: Problem, target: Gpu) -> list[tuple[Config, str]]:
+    return [
+        table.lookup(target, "hopper", _key(problem, config.warpgroups)) or (config, table.NO_ROW)
+        for config in _fitting_configs(problem, target)
+    ]
+
+
+def _key(problem: Problem, warpgroups: int) -> TableKey:
+    widths = ("k_width", tma_edges(problem.head_dim)[-1]), ("v_width", problem.v_dim)
+    return *widths, ("scores", _scores(problem)), ("warpgroups", warpgroups)
+
+
+def _scores(problem: Problem) -> str:
+    return "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
+
+
+def _fitting_configs(problem: Problem, target: Gpu) -> Iterator[HopperConfig]:
+    """For each count of warpgroups, the most keys a step that registers and shared memory hold."""
+    for warpgroups, free in _FREE_REGISTERS[_scores(problem)].items():
+        for block_k, q_stages in product((128, 64), (2, 1)):
+            config = HopperConfig(block_k, warpgroups, 4, q_stages)
+            registers = problem.v_dim // 2 + block_k * 3 // 4  # the weights have 16 bits
+            is_last_resort = (warpgroups, block_k) == (2, 64)
+            if (registers <= free or is_last_resort) and (fitted := _fitted(config, problem, target)):
+                yield fitted
+                break
+
+
+def _fitted(
+    config: HopperConfig, problem: Problem, target: Gpu, mask_itemsize: int = 0
+) -> HopperConfig | None:
+    """With as many of its stages as shared memory holds, if that is at least two."""
+    k_width, v_width = tma_edges(problem.head_dim)[-1], tma_value_edges(problem.v_dim)[-1]
+    room = target.shared_bytes - _BARRIER_BYTES - 2 * config.q_stages * config.block_q * k_width
+    stages = room // (config.block_k * (2 * (k_width + v_width) + config.block_q * mask_itemsize))
+    return replace(config, stages=min(stages, config.stages)) if stages >= 2 else None
+
+
+def _with_room_for_mask(config: HopperConfig, problem: Problem, target: Gpu) -> HopperConfig | None:
+    if not problem.full_mask:
+        return None
+    stages = config.q_stages if problem.mask_itemsize == 1 else 1  # a wide mask needs the room more than Q
+    return _fitted(replace(config, q_stages=stages), problem, target, problem.mask_itemsize)
+
+
+def _rounds(config: HopperConfig, problem: Problem, target: Gpu) -> float:
+    tiles = problem.batch * problem.kv_heads * problem.group * cdiv(problem.q_len, config.block_q)
+    return tiles / target.processors
+
+
+def _saved_by_cuts(config: HopperConfig, problem: Problem, target: Gpu) -> float:
+    """In keys: the last round's idle share, less the cost of the handovers."""
+    rounds = _rounds(config, problem, target)
+    if problem.uneven or problem.stageable or rounds < 1:
+        return 0
+    return max((ceil(rounds) - rounds) * problem.kv_len - _CUT, 0)
+
+
+def _duration(config: Config, problem: Problem, target: Gpu) -> float:
+    """More warpgroups are faster for each query, but their larger tiles can fill the GPU less evenly."""
+    assert isinstance(config, HopperConfig)
+    rounds = _rounds(config, problem, target)
+    longest = problem.kv_len + _TILE_START_PER_QUERY * config.block_q
+    spread = min(problem.q_len, problem.kv_len) if problem.causal else 0  # short tiles fill the last round
+    mean = longest - max(spread / 2 - config.block_q, 0)
+    keys = max(rounds * mean + (ceil(rounds) - rounds) * (longest - spread), longest)
+    # A narrow head is mostly softmax, which only more warpgroups hide.
+    slowness = {2: 1.2 if problem.head_dim <= 80 else 1.1, 3: 1.03, 4: 1}[config.warpgroups]
+    if problem.full_mask and not _with_room_for_mask(config, problem, target):
+        slowness *= 2
+    return (keys - _saved_by_cuts(config, problem, target)) * config.warpgroups * slowness
 
 
 def _staged_keys(problem: Problem) -> int:
@@ -82,40 +159,3 @@ def _staged_keys(problem: Problem) -> int:
     width = 2 * problem.kv_heads * (problem.head_dim + problem.v_dim)
     room = max(_STAGING_BYTES, problem.tokens * problem.group * width)
     return max(room // (problem.batch * width) // 1024, 1) * 1024
-
-
-def _with_room_for_mask(config: HopperConfig, problem: Problem, target: Gpu) -> HopperConfig | None:
-    if not problem.full_mask:
-        return None
-    k_width, v_width, _ = _traits(problem)
-    room = target.shared_bytes - _BARRIER_BYTES - 2 * config.q_stages * config.block_q * k_width
-    stages = room // (config.block_k * (2 * (k_width + v_width) + config.block_q * problem.mask_itemsize))
-    return replace(config, stages=min(stages, config.stages)) if stages >= 2 else None
-
-
-def _traits(problem: Problem) -> tuple[int, int, str]:
-    """The widths of K and V as they are computed, and the kind of scores."""
-    scores = "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
-    return tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1], scores
-
-
-def _three_end_sooner(problem: Problem, width: int, target: Gpu) -> bool:
-    """Three warpgroups are faster per row than two, but their larger tiles can fill the GPU less evenly."""
-
-    def rows_of_busiest_processor(block_q: int) -> int:
-        tiles = problem.batch * problem.kv_heads * problem.group * cdiv(problem.q_len, block_q)
-        return cdiv(tiles, target.processors) * block_q
-
-    advantage = 1.15 if width <= 48 else 1.06  # a narrow head is mostly softmax, which a third one hides
-    return not problem.uneven and rows_of_busiest_processor(192) < advantage * rows_of_busiest_processor(128)
-
-
-def safe_config(problem: Problem, target: Gpu) -> HopperConfig:
-    """The most keys a step that registers and shared memory hold."""
-    k_width, v_width, scores = _traits(problem)
-    room = target.shared_bytes - _BARRIER_BYTES - 128 * k_width * 2
-    registers = _FREE_REGISTERS[scores] - v_width // 2
-    block_k = 128 if registers >= 96 and 2 * 128 * (k_width + v_width) * 2 <= room else 64
-    stages = min(room // (block_k * (k_width + v_width) * 2), 4)
-    registers -= block_k * 3 // 4  # the scores, and the weights in 16 bits
-    return HopperConfig(block_k, 2, stages, q_in_registers=registers >= k_width // 4)

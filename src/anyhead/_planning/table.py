@@ -28,7 +28,7 @@ _KEY_TYPES = {
 }
 _SLICES = (0, 16, 32, 64, 128, 256)
 _LEGAL: dict[type, dict[str, Any]] = {
-    HopperConfig: {"block_k": (64, 128), "warpgroups": (2, 3), "stages": (2, 3, 4), "q_stages": (1, 2)},
+    HopperConfig: {"block_k": (64, 128), "warpgroups": (2, 3, 4), "stages": (2, 3, 4), "q_stages": (1, 2)},
     PortableConfig: {
         "block_q": (2, 4, 8, 16, 32, 64, 128, 256),
         "block_k": (16, 32, 64, 128, 256),

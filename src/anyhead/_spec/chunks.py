@@ -26,16 +26,24 @@ def tma_edges(dim: int) -> tuple[int, ...]:
     width = padded(dim)
     while width.bit_count() > MAX_TMA_CHUNKS:
         width += TENSOR_CORE_STEP
-    return _binary_edges(width)
+    return binary_edges(width)
+
+
+@cache
+def tma_value_edges(dim: int) -> tuple[int, ...]:
+    """Likewise for V, whose last chunk is multiplied only as far as it is filled. Fewer are faster."""
+    if 128 < dim <= 192:
+        return 0, 128, 128 + power_of_two_above(padded(dim - 128))
+    return 0, power_of_two_above(padded(dim))
 
 
 @cache
 def chunk_edges(dim: int, prefix: int = 0, step: int = TENSOR_CORE_STEP) -> tuple[int, ...]:
     """Likewise for loads by pointer. The chunks of a head of size `prefix` come first, for V to reuse."""
-    first = _binary_edges(padded(prefix, step))
-    edges = first + tuple(first[-1] + edge for edge in _binary_edges(padded(dim, step) - first[-1])[1:])
+    first = binary_edges(padded(prefix, step))
+    edges = first + tuple(first[-1] + edge for edge in binary_edges(padded(dim, step) - first[-1])[1:])
     return (*(edge for start, end in pairwise(edges) for edge in range(start, end, _WIDEST_CHUNK)), edges[-1])
 
 
-def _binary_edges(width: int) -> tuple[int, ...]:
+def binary_edges(width: int) -> tuple[int, ...]:
     return tuple(sorted({width >> bit << bit for bit in range(width.bit_length() + 1)}))

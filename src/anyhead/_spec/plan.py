@@ -12,9 +12,7 @@ class HopperConfig:
     block_k: int  # keys a step
     warpgroups: int  # of 64 queries each
     stages: int  # blocks of K and of V in flight
-    q_in_registers: bool
     q_stages: int = 1  # 2 loads the next tile's Q while this one's is still in shared memory
-    take_turns: bool = True  # one warpgroup multiplies while the others do softmax
 
     @property
     def block_q(self) -> int:
@@ -65,9 +63,9 @@ class Plan:
     splits: int = 1  # programs that share one tile's keys
     early_join: bool = False  # launch the join of the splits while they still run
     multiply: Multiply = Multiply.AS_GIVEN
-    resident_programs: int = 0  # if set, this many programs work through all the tiles
-    extra: str = ""
+    resident_programs: int = 0  # hopper's, which work through all the tiles
     cuts_tiles: bool = False  # they share the last tiles' keys, so that all end together
+    draws_tickets: bool = False  # each takes the next tile when it is free, since tiles differ
     streams_mask: bool = False  # TMA brings the mask's blocks along with K's
     staged_keys: int = 0  # if set, K and V are decoded into scratch space, this many keys at a time
 

@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     biased: bool
     scaled_kv: bool
     stageable: bool  # K and V are worth decoding ahead, if there are enough queries
+    causal: bool  # early queries see fewer keys
     uneven: bool  # tiles differ in their amount of work
 
     @property
@@ -73,6 +74,7 @@ def describe(call: Call) -> Problem:
         biased=call.biased,
         scaled_kv=call.k.scale is not None or call.v.scale is not None,
         stageable=_is_stageable(call),
+        causal=call.right < UNBOUNDED == call.left,
         uneven=banded or packing is not None or call.mask is not None or call.kv_lens is not None,
     )
 

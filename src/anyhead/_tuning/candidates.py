@@ -23,12 +23,8 @@ def _configs(plan: Plan, problem: Problem) -> list[Config]:
     assert current is not None
     found: list[Config]
     if isinstance(current, HopperConfig):  # the planner chooses the warpgroups, from the lengths
-        queries = ((True, 1), (False, 1), (False, 2))
-        choices = product((64, 128), (2, 4), queries, (True, False))
-        found = [
-            HopperConfig(k, current.warpgroups, stages, *q, turns)
-            for k, stages, q, turns in choices
-        ]
+        choices = product((64, 128), (2, 3, 4), (1, 2))
+        found = [HopperConfig(block_k, current.warpgroups, *stages) for block_k, *stages in choices]
     else:
         found = [*_portable(plan.family, plan.multiply, problem, current)]
     return sorted(

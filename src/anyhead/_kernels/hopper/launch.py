@@ -5,23 +5,25 @@ from anyhead._kernels import arguments
 from anyhead._kernels.arguments import Head, null
 from anyhead._kernels.hopper import descriptors, kernel
 from anyhead._kernels.hopper.gluon import GluonASTSource
+from anyhead._kernels.hopper.narrowing import narrowing
 from anyhead._kernels.hopper.results import STATISTICS, Handovers
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.runtime import Launch
 from anyhead._kernels.staging import launch as staging
 from anyhead._spec.call import UNBOUNDED, Call
-from anyhead._spec.chunks import cdiv, tma_edges
+from anyhead._spec.chunks import binary_edges, cdiv, tma_edges, tma_value_edges
 from anyhead._spec.plan import HopperConfig, Plan
 
 _SECTION_BYTES = 24 * 2**20  # of K and V in use at a time: about half the L2 cache
-_REGISTERS = {1: 128, 2: 168, 3: 128, 4: 96}  # of each thread at the launch, by the count of warpgroups
+_OPTIONS = (("source", GluonASTSource), ("within", narrowing), ("num_warps", 4), ("launch_pdl", True))
+_REGISTERS = {2: 168, 3: 128, 4: 96}  # of each thread at the launch, by the count of warpgroups
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
     assert isinstance(config, HopperConfig)
-    shape = _shape(call, config, plan)
+    shape = _shape(call, config)
     q = call.q.to(call.product_dtype, memory_format=torch.contiguous_format) if _is_rounded(call) else call.q
     mask, steps = None, []
     if call.mask is not None:
@@ -32,19 +34,19 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     sources = (
         *descriptors.for_queries(q, shape.k.edges),
         *descriptors.for_keys(k, call.batch, config.block_k, shape.k.edges),
-        *descriptors.for_keys(v, call.batch, config.block_k, shape.v.edges),
-        descriptors.for_mask(call.mask, config.block_k) if plan.streams_mask or "tma" in plan.extra else None,
+        *descriptors.for_keys(v, call.batch, config.block_k, shape.v.edges)[:2],
+        descriptors.for_mask(call.mask, config.block_k) if plan.streams_mask else None,
     )
     programs, schedule = _schedule(call, plan, config, keys)
     handovers = _handovers(programs, schedule, keys < call.k.length, shape, q.device)
     common = (arguments.sequences(call), arguments.scoring(call), mask, schedule, handovers)
-    options = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", _REGISTERS[config.warpgroups]))
+    options = (*_OPTIONS, ("maxnreg", _REGISTERS[config.warpgroups]))
     for first in range(0, call.k.length, keys):
         if plan.staged_keys:
             steps += [staging.decoding(call, call.k, first, k), staging.decoding(call, call.v, first, v)]
         end = (first + keys) // config.block_k if first + keys < call.k.length else UNBOUNDED
         work = Work(*common, Segment(first // config.block_k, end))
-        scratch = () if first else tuple(x for x in handovers if x.numel())
+        scratch = () if first else tuple(x for x in (*handovers, schedule.tickets) if x.numel())
         given = (*sources, work, arguments.result(call, out, lse), shape)
         steps.append(Launch(kernel.attend, programs, given, options, scratch))
     return steps
@@ -54,35 +56,38 @@ def _is_rounded(call: Call) -> bool:
     return call.q.dtype != call.product_dtype
 
 
-def _shape(call: Call, config: HopperConfig, plan: Plan) -> Shape:
-    k, v = (Head(source.dim, tma_edges(source.dim)) for source in (call.k, call.v))
-    if "padv" in plan.extra:
-        v = Head(v.dim, (0, 1 << (v.dim - 1).bit_length()))
-    return Shape(
-        k, v, config.block_k, config.warpgroups, config.stages, config.q_in_registers, config.q_stages,
-        config.take_turns, call.biased, call.mask is not None,
-        "wide" in plan.extra, plan.extra.count("poly"), "nosum" in plan.extra,
-    )  # fmt: skip
+def _shape(call: Call, config: HopperConfig) -> Shape:
+    k, v = Head(call.k.dim, tma_edges(call.k.dim)), Head(call.v.dim, tma_value_edges(call.v.dim))
+    return Shape(k, v, binary_edges(v.dim), **vars(config), biased=call.biased, masked=call.mask is not None)
 
 
 def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[int, Schedule]:
     """The count of programs, and their work."""
     slots, planes = arguments.tile_slots(call, 1, config.block_q), call.q.shape[0] * call.q.shape[2]
     tiles = slots * planes
-    programs = min(plan.resident_programs or tiles, tiles)
+    programs = min(plan.resident_programs, tiles)
     shared = programs + tiles % programs if plan.cuts_tiles and tiles % programs else 0
     section = 1
     if call.right < UNBOUNDED or call.mask is not None or call.packing is not None:
-        # Like tiles run side by side, for as many heads as the cache holds: they end together, and share a mask.
+        # Like tiles run side by side, for as many heads as the cache holds. They then share a mask too.
         section = max(_SECTION_BYTES // (keys * (call.k.dim + call.v.dim) * 2), 1) * call.group
+        section = cdiv(planes, cdiv(planes, section))  # a small last one would start its long tiles too late
     share = cdiv(shared * PARTS.value, programs)
-    return programs, Schedule(slots, planes, min(section, planes), tiles - shared, share)
+    draws = plan.draws_tickets and tiles > programs
+    tickets = call.q.new_empty(2, dtype=torch.int64) if draws else null(torch.int64, call.q.device)
+    return programs, Schedule(slots, planes, section, tiles - shared, share, tickets)
 
 
-def _handovers(programs: int, schedule: Schedule, in_segments: bool, shape: Shape, device: torch.device) -> Handovers:
+def _handovers(
+    programs: int, schedule: Schedule, in_segments: bool, shape: Shape, device: torch.device
+) -> Handovers:
     """One for each tile between segments, whose launches order them; or else one between any two programs."""
     count = schedule.dealt if in_segments else programs - 1 if schedule.share else 0
-    width = shape.v.edges[-1] + STATISTICS.value
+    width = shape.v.dim + STATISTICS.value
     rows = torch.empty(count, shape.warpgroups, 64, width, dtype=torch.float32, device=device)
-    flags = rows.new_empty(count, shape.warpgroups, dtype=torch.int64) if schedule.share else null(torch.int64, device)
+    flags = (
+        rows.new_empty(count, shape.warpgroups, dtype=torch.int64)
+        if schedule.share
+        else null(torch.int64, device)
+    )
     return Handovers(rows, flags)

@@ -6,7 +6,16 @@ from anyhead._kernels.arguments import Value
 from anyhead._kernels.hopper.gluon import gl, jit, mbarrier, tma_load
 from anyhead._kernels.hopper.orders import DONE, FIRST, MASKED, PARTIAL, blank_order, for_step, for_tile
 from anyhead._kernels.hopper.ring import await_release, open_slot
-from anyhead._kernels.hopper.tiles import next_block, piece_at, piece_count, tile_at
+from anyhead._kernels.hopper.tiles import (
+    DEALT,
+    SHARED_END,
+    SHARED_START,
+    next_block,
+    next_dealt,
+    open_tickets,
+    piece_at,
+    tile_at,
+)
 from anyhead._kernels.parts.sequences import Sequence, whole_blocks
 
 
@@ -36,7 +45,9 @@ def _start_step(sources, ring, step, order, flags, keys, values, shape: gl.const
         for first in gl.static_range(2):
             mbarrier.expect(
                 filled,
-                usual + first * q_bytes + (shape.warpgroups * sources.mask[0].block_type.nbytes if masked else 0),
+                usual
+                + first * q_bytes
+                + (shape.warpgroups * sources.mask[0].block_type.nbytes if masked else 0),
                 flags & (FIRST + MASKED * len(sources.mask)) == first * FIRST + masked * MASKED,
             )
     _load(sources.k, keys, gl.constexpr(shape.k), ring.k, slot, filled)
@@ -53,14 +64,28 @@ def _block_origin(seq, kv_head, block, segment, shape: gl.constexpr):
 
 
 @jit
+def _await_earlier_kernels():
+    """A launch may overlap the end of the one before. No warp touches memory until this one has waited."""
+    both: gl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait;"
+    gl.inline_asm_elementwise(both, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
+
+
+@jit
 def produce(sources, ring, work, shape: gl.constexpr):
     warpgroups: gl.constexpr = shape.warpgroups
     zero = gl.to_tensor(0)
     any_key = (zero, zero, zero + 1, zero + shape.block_k - 1)  # for the first step's V and the last one's K
     step, visits, values = zero, zero, any_key
     q_read = (zero - shape.stages,) * 2  # the last step that read each of the last two tiles' Q
-    for turn in range(piece_count(work.schedule)):
-        piece = piece_at(work.schedule, turn)
+    schedule, index = work.schedule, gl.program_id(0)
+    stage, last_stage = (
+        gl.where(schedule.share > 0, SHARED_START, DEALT),
+        gl.where(schedule.share > 0, SHARED_END, DEALT),
+    )
+    _await_earlier_kernels()
+    open_tickets(schedule)
+    while stage <= last_stage:
+        piece = piece_at(schedule, stage, index)
         if piece.first_part < piece.end_part:
             tile, block, end = tile_at(work, piece, shape)
             seq, token = tile.seq, tile.first_token
@@ -84,7 +109,9 @@ def produce(sources, ring, work, shape: gl.constexpr):
                             plane = (seq.index % work.mask.batches, tile.head % work.mask.heads)
                             for i in gl.static_range(warpgroups):
                                 origin = plane + (token + 64 * i, block * shape.block_k)
-                                tma_load(sources.mask[0], origin, filled, ring.mask[0].index(slot * warpgroups + i))
+                                tma_load(
+                                    sources.mask[0], origin, filled, ring.mask[0].index(slot * warpgroups + i)
+                                )
                     if step == first_step:
                         await_release(ring, q_read[-shape.q_stages], step)
                         for i in gl.static_range(warpgroups):
@@ -93,7 +120,10 @@ def produce(sources, ring, work, shape: gl.constexpr):
                             _load(sources.q, origin, gl.constexpr(shape.k), ring.q, buffer, filled)
                     step, values = step + 1, keys
                     block, masked = next_block(work.mask, tile, block + 1, end, shape)
-                q_read = (q_read[1], first_step if shape.q_in_registers else step - 1)
+                q_read = (q_read[1], step - 1)
                 visits += 1
+        if stage == DEALT:
+            index = next_dealt(schedule, index)
+        stage += (stage != DEALT) | (index >= schedule.dealt)
     flags = zero + DONE
     _start_step(sources, ring, step, for_step(blank_order(1), flags, zero), flags, any_key, values, shape)

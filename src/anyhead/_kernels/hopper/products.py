@@ -1,7 +1,6 @@
-"""A warpgroup's two matrix products, which run while it does other work."""
+"""How a warpgroup holds a product in its registers, and Q·K, which runs while it does other work."""
 
-from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit, warpgroup_mma, warpgroup_mma_wait
-from anyhead._kernels.hopper.weights import unpaired
+from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit, warpgroup_mma
 
 
 @constexpr_function
@@ -30,22 +29,3 @@ def start_scores(q, k, shape: gl.constexpr):
     for i in gl.static_range(len(k)):
         scores = warpgroup_mma(q[i], k[i].permute([1, 0]), scores, use_acc=i > 0, is_async=True)
     return scores
-
-
-@jit
-def start_values(weights, v, acc):
-    pending = ()
-    for i in gl.static_range(len(acc)):
-        operand = gl.convert_layout(
-            unpaired(weights, v[i].dtype), gl.DotOperandLayout(0, acc[i].type.layout, 2), assert_trivial=True
-        )
-        pending += (warpgroup_mma(operand, v[i], acc[i], is_async=True),)
-    return pending
-
-
-@jit
-def await_values(pending):
-    if len(pending) == 1:
-        return (warpgroup_mma_wait(0, pending),)
-    else:
-        return warpgroup_mma_wait(0, pending)

@@ -6,11 +6,10 @@ from anyhead._kernels.arguments import Value
 from anyhead._kernels.hopper.gluon import barrier, constexpr_function, gl, jit
 from anyhead._kernels.hopper.orders import WHOLE
 from anyhead._kernels.hopper.products import per_row, row_numbers
+from anyhead._kernels.hopper.tiles import RAISED
 from anyhead._kernels.parts.sequences import given
 from anyhead._kernels.parts.softmax import Level, finish, natural_peak, no_keys_yet
 
-# Flags lie in memory that nobody has cleared. So a raised one holds 64 random bits, and its reader wipes it.
-_RAISED = gl.constexpr(0x7FF5_9C3A_7FD1_E64B)
 STATISTICS = gl.constexpr(8)  # columns after a row's sums, for its peak, shift and total
 
 
@@ -20,17 +19,18 @@ class Handovers(NamedTuple):
 
 
 class Progress(NamedTuple):
-    sums: Value  # a matrix for each chunk of V
+    sums: Value  # in parts
     totals: Value  # of the weights, in four parts
     level: Value
 
 
 @constexpr_function
-def wide_layout(columns: int):
-    """Sixteen bytes of a row in each thread. Each warp keeps the rows that it has."""
-    registers = [[0, 1], [0, 2], [0, 4], [8, 0]] + [[0, 2**bit] for bit in range(5, columns.bit_length() - 1)]
-    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+def _adjacent(count: int, columns: int):
+    """A product's layout, but with 4 or 8 adjacent columns in each thread in place of 2."""
+    lanes = [8, 4] if count == 4 else [8, 16]
+    registers = [[0, 2**bit] for bit in range(columns.bit_length() - 1) if 2**bit not in lanes] + [[8, 0]]
+    threads = [[0, lanes[0]], [0, lanes[1]], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, columns])
 
 
 @jit
@@ -42,7 +42,7 @@ def _columns(sums, first: gl.constexpr):
 def _handover(handovers, number, warpgroup, shape: gl.constexpr):
     """Pointers to a warpgroup's rows, and to its flag."""
     place = (number - 1).to(gl.int64) * shape.warpgroups + warpgroup
-    width: gl.constexpr = shape.v.edges[-1] + STATISTICS
+    width: gl.constexpr = shape.v.dim + STATISTICS
     return handovers.rows + (place * 64 + row_numbers(shape.block_k)) * width, handovers.flags + place
 
 
@@ -54,12 +54,12 @@ def begin_tile(like, work, takes_over, warpgroup, shape: gl.constexpr):
         rows, flag = _handover(work.handovers, takes_over, warpgroup, shape)
         waiting = given(work.handovers.flags)
         while waiting:
-            waiting = gl.atomic_xchg(flag, 0, sem="acquire") != _RAISED
+            waiting = gl.atomic_xchg(flag, 0, sem="acquire") != RAISED
         sums = ()
         for i in gl.static_range(len(like.sums)):
-            pointers = per_row(rows, like.sums[i]) + _columns(like.sums[i], shape.v.edges[i])
+            pointers = per_row(rows, like.sums[i]) + _columns(like.sums[i], shape.sum_edges[i])
             sums += (gl.load(pointers, cache_modifier=".cg"),)
-        peak, shift, total = [gl.load(rows + shape.v.edges[-1] + i, cache_modifier=".cg") for i in (0, 1, 2)]
+        peak, shift, total = [gl.load(rows + shape.v.dim + i, cache_modifier=".cg") for i in (0, 1, 2)]
         level = Level(peak, level.gain, shift)
         totals += per_row(total / 4, totals)
     return Progress(sums, totals, level)
@@ -74,29 +74,36 @@ def end_tile(progress, result, work, tile, warpgroup, shape: gl.constexpr):
     else:
         rows, flag = _handover(work.handovers, tile.hands_over, warpgroup, shape)
         for i in gl.static_range(len(sums)):
-            gl.store(per_row(rows, sums[i]) + _columns(sums[i], shape.v.edges[i]), sums[i])
+            gl.store(per_row(rows, sums[i]) + _columns(sums[i], shape.sum_edges[i]), sums[i])
         for i in gl.static_range(3):
-            gl.store(rows + shape.v.edges[-1] + i, (level.peak, level.shift, total)[i])
+            gl.store(rows + shape.v.dim + i, (level.peak, level.shift, total)[i])
         if given(work.handovers.flags):
             barrier()
-            gl.atomic_xchg(flag, _RAISED, sem="release")
+            gl.atomic_xchg(flag, RAISED, sem="release")
 
 
 @jit
 def _store(sums, total, level, result, work, tile, warpgroup, shape: gl.constexpr):
     seqs, seq = work.seqs, tile.seq
-    peak = natural_peak(level, work.scoring.scale, not shape.biased)
-    factor, lse = finish(peak, total, result.sinks, tile.head)
     first_token = tile.first_token + 64 * warpgroup
-    token = first_token + row_numbers(shape.block_k)
-    lse_row = result.lse + (tile.batch * seqs.q_heads + tile.head) * seqs.q_len + seq.q_start
-    gl.store(lse_row + token, lse, (token < seq.q_len) & given(result.lse))
+    if given(result.sinks) | given(result.lse):
+        peak = natural_peak(level, work.scoring.scale, not shape.biased)
+        factor, lse = finish(peak, total, result.sinks, tile.head)
+        tokens = first_token + row_numbers(shape.block_k)
+        lse_row = result.lse + (tile.batch * seqs.q_heads + tile.head) * seqs.q_len + seq.q_start
+        gl.store(lse_row + tokens, lse, (tokens < seq.q_len) & given(result.lse))
+    else:
+        factor = 1 / gl.where(total == 0, 1.0, total)
     for i in gl.static_range(len(sums)):
         out = (sums[i] * per_row(factor, sums[i])).to(result.out.dtype.element_ty)
-        if shape.wide_store and out.shape[1] >= 32:
-            out = gl.convert_layout(out, wide_layout(out.shape[1]))
+        if out.shape[1] >= 16:  # wide stores; in two steps, since Triton shuffles only for a single swap
+            out = gl.convert_layout(out, _adjacent(4, out.shape[1]))
+        if out.shape[1] >= 32:
+            out = gl.convert_layout(out, _adjacent(8, out.shape[1]))
         token = first_token + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
         row = (tile.batch * seqs.q_len + seq.q_start + token) * seqs.q_heads + tile.head
-        column = _columns(out, shape.v.edges[i])
-        pointers = result.out + row.to(gl.int64) * shape.v.dim + column
-        gl.store(pointers, out, (token < seq.q_len) & (column < shape.v.dim))
+        gl.store(
+            result.out + row.to(gl.int64) * shape.v.dim + _columns(out, shape.sum_edges[i]),
+            out,
+            token < seq.q_len,
+        )

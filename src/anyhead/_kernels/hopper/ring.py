@@ -106,13 +106,11 @@ def _named_barrier(instruction: gl.constexpr, warpgroup):
 
 
 @jit
-def await_turn(warpgroup, shape: gl.constexpr):
+def await_turn(warpgroup):
     """The warpgroups use the tensor cores in turn, so that one's products overlap the others' softmax."""
-    if shape.take_turns:
-        _named_barrier("bar.sync", warpgroup)
+    _named_barrier("bar.sync", warpgroup)
 
 
 @jit
 def pass_turn(warpgroup, shape: gl.constexpr):
-    if shape.take_turns:
-        _named_barrier("bar.arrive", (warpgroup + 1) % shape.warpgroups)
+    _named_barrier("bar.arrive", (warpgroup + 1) % shape.warpgroups)

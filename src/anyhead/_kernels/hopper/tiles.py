@@ -8,28 +8,27 @@ from anyhead._kernels.hopper.gluon import gl, jit
 from anyhead._kernels.hopper.orders import WHOLE, Tile, order_layout
 from anyhead._kernels.masks.kernel import HIDDEN, MIXED
 from anyhead._kernels.parts.scores import mask_rows
-from anyhead._kernels.parts.sequences import find_tile, key_blocks
+from anyhead._kernels.parts.sequences import find_tile, given, key_blocks
 from anyhead._spec import call
 
 UNBOUNDED = gl.constexpr(call.UNBOUNDED)
 PARTS = gl.constexpr(1024)  # into which a tile's keys can be cut
+SHARED_START, DEALT, SHARED_WHOLE, SHARED_END = map(gl.constexpr, range(4))  # the stages of a program's work
+# Flags lie in memory that nobody has cleared. So a raised one holds 64 random bits, until it is wiped.
+RAISED = gl.constexpr(0x7FF5_9C3A_7FD1_E64B)
 
 
 @dataclass(frozen=True)
 class Shape:
     k: Head
     v: Head
+    sum_edges: tuple[int, ...]
     block_k: int
     warpgroups: int
     stages: int
-    q_in_registers: bool
     q_stages: int
-    take_turns: bool
     biased: bool
     masked: bool
-    wide_store: bool = False
-    polynomial: int = 0
-    no_sum: bool = False
 
 
 class Schedule(NamedTuple):
@@ -40,10 +39,11 @@ class Schedule(NamedTuple):
     section: Value
     dealt: Value  # tiles that are dealt out whole; the programs share the rest evenly
     share: Value  # of those, in parts: from one tile to under two
+    tickets: Value  # if given, a flag and a count: each tile goes to the program that is free first
 
 
 class Segment(NamedTuple):
-    """The blocks of one launch. K and V begin with the first; an end of UNBOUNDED makes it the last launch."""
+    """One launch's blocks. K and V begin with the first; an end of UNBOUNDED makes it the last launch."""
 
     first: Value
     end: Value
@@ -65,27 +65,49 @@ class Piece(NamedTuple):
 
 
 @jit
-def piece_count(schedule):
-    return gl.cdiv(schedule.dealt, gl.num_programs(0)) + 3
-
-
-@jit
-def piece_at(schedule, turn):
+def piece_at(schedule, stage, index):
     """A share is the end of one tile, perhaps a whole one, and the start of the next. Any may be empty.
 
     The start comes first and the end last, so a tile has long been handed over when it is needed.
     """
-    program, programs = gl.program_id(0), gl.num_programs(0)
-    rounds, shared = piece_count(schedule) - 3, (schedule.slots * schedule.planes - schedule.dealt) * PARTS
-    low, high = gl.minimum(program * schedule.share, shared), gl.minimum((program + 1) * schedule.share, shared)
-    inner_low, inner_high = gl.cdiv(low, PARTS) * PARTS, high // PARTS * PARTS
-    start = gl.where(turn == 0, inner_high, gl.where(turn == rounds + 1, inner_low, low))
-    end = gl.where(turn == 0, high, gl.where(turn == rounds + 1, inner_high, inner_low))
-    piece = Piece(schedule.dealt + start // PARTS, start % PARTS, start % PARTS + end - start)
-    if (turn > 0) & (turn <= rounds):  # back and forth, which evens out tiles that grow ever shorter
-        index = (turn - 1) * programs + gl.where(turn & 1 == 1, program, programs - 1 - program)
-        piece = Piece(index, index * 0, gl.where(index < schedule.dealt, PARTS, 0))
+    piece = Piece(index, index * 0, gl.where(index < schedule.dealt, PARTS, 0))
+    if stage != DEALT:
+        program, shared = gl.program_id(0), (schedule.slots * schedule.planes - schedule.dealt) * PARTS
+        low, high = (
+            gl.minimum(program * schedule.share, shared),
+            gl.minimum((program + 1) * schedule.share, shared),
+        )
+        inner_low, inner_high = gl.cdiv(low, PARTS) * PARTS, high // PARTS * PARTS
+        start = gl.where(stage == SHARED_START, inner_high, gl.where(stage == SHARED_WHOLE, inner_low, low))
+        end = gl.where(stage == SHARED_START, high, gl.where(stage == SHARED_WHOLE, inner_high, inner_low))
+        piece = Piece(schedule.dealt + start // PARTS, start % PARTS, start % PARTS + end - start)
     return piece
+
+
+@jit
+def open_tickets(schedule):
+    if given(schedule.tickets) & (gl.program_id(0) == 0):
+        gl.store(schedule.tickets + 1, 0)
+        gl.atomic_xchg(schedule.tickets, RAISED, sem="release")
+
+
+@jit
+def next_dealt(schedule, index):
+    """The tile that follows this one. A ticket is drawn after each tile, and the last one wipes the flag."""
+    if given(schedule.tickets):
+        waiting = index < gl.num_programs(0)
+        while waiting:
+            waiting = gl.atomic_add(schedule.tickets, 0, sem="acquire") != RAISED
+        index = gl.atomic_add(schedule.tickets + 1, 1, sem="relaxed").to(gl.int32)
+        gl.store(schedule.tickets, 0, index == schedule.dealt - 1)
+    return index + gl.num_programs(0)
+
+
+@jit
+def _divided(count, size):
+    """Unsigned, which takes fewer instructions."""
+    quotient = (count.to(gl.uint32) // size.to(gl.uint32)).to(gl.int32)
+    return quotient, count - quotient * size
 
 
 @jit
@@ -93,12 +115,11 @@ def tile_at(work, piece, shape: gl.constexpr):
     """The tile, and the range of its blocks."""
     block_q: gl.constexpr = 64 * shape.warpgroups
     schedule = work.schedule
-    first_plane = piece.index // (schedule.section * schedule.slots) * schedule.section
-    planes = gl.minimum(schedule.section, schedule.planes - first_plane)
-    place = piece.index - first_plane * schedule.slots
-    slot, plane = schedule.slots - 1 - place // planes, first_plane + place % planes
-    batch, head = plane // work.seqs.q_heads, plane % work.seqs.q_heads
-    seq, first_token = find_tile(work.seqs, batch, slot, 1, block_q)
+    section, place = _divided(piece.index, schedule.section * schedule.slots)
+    first_plane = section * schedule.section
+    rank, plane = _divided(place, gl.minimum(schedule.section, schedule.planes - first_plane))
+    batch, head = _divided(first_plane + plane, work.seqs.q_heads)
+    seq, first_token = find_tile(work.seqs, batch, schedule.slots - 1 - rank, 1, block_q)
     last_token = gl.minimum(first_token + block_q, seq.q_len) - 1
     first, end = key_blocks(seq, first_token, last_token, work.scoring, shape.block_k)
     first, end = gl.maximum(first, work.segment.first), gl.minimum(end, work.segment.end)
@@ -122,7 +143,9 @@ def next_block(mask, tile, block, end, shape: gl.constexpr):
         lane = gl.arange(0, 32, order_layout(1))
         found = 64 + block * 0
         while found == 64:
-            state = gl.load(states + (block + lane) * mask.states.column_stride, block + lane < end, other=MIXED)
+            state = gl.load(
+                states + (block + lane) * mask.states.column_stride, block + lane < end, other=MIXED
+            )
             found = gl.min(gl.where(state == HIDDEN, 64, 2 * lane + (state == MIXED)), 0)
             block += found >> 1
         return block, (found & 1 == 1) & (block < end)

@@ -4,7 +4,7 @@ The row sums are needed anyway, and they show when a weight has grown too large.
 maximum taken and the block weighed again.
 """
 
-from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit
+from anyhead._kernels.hopper.gluon import gl, jit
 from anyhead._kernels.parts.softmax import weights_at
 
 WEIGHT_LIMIT = gl.constexpr(2.0**15)  # of a thread's sum in one step, and so of each weight: fp16 holds it
@@ -17,21 +17,13 @@ def _lane_sums(weights):
 
 
 @jit
-def _round_now(x, dtype: gl.constexpr):
-    """x.to(dtype), where it stands: left to sink past a branch, it would keep all of x in registers."""
-    if dtype == gl.float16:
-        return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.float16, False, 2)
-    else:
-        return gl.inline_asm_elementwise(
-            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, False, 2
-        )
-
-
-@jit
 def _rounded_pairs(x, dtype: gl.constexpr):
+    """Rounded where it stands and kept packed: left to the compiler, a branch would double the registers."""
     kind: gl.constexpr = "f16" if dtype == gl.float16 else "bf16"
     pair = gl.split(x.reshape(64, x.shape[1] // 2, 2))
-    return gl.inline_asm_elementwise("cvt.rn." + kind + "x2.f32 $0, $2, $1;", "=r,r,r", pair, gl.int32, False, 1)
+    return gl.inline_asm_elementwise(
+        "cvt.rn." + kind + "x2.f32 $0, $2, $1;", "=r,r,r", pair, gl.int32, False, 1
+    )
 
 
 @jit
@@ -41,40 +33,9 @@ def unpaired(pairs, dtype: gl.constexpr):
 
 
 @jit
-def _half_max(a, b):
-    return a + b
-
-
-@constexpr_function
-def _poly(count):
-    text = "{ .reg .f32 x, t, f, p; .reg .b32 n, m;"
-    for i in range(8):
-        if i in (0, 5, 3)[:count]:
-            text += (
-                f"max.f32 x, ${i + 8}, 0fC2FC0000; min.f32 x, x, 0f42FC0000; add.f32 t, x, 0f4B400000; sub.f32 f, t, 0f4B400000; sub.f32 f, x, f;"
-                "fma.rn.f32 p, f, 0.05517, 0.24261; fma.rn.f32 p, p, f, 0.69326; fma.rn.f32 p, p, f, 0.99993;"
-                f"mov.b32 n, t; shl.b32 n, n, 23; mov.b32 m, p; add.s32 ${i}, m, n;"
-            )
-        else:
-            text += f"ex2.approx.ftz.f32 ${i}, ${i + 8};"
-    return text + "}"
-
-
-@jit
 def weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
-    """The weights in 16 bits, and their sums."""
-    if shape.polynomial:
-        weights = gl.inline_asm_elementwise(
-            _poly(shape.polynomial), "=r," * 8 + ",".join("rrrrrrrr"),
-            [scores * level.gain[:, None] - level.shift[:, None]], gl.float32, True, 8,
-        )
-    else:
-        weights = weights_at(scores, level, not shape.biased)
-    if shape.no_sum:  # timing only: a packed maximum in place of the sums
-        rounded = _round_now(weights, dtype)
-        parts = rounded.reshape(64, weights.shape[1] // 8, 4, 2)
-        top = gl.reduce(parts, 1, _half_max).to(gl.float32)
-        return _rounded_pairs(weights, dtype), gl.convert_layout(gl.sum(top, 2), _lane_sums(weights).type.layout, assert_trivial=True)
+    """The weights in pairs of 16 bits, and their sums."""
+    weights = weights_at(scores, level, not shape.biased)
     return _rounded_pairs(weights, dtype), _lane_sums(weights)
 
 
