@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,23 +50,16 @@ def _flex(row: Row, mask: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """Compiled FlexAttention. It gets the pattern as a rule, and its block mask is made in advance."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    score_mod, block_mask = lambda score, batch, head, query, key: score + mask[query, key], None
+    options: dict[str, Any] = {"score_mod": lambda score, batch, head, query, key: score + mask[query, key]}
     if rule := RULES.get(row.pattern):
         length = row.kv_len
-        score_mod, block_mask = (
-            None,
-            create_block_mask(
-                lambda batch, head, query, key: rule(query, key, length),
-                None,
-                None,
-                length,
-                length,
-                mask.device,
-            ),
+        blocks = create_block_mask(
+            lambda batch, head, query, key: rule(query, key, length), None, None, length, length, mask.device
         )
+        options = {"block_mask": blocks}
     torch.compiler.reset()  # past its limit of recompilations it would run uncompiled
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda *qkv: compiled(*(x.transpose(1, 2) for x in qkv), score_mod, block_mask).transpose(1, 2)
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    return lambda *qkv: compiled(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)
 
 
 def _sdpa(backend: SDPBackend, causal: bool, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

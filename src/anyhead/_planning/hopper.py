@@ -8,7 +8,7 @@ from math import ceil
 import torch
 
 from anyhead._planning import table
-from anyhead._spec.chunks import cdiv, tma_edges, tma_value_edges
+from anyhead._spec.chunks import cdiv, padded, tma_edges, tma_value_edges
 from anyhead._spec.plan import Config, HopperConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
@@ -100,7 +100,7 @@ def _scores(problem: Problem) -> str:
 def _fitting_configs(problem: Problem, target: Gpu) -> Iterator[HopperConfig]:
     """For each count of warpgroups, the most keys a step that registers and shared memory hold."""
     for warpgroups, free in _FREE_REGISTERS[_scores(problem)].items():
-        for block_k, q_stages in product((128, 64), (2, 1)):
+        for block_k, q_stages in product((128, 64) if warpgroups == 2 else (64,), (2, 1)):
             config = HopperConfig(block_k, warpgroups, 4, q_stages)
             registers = problem.v_dim // 2 + block_k * 3 // 4  # the weights have 16 bits
             is_last_resort = (warpgroups, block_k) == (2, 64)
@@ -143,12 +143,14 @@ def _duration(config: Config, problem: Problem, target: Gpu) -> float:
     """More warpgroups are faster for each query, but their larger tiles can fill the GPU less evenly."""
     assert isinstance(config, HopperConfig)
     rounds = _rounds(config, problem, target)
-    longest = problem.kv_len + _TILE_START_PER_QUERY * config.block_q
+    longest = padded(problem.kv_len, config.block_k) + _TILE_START_PER_QUERY * config.block_q
     spread = min(problem.q_len, problem.kv_len) if problem.causal else 0  # short tiles fill the last round
     mean = longest - max(spread / 2 - config.block_q, 0)
     keys = max(rounds * mean + (ceil(rounds) - rounds) * (longest - spread), longest)
     # A narrow head is mostly softmax, which only more warpgroups hide.
-    slowness = {2: 1.2 if problem.head_dim <= 80 else 1.1, 3: 1.03, 4: 1}[config.warpgroups]
+    slowness = {2: 1.2 if problem.head_dim <= 80 else 1.1, 3: 1.05, 4: 1}[config.warpgroups]
+    if config.warpgroups == 4 and (problem.windowed or problem.full_mask):
+        slowness = 1.2  # such large tiles take in many hidden keys
     if problem.full_mask and not _with_room_for_mask(config, problem, target):
         slowness *= 2
     return (keys - _saved_by_cuts(config, problem, target)) * config.warpgroups * slowness

@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     scaled_kv: bool
     stageable: bool  # K and V are worth decoding ahead, if there are enough queries
     causal: bool  # early queries see fewer keys
+    windowed: bool
     uneven: bool  # tiles differ in their amount of work
 
     @property
@@ -75,6 +76,7 @@ def describe(call: Call) -> Problem:
         scaled_kv=call.k.scale is not None or call.v.scale is not None,
         stageable=_is_stageable(call),
         causal=call.right < UNBOUNDED == call.left,
+        windowed=call.left < UNBOUNDED,
         uneven=banded or packing is not None or call.mask is not None or call.kv_lens is not None,
     )
 

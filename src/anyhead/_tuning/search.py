@@ -18,7 +18,6 @@ from anyhead._tuning.compiling import NOT_TRIED, Entrants
 
 _LEAST_GAIN = 0.02
 _FINALISTS = 3
-_SCREENING = {"count": 4, "replays": 1}
 
 
 class Outcome(NamedTuple):
@@ -49,7 +48,7 @@ def search(
         return microseconds([partial(dispatch.execute, call, plan) for call in calls], device, **brevity)
 
     usable = [plan for plan, verdict in entrants.items() if verdict is None]
-    outcome = choose(current, usable, objection, partial(time_of, **_SCREENING), time_of, deadline)
+    outcome = choose(current, usable, objection, partial(time_of, count=4, replays=1), time_of, deadline)
     outcome.verdicts.update(filter(None, entrants.values()))
     return outcome
 

@@ -31,11 +31,12 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         steps.append(classifying)
     keys = min(plan.staged_keys or call.k.length, call.k.length)
     k, v = (staging.buffer_for(call, x, keys) if plan.staged_keys else x.data for x in (call.k, call.v))
+    streamed_mask = call.mask if plan.streams_mask else None
     sources = (
         *descriptors.for_queries(q, shape.k.edges),
         *descriptors.for_keys(k, call.batch, config.block_k, shape.k.edges),
         *descriptors.for_keys(v, call.batch, config.block_k, shape.v.edges)[:2],
-        descriptors.for_mask(call.mask, config.block_k) if plan.streams_mask else None,
+        None if streamed_mask is None else descriptors.for_mask(streamed_mask, config.block_k),
     )
     programs, schedule = _schedule(call, plan, config, keys)
     handovers = _handovers(programs, schedule, keys < call.k.length, shape, q.device)

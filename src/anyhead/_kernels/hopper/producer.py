@@ -10,6 +10,7 @@ from anyhead._kernels.hopper.tiles import (
     DEALT,
     SHARED_END,
     SHARED_START,
+    is_scheduled_from_memory,
     next_block,
     next_dealt,
     open_tickets,
@@ -65,7 +66,7 @@ def _block_origin(seq, kv_head, block, segment, shape: gl.constexpr):
 
 @jit
 def _await_earlier_kernels():
-    """A launch may overlap the end of the one before. No warp touches memory until this one has waited."""
+    """A launch may overlap the end of the one before. No warp may touch memory until this one has waited."""
     both: gl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait;"
     gl.inline_asm_elementwise(both, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
 
@@ -82,8 +83,9 @@ def produce(sources, ring, work, shape: gl.constexpr):
         gl.where(schedule.share > 0, SHARED_START, DEALT),
         gl.where(schedule.share > 0, SHARED_END, DEALT),
     )
-    _await_earlier_kernels()
-    open_tickets(schedule)
+    if shape.masked or is_scheduled_from_memory(work):
+        _await_earlier_kernels()
+        open_tickets(schedule)
     while stage <= last_stage:
         piece = piece_at(schedule, stage, index)
         if piece.first_part < piece.end_part:
@@ -92,11 +94,13 @@ def produce(sources, ring, work, shape: gl.constexpr):
             if token < seq.q_len:
                 block, masked = next_block(work.mask, tile, block, end, shape)
                 # A tile that sees nothing still needs its results, so it gets one block with no keys.
-                seq = Sequence(*seq[:4], gl.where(block < end, seq.kv_len, 0), seq.offset)
+                seq = Sequence(*seq[:4], gl.where(block < end, seq.kv_len, 0), seq.offset)  # type: ignore[call-arg]
                 end = gl.maximum(end, block + 1)
                 last_token = gl.minimum(token + 64 * warpgroups, seq.q_len) - 1
                 whole_first, whole_end = whole_blocks(seq, token, last_token, work.scoring, shape.block_k)
                 order, kv_head, first_step = for_tile(seq, tile), tile.head // work.seqs.group, step
+                if step == 0:
+                    _await_earlier_kernels()
                 while block < end:
                     partial = (block < whole_first) | (block >= whole_end)
                     flags = (step == first_step) * FIRST + partial * PARTIAL + masked * MASKED

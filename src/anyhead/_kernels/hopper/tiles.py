@@ -85,6 +85,12 @@ def piece_at(schedule, stage, index):
 
 
 @jit
+def is_scheduled_from_memory(work):
+    seqs = work.seqs
+    return given(seqs.q_starts) | given(seqs.kv_lens) | given(seqs.q_offsets) | given(work.schedule.tickets)
+
+
+@jit
 def open_tickets(schedule):
     if given(schedule.tickets) & (gl.program_id(0) == 0):
         gl.store(schedule.tickets + 1, 0)
