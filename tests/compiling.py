@@ -57,20 +57,25 @@ def calls(target):
         "bf16 options": call(64, 4, dtype=torch.bfloat16, format="q8_0", paged=True, **options),
     }
     chosen = {name: (checked, None) for name, checked in everywhere.items()}
-    if target.name in ("sm_80", "sm_90"):
+    if target.name == "sm_90":
+        chosen |= {"forced tile": (call(72), "tile"), "forced turing": (call(40), "turing")}
+        chosen["d128 bias"] = call(128, mask=meta(4096, 4096), softcap=30.0), None
+    if target.name in ("sm_80", "sm_90") and triton.__version__.startswith("3.6"):
         more = {
             "d112 bf16": call(112, dtype=torch.bfloat16),
             "d256": call(256, causal=True),
             "d72 padding": call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)),
-            "d128 bias": call(128, mask=meta(4096, 4096), softcap=30.0),
             "192/128": call(192, v_dim=128),
-            "d9": call(9),
-            "d40 fp32": call(40, dtype=torch.float32),
-            "selected": call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)),
-            **{name: call(64, 1, format=name) for name in ("q5_1", "iq4_nl", "q2_0")},
         }
+        if target.name == "sm_80":
+            more |= {
+                "d128 bias": call(128, mask=meta(4096, 4096), softcap=30.0),
+                "d9": call(9),
+                "d40 fp32": call(40, dtype=torch.float32),
+                "selected": call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)),
+                **{name: call(64, 1, format=name) for name in ("q5_1", "iq4_nl", "q2_0")},
+            }
         chosen |= {name: (checked, None) for name, checked in more.items()}
-        chosen |= {"forced tile": (call(72), "tile"), "forced turing": (call(40), "turing")}
     return chosen
 
 

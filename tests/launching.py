@@ -82,6 +82,8 @@ def through_triton(launches, device, addresses):
 
 def main(folder):
     stand_in_gpu.install(folder)
+    dense = [case[1] for case in cases() if case[0] is attention]
+    assert {anyhead.explain(*tensors).family for tensors in dense} == {"hopper", "mma"}
     with patch.object(launcher, "run", through_triton):
         expected = [observe(*case[:3]) for case in cases()]
     assert all(launches for launches, _ in expected) and not any(repeats._seen.values())

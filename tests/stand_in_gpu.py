@@ -9,6 +9,7 @@ import os
 import re
 import struct
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ from anyhead._interface import dispatch
 from anyhead._kernels import launcher
 from anyhead._spec.target import TARGETS
 
-H100, STREAM = TARGETS["sm_90"], 77
+H100, STREAM = replace(TARGETS["sm_90"], processors=6), 77  # so few that small calls run on hopper
 launches = []  # (kernel, grid and block, stream, the words of its arguments)
 _kernels = {}
 

@@ -102,7 +102,7 @@ def test_bench_times_whole_models_and_the_host(tmp_path):
     result = run("bench", *rows, "--json", tmp_path / "a.json", "--chart", tmp_path / "a.png")
     assert result.exit_code == 0, result.output
     saved = json.loads((tmp_path / "a.json").read_text())["eager_results"]
-    assert len(saved) == (2 if torch.cuda.is_available() else 7)
+    assert len(saved) == (2 if torch.cuda.is_available() else 8)
     for measured in saved:
         assert re.search(rf"{measured['name']} +{measured['us']:,.1f}", result.output)
 

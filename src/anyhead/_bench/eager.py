@@ -98,8 +98,9 @@ def _host(shape: Row, drop_in: bool, dtype: torch.dtype, device: torch.device) -
 
 def _first_call(dtype: torch.dtype, device: torch.device) -> Figures:
     """At a head size that no other row has, with an empty disk cache, after one call at another."""
+    length = 4096 if device.type == "cuda" else 256
     known, new = (
-        make_inputs(Row("", "", 1, 16, 16, 4096, 4096, dim, dim), dtype, device) for dim in (72, 88)
+        make_inputs(Row("", "", 1, 16, 16, length, length, dim, dim), dtype, device) for dim in (72, 88)
     )
     anyhead.attention(known.q, *known.stored[0])
     call = partial(anyhead.attention, new.q, *new.stored[0])
