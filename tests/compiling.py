@@ -57,10 +57,13 @@ def calls(target):
         "bf16 options": call(64, 4, dtype=torch.bfloat16, format="q8_0", paged=True, **options),
     }
     chosen = {name: (checked, None) for name, checked in everywhere.items()}
+    is_oldest = triton.__version__.startswith("3.6")
+    if not is_oldest and target.name != "sm_90":  # the slowest to compile
+        del chosen["d1024"], chosen["latent"]
     if target.name == "sm_90":
         chosen |= {"forced tile": (call(72), "tile"), "forced turing": (call(40), "turing")}
         chosen["d128 bias"] = call(128, mask=meta(4096, 4096), softcap=30.0), None
-    if target.name in ("sm_80", "sm_90") and triton.__version__.startswith("3.6"):
+    if target.name in ("sm_80", "sm_90") and is_oldest:
         more = {
             "d112 bf16": call(112, dtype=torch.bfloat16),
             "d256": call(256, causal=True),

@@ -99,12 +99,13 @@ def test_a_sink_counts_once_however_the_keys_are_split(device):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16], ids=["bool", "additive"])
 @pytest.mark.parametrize("axes", ["bhqk", "b__k", "_h_k", "qk", "k", "b_q_"])
 def test_masks_broadcast(device, q_len, kv_len, dtype, axes):
-    sizes = {"b": 2, "h": 4, "q": q_len, "k": kv_len, "_": 1}
+    heads = 4 if "h" in axes else 2
+    sizes = {"b": 2, "h": heads, "q": q_len, "k": kv_len, "_": 1}
     visible = torch.rand([sizes[axis] for axis in axes], device=device) < 0.7
     mask = (
         visible if dtype == torch.bool else torch.randn_like(visible, dtype=dtype).where(visible, -math.inf)
     )
-    check(*qkv(device, q_len, kv_len, batch=2, heads=4, kv_heads=2), mask=mask)
+    check(*qkv(device, q_len, kv_len, batch=2, heads=heads, kv_heads=heads // 2), mask=mask)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
