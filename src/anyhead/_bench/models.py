@@ -50,15 +50,15 @@ def qwen3_vl_tower(dtype: torch.dtype, device: torch.device) -> Workload:
 
 def llama_decoding(dtype: torch.dtype, device: torch.device) -> Workload:
     """As in generating text, each step meets a length of the cache that no earlier one had."""
-    return _llama(dtype, device, lambda turn: turn * _MOST_STEPS_IN_A_TURN)
+    return _llama(dtype, device, fewer_keys_each_turn=_MOST_STEPS_IN_A_TURN)
 
 
 def llama_repeated(dtype: torch.dtype, device: torch.device) -> Workload:
     """Every turn has the same lengths, so both backends have their plans ready."""
-    return _llama(dtype, device, lambda turn: 0)
+    return _llama(dtype, device, fewer_keys_each_turn=0)
 
 
-def _llama(dtype: torch.dtype, device: torch.device, fewer_keys: Callable[[int], int]) -> Workload:
+def _llama(dtype: torch.dtype, device: torch.device, fewer_keys_each_turn: int) -> Workload:
     """One more token of a model shaped like Llama 3 8B, after about 32,768."""
     context, layers, inner = (_CONTEXT, 32, 14336) if device.type == "cuda" else (512, 1, 256)
     config = transformers.LlamaConfig(
@@ -71,7 +71,7 @@ def _llama(dtype: torch.dtype, device: torch.device, fewer_keys: Callable[[int],
     token = torch.ones(1, 1, dtype=torch.int64, device=device)
 
     def start(turn: int) -> Step:
-        cache, first = transformers.DynamicCache(config=config), fewer_keys(turn)
+        cache, first = transformers.DynamicCache(config=config), turn * fewer_keys_each_turn
         for layer in range(layers):
             cache.update(keys[:, :, first:], values[:, :, first:], layer)
         return lambda: model(token, past_key_values=cache).last_hidden_state

@@ -64,9 +64,7 @@ def describe(call: Call) -> Problem:
         k_format=call.k.format,
         v_format=call.v.format,
         v_in_k=call.v.is_prefix_of(call.k),
-        aligned=is_aligned(call.k.data)
-        and is_aligned(call.v.data)
-        and (is_aligned(call.q) or call.q.dtype != call.product_dtype),  # rounding q makes an aligned copy
+        aligned=is_aligned(call.k.data) and is_aligned(call.v.data) and _has_aligned_queries(call),
         paged=call.k.table is not None or call.v.table is not None,
         gathered=gathered,
         selects_per_query=call.selects_per_query,
@@ -81,6 +79,10 @@ def describe(call: Call) -> Problem:
     )
 
 
+def _has_aligned_queries(call: Call) -> bool:
+    return is_aligned(call.q) or call.q.dtype != call.product_dtype  # rounding q makes an aligned copy
+
+
 def _is_stageable(call: Call) -> bool:
     """Block formats, with each sequence in a row of its own, and no window that leaves most of it out."""
     sources = (call.k, call.v)
@@ -89,5 +91,5 @@ def _is_stageable(call: Call) -> bool:
         and all(source.scale is None for source in sources)
         and (call.packing is None or call.packing.kv_starts is None)
         and 2 * (call.left + call.q.shape[1]) >= call.k.length
-        and (is_aligned(call.q) or call.q.dtype != call.product_dtype)
+        and _has_aligned_queries(call)
     )
