@@ -37,6 +37,11 @@ def test_hoppers_tiles_and_schedule_follow_the_lengths():
     assert plan(5776, causal=True).draws_tickets and not plan(5776, causal=True).cuts_tiles
 
 
+def test_an_empty_batch_with_a_quantised_cache_has_a_plan():
+    cache = anyhead.Quantized.empty((0, 512, 16, 256), "q8_0", device="meta")
+    assert anyhead.explain(meta(256, 512, batch=0)[0], cache, cache, target="sm_90").family == "hopper"
+
+
 def test_score_options_stay_on_hopper():
     vector, lengths = torch.empty(16, device="meta"), torch.empty(1, dtype=torch.int32, device="meta")
     mask = torch.empty(4096, dtype=torch.bool, device="meta")

@@ -160,4 +160,4 @@ def _staged_keys(problem: Problem) -> int:
     """Each segment costs a pass over the results, so the scratch space may grow with those."""
     width = 2 * problem.kv_heads * (problem.head_dim + problem.v_dim)
     room = max(_STAGING_BYTES, problem.tokens * problem.group * width)
-    return max(room // (problem.batch * width) // 1024, 1) * 1024
+    return max(room // (max(problem.batch, 1) * width) // 1024, 1) * 1024
