@@ -61,7 +61,7 @@ def test_decoding_makes_no_copy_of_the_cache(cuda, format, page_size):
 def test_a_broadcast_mask_is_not_expanded(gpu):
     q, k, v = qkv(gpu, 8192, 8192, heads=16)
     mask = (torch.rand(8192, device=gpu) < 0.5).expand(1, 16, 8192, -1)
-    assert extra_bytes(lambda: anyhead.attention(q, k, v, mask=mask)) < 8192 * 8192 / 4
+    assert extra_bytes(lambda: anyhead.attention(q, k, v, mask=mask)) < 2**20 + 2**16
 
 
 @pytest.mark.parametrize(("batch", "heads"), [(70_000, 1), (1, 70_000)])
