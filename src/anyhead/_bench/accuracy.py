@@ -17,7 +17,7 @@ class Exact:
     """Attention in float64 for queries spread evenly from the first to the last, on every head."""
 
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, kv_indices: Tensor | None, mask: Tensor | None
+        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, kv_indices: Tensor | None, mask: Tensor | None, kv_lens: Tensor | None = None
     ) -> None:
         (batch, q_len, _, head_dim), (kv_len, kv_heads) = q.shape, k.shape[1:3]
         self.limit = LIMITS[q.dtype]
@@ -27,8 +27,9 @@ class Exact:
         visible = torch.ones(batch, len(self.queries), kv_len, dtype=torch.bool, device=q.device)
         if kv_indices is not None:
             visible = torch.zeros_like(visible).scatter_(2, kv_indices[:, self.queries].long(), True)
-        if causal:
-            visible &= torch.arange(kv_len, device=q.device) <= self.queries[:, None] + kv_len - q_len
+        lengths = kv_len if kv_lens is None else kv_lens[:, None, None]
+        last = lengths - q_len + (self.queries[:, None] if causal else q_len - 1)
+        visible &= torch.arange(kv_len, device=q.device) <= last
         added = q.new_zeros(())
         if mask is not None:
             entries = mask.expand(q_len, kv_len)[self.queries]

@@ -1,6 +1,7 @@
 """A row's tensors."""
 
 from functools import partial
+from random import Random
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from anyhead._bench.timing import CALLS
 from anyhead._interface.layouts import dense_call, packed_call
 from anyhead._interface.options import Options
 from anyhead._spec.call import Call, Packing
+from anyhead._spec.chunks import cdiv
 
 
 class Inputs(NamedTuple):
@@ -41,7 +43,17 @@ class Inputs(NamedTuple):
 
     def exact(self) -> Exact:
         """The reference for the first set of K and V."""
-        return Exact(self.q, *self.plain[0], self.options["causal"], self.options["kv_indices"], self.mask)
+        options = Options(**self.options)
+        mask = options.mask if self.mask is None else self.mask
+        return Exact(self.q, *self.plain[0], options.causal, options.kv_indices, mask, options.kv_lens)
+
+
+def _lengths(row: Row) -> list[int]:
+    """Uneven ones fall as 1, 1/2, 1/3 and so on, in a fixed shuffled order."""
+    if row.lengths != "uneven":
+        return [row.kv_len] * row.batch
+    shares = [1 / rank for rank in Random(0).sample(range(1, row.batch + 1), row.batch)]
+    return [round(row.batch * row.kv_len * share / sum(shares)) for share in shares]
 
 
 def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
@@ -53,17 +65,28 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
             2 * torch.cuda.get_device_properties(device).L2_cache_size // row.kv_bytes(dtype) + 1, CALLS
         )
 
+    lengths = _lengths(row)
+    capacity = max(lengths)
+    table = None
+    if row.page_size:
+        pages = row.batch * cdiv(capacity, row.page_size)
+        table = torch.randperm(pages, device=device, generator=generator).view(row.batch, -1).int()
+        capacity = table.shape[1] * row.page_size
+
     def activations(tokens: int, heads: int, dim: int) -> Tensor:
         if row.heads_first:
             return normal(row.batch, heads, tokens, dim).transpose(1, 2)
         return normal(row.batch, tokens, heads, dim)
 
     def keys_or_values(dim: int) -> tuple[Any, Tensor]:
-        values = activations(row.kv_len, row.kv_heads, dim)
-        if row.kv_format == "f16":
-            return values, values
-        quantized = anyhead.quantize(values, row.kv_format)
-        return quantized, quantized.dequantize(dtype)
+        values: Any = activations(capacity, row.kv_heads, dim)
+        if table is not None:
+            values = values.reshape(-1, row.page_size, row.kv_heads, dim)
+        plain = values
+        if row.kv_format != "f16":
+            values = anyhead.quantize(values, row.kv_format)
+            plain = values.dequantize(dtype)
+        return (values, plain) if table is None else (anyhead.Paged(values, table), plain[table].flatten(1, 2))
 
     stored, plain = [], []
     for _ in range(sets):
@@ -79,7 +102,13 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
         indices = ranks.topk(row.top_k).indices.int()
     q = activations(row.q_len, row.q_heads, row.head_dim)
     options: dict[str, Any] = {"causal": row.causal, "kv_indices": indices}
+    if row.lengths or capacity != row.kv_len:
+        options["kv_lens"] = torch.tensor(lengths, dtype=torch.int32, device=device)
     mask, packing = None, None
+    if row.pattern == "dense":
+        hidden = torch.full((row.q_len, row.kv_len), -torch.inf, dtype=dtype, device=device)
+        options |= {"causal": False, "mask": hidden.triu(row.kv_len - row.q_len + 1)}
+        return Inputs(q, stored, plain, options, None, None)
     if row.pattern:
         mask = (
             visible(row.pattern, row.kv_len, device)

@@ -60,7 +60,7 @@ def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned:
 
 
 def _pytorch(row: Row, inputs: Inputs) -> Rivals:
-    q, plain = inputs.q, inputs.plain
+    q, plain = inputs.q, [(k[:, : row.kv_len], v[:, : row.kv_len]) for k, v in inputs.plain]
     exact_for = cache(lambda causal: Exact(q, *plain[0], causal, None, inputs.mask))
     calls: dict[str, Calls] = {}
     left_out = {}

@@ -27,8 +27,10 @@ class Row:
     v_in_k: bool = False
     top_k: int = 0  # if set, the keys that each query selects
     target: float | None = None  # the speed-up aimed for on an H100
-    pattern: str = ""  # "additive" for a mask of random numbers, or one of `patterns.RULES`
+    pattern: str = ""  # "additive" for a mask of random numbers; "dense" for `causal` as a mask; or one of `patterns.RULES`
     heads_first: bool = False  # in memory
+    page_size: int = 0
+    lengths: str = ""  # "even" or "uneven": `kv_lens`, whose mean is `kv_len`
 
     @property
     def scores(self) -> int:

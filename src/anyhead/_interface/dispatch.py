@@ -14,7 +14,7 @@ from anyhead._interface.options import sum_dtype
 from anyhead._kernels.cpu import attend as cpu
 from anyhead._planning import planner
 from anyhead._spec.call import Call
-from anyhead._spec.plan import Plan
+from anyhead._spec.plan import DecodingConfig, HopperConfig, LatentConfig, Plan, PortableConfig
 from anyhead._spec.problem import describe
 from anyhead._spec.target import KB, Nvidia, Target, target_of
 
@@ -33,7 +33,8 @@ class Recording(NamedTuple):
 recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", default=None)
 _forced: ContextVar[str | None] = ContextVar("anyhead_forced_family", default=None)
 forced_family = _forced.get
-_INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2)  # programs run one after another, so few splits
+_INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2, runs_gluon=False)  # programs take turns, so few splits
+_KERNELS: dict[type, str] = {HopperConfig: "hopper", LatentConfig: "latent", DecodingConfig: "decoding", PortableConfig: "portable"}
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def planned_launches(call: Call, target: Target, plan: Plan | None = None) -> "l
 
 
 def _launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> "list[Launch]":
-    kernel = "hopper" if plan.family == "hopper" else "portable"
+    kernel = _KERNELS[type(plan.config)]
     return list(import_module(f"anyhead._kernels.{kernel}.launch").launches(call, plan, out, lse))
 
 

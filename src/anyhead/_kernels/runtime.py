@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import mangle_type
 
+from anyhead._spec.chunks import padded
 from anyhead._spec.target import Gpu, Nvidia
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -31,7 +32,8 @@ _POINTER_TYPES = {
 }
 
 
-# Triton's; a "source" class in place of its ASTSource; and a context "within" which it compiles.
+# Triton's; a "source" class in place of its ASTSource; a context "within" which it compiles; and the
+# "own_shared" bytes that the kernel lays out by itself, after those that Triton does.
 Options = tuple[tuple[str, Any], ...]
 
 
@@ -80,6 +82,11 @@ class Launch(NamedTuple):
         return Variant(self.kernel, types, self.options)
 
 
+def overlap_options(overlaps: bool) -> Options:
+    """For a kernel that uses `parts.overlap`. AMD's compiler refuses the option, even if it is off."""
+    return (("launch_pdl", True),) if overlaps else ()
+
+
 def compile_variant(variant: Variant, target: Gpu) -> Any:
     kernel = variant.kernel
     for function in (kernel, *variant.arguments):
@@ -99,8 +106,13 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
     options = {"enable_fp_fusion": True, **dict(variant.options)}
     source_type = options.pop("source", ASTSource)
     source = source_type(kernel, variant.signature(), constants, attributes)
+    own_shared = options.pop("own_shared", 0)
     with options.pop("within", nullcontext)():
-        return triton.compile(source, target=_triton_target(target), options=options)
+        binary = triton.compile(source, target=_triton_target(target), options=options)
+    if own_shared:
+        binary.metadata = binary.metadata._replace(shared=padded(binary.metadata.shared, 128) + own_shared)
+        binary.packed_metadata = make_backend(binary.metadata.target).pack_metadata(binary.metadata)
+    return binary
 
 
 def _hash_callees_first(function: Any) -> str:

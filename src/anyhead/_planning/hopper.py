@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from math import ceil
+from math import ceil, gcd
 
 import torch
 
-from anyhead._planning import table
+from anyhead._planning import latent, table
 from anyhead._spec.chunks import cdiv, padded, tma_edges, tma_value_edges
 from anyhead._spec.plan import Config, HopperConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
@@ -37,7 +37,11 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
         return (
             f"hopper cannot convert {problem.k_format.name} K and {problem.v_format.name} V as it loads them"
         )
-    if any(dim % 8 or dim > _MAX_HEAD_DIM for dim in (problem.head_dim, problem.v_dim)):
+    if latent.fits(problem):
+        problem = problem._replace(stageable=False)
+        if problem.dtype != problem.k_format.dtype:
+            return f"hopper cannot convert a latent cache in {problem.k_format.name} as it loads it"
+    elif any(dim % 8 or dim > _MAX_HEAD_DIM for dim in (problem.head_dim, problem.v_dim)):
         sizes = f"{problem.head_dim}/{problem.v_dim}"
         return f"hopper takes head sizes that are multiples of 8 up to {_MAX_HEAD_DIM}, not {sizes}"
     if problem.paged or problem.gathered:
@@ -49,11 +53,14 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
 
 def drawback(problem: Problem, target: Gpu) -> str | None:
     """Why the portable kernel is faster, where both can serve."""
-    if problem.q_len < 64:
+    is_latent = latent.fits(problem)
+    if problem.rows < latent.FEWEST_ROWS if is_latent else problem.q_len * _widest_pack(problem) < 64:
         return f"a query length of {problem.q_len} would leave hopper's tiles mostly empty"
+    if is_latent:
+        return None
     if problem.stageable and problem.rows < _FEWEST_ROWS_TO_STAGE:
         return "there are too few queries to pay for decoding K and V ahead"
-    tiles = cdiv(problem.tokens, 128) * problem.kv_heads * problem.group
+    tiles = cdiv(problem.tokens * problem.group, 128) * problem.kv_heads
     mma_keeps_up = problem.head_dim <= 128 or problem.kv_len >= max(2048, 4 * problem.q_len)
     if 2 * tiles <= target.processors and mma_keeps_up:
         return "there are too few tiles to fill the GPU unless they are small or the keys are split"
@@ -66,9 +73,12 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
     assert isinstance(config, HopperConfig)
     if (k_width := tma_edges(problem.head_dim)[-1]) != problem.head_dim:
         reason += f"; Q·K computes head size {problem.head_dim} as {k_width}"
+    pack = _pack(config, problem)
     with_mask = _with_room_for_mask(config, problem, target)
     return Plan(
         "hopper", with_mask or config, reason, target.name, tuning, _key(problem, config.warpgroups),
+        overlaps=True,
+        pack=pack,
         resident_programs=target.processors,
         cuts_tiles=_saved_by_cuts(config, problem, target) > 0,
         draws_tickets=problem.uneven,
@@ -120,14 +130,25 @@ def _fitted(
 
 
 def _with_room_for_mask(config: HopperConfig, problem: Problem, target: Gpu) -> HopperConfig | None:
-    if not problem.full_mask:
+    if not problem.full_mask or _pack(config, problem) > 1:
         return None
     stages = config.q_stages if problem.mask_itemsize == 1 else 1  # a wide mask needs the room more than Q
     return _fitted(replace(config, q_stages=stages), problem, target, problem.mask_itemsize)
 
 
+def _widest_pack(problem: Problem) -> int:
+    return 1 if problem.mask_per_head else gcd(problem.group, 64)
+
+
+def _pack(config: HopperConfig, problem: Problem) -> int:
+    """Heads share tiles where one head's queries would leave a part of them empty."""
+    spare = padded(problem.q_len, config.block_q) - problem.q_len
+    return _widest_pack(problem) if spare * (2 if problem.full_mask else 16) > problem.q_len else 1
+
+
 def _rounds(config: HopperConfig, problem: Problem, target: Gpu) -> float:
-    tiles = problem.batch * problem.kv_heads * problem.group * cdiv(problem.q_len, config.block_q)
+    pack = _pack(config, problem)
+    tiles = problem.batch * problem.kv_heads * problem.group // pack * cdiv(problem.q_len * pack, config.block_q)
     return tiles / target.processors
 
 

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import torch
 
-from anyhead._planning import hopper, portable, table
-from anyhead._spec.plan import Config, Plan
+from anyhead._planning import decoding, hopper, latent, portable, table
+from anyhead._spec.plan import Config, DecodingConfig, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Cpu, Gpu, Target
 
@@ -45,7 +45,9 @@ def plan_on(family: str, problem: Problem, target: Target, reason: str, config: 
     if isinstance(target, Cpu):
         return Plan("cpu", None, reason, target.name)
     if family == "hopper":
-        return hopper.plan(problem, target, reason, config)
+        return latent.plan(problem, target, reason) if latent.fits(problem) else hopper.plan(problem, target, reason, config)
+    if isinstance(config, DecodingConfig) or (not config and family == "mma" and decoding.serves(problem, target)):
+        return decoding.plan(problem, target, reason, config)
     return portable.plan(family, problem, target, reason, config)
 
 

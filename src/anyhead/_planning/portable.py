@@ -1,17 +1,15 @@
 """Plans for the families of the portable kernel: mma, turing and tile."""
 
-from functools import lru_cache
-
 import torch
 
 from anyhead._planning import table
 from anyhead._planning.fitting import fitted, sliced
+from anyhead._planning.splitting import with_splits
 from anyhead._spec.chunks import cdiv, padded, power_of_two_above
-from anyhead._spec.plan import MAX_SPLITS, Config, Multiply, Plan, PortableConfig, TableKey
+from anyhead._spec.plan import Config, Multiply, Plan, PortableConfig, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Amd, Gpu, Nvidia
 
-_FEWEST_KEYS_TO_SPLIT = 512
 _MANY_ROWS = 1024
 
 
@@ -37,9 +35,9 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
     assert isinstance(config, PortableConfig)
     multiply = _multiply(family, problem, target)
     config = fitted(config, problem, target, multiply)
-    early_join = isinstance(target, Nvidia) and target.capability >= 90
-    splits = _splits(problem, config, target)
-    return Plan(family, config, reason, target.name, tuning, key, splits, early_join, multiply)
+    unsplit = Plan(family, config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels, multiply=multiply)
+    room, slices = target.processors * config.programs_per_processor, cdiv(problem.v_dim, config.v_slice or problem.v_dim)
+    return with_splits(unsplit, problem, room, 4 * config.block_q, slices)
 
 
 def _multiply(family: str, problem: Problem, target: Gpu) -> Multiply:
@@ -98,23 +96,3 @@ def safe_config(family: str, problem: Problem) -> PortableConfig:
     return PortableConfig(block_q, 64 if width <= 128 else 32, warps, 3, programs_per_processor=resident)
 
 
-def _splits(problem: Problem, config: PortableConfig, target: Gpu) -> int:
-    """The count whose waves of programs end soonest."""
-    room = target.processors * config.programs_per_processor
-    rows_per_token = padded(problem.group, config.block_q) if problem.selects_per_query else problem.group
-    tiles = problem.batch * cdiv(cdiv(problem.tokens, max(problem.batch, 1)) * rows_per_token, config.block_q)
-    programs = tiles * problem.kv_heads * cdiv(problem.v_dim, config.v_slice or problem.v_dim)
-    if problem.kv_len < _FEWEST_KEYS_TO_SPLIT or not 0 < programs < 2 * room:
-        return 1
-    return _soonest_splits(programs, room, cdiv(problem.kv_len, config.block_k), config)
-
-
-@lru_cache(maxsize=1024)  # a growing cache asks again for each token
-def _soonest_splits(programs: int, room: int, blocks: int, config: PortableConfig) -> int:
-    overhead = 4 * config.block_q  # in keys: a program's start, and its part of the join
-
-    def duration(splits: int) -> int:
-        return cdiv(programs * splits, room) * (cdiv(blocks, splits) * config.block_k + overhead)
-
-    counts = range(1, min(blocks, MAX_SPLITS, 5 * room // programs) + 1)
-    return min(counts, key=duration)

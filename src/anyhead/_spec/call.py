@@ -1,6 +1,7 @@
 """One checked attention call, in the single form that every kernel family reads."""
 
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,17 @@ class Source:
     @property
     def length(self) -> int:
         return self.data.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.data.shape[3] * self.data.itemsize
+
+    @property
+    def granule(self) -> int:
+        """The most bytes, up to 16, that every row can be copied in at a time; 0 unless rows are contiguous."""
+        data = self.data
+        steps = (stride * data.itemsize for size, stride in zip(data.shape[:3], data.stride(), strict=False) if size > 1)
+        return gcd(16, data.data_ptr(), self.row_bytes, *steps) if data.stride(3) == 1 else 0
 
     def is_prefix_of(self, other: "Source") -> bool:
         """Whether each row is the leading columns of `other`'s row, in the same memory."""

@@ -45,5 +45,10 @@ def chunk_edges(dim: int, prefix: int = 0, step: int = TENSOR_CORE_STEP) -> tupl
     return (*(edge for start, end in pairwise(edges) for edge in range(start, end, _WIDEST_CHUNK)), edges[-1])
 
 
+def ring_pitch(row_bytes: int) -> int:
+    """An odd multiple of 16 bytes puts eight rows in different banks of shared memory."""
+    return (cdiv(row_bytes, 16) | 1) * 16
+
+
 def binary_edges(width: int) -> tuple[int, ...]:
     return tuple(sorted({width >> bit << bit for bit in range(width.bit_length() + 1)}))

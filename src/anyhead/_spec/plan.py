@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any
 
 MAX_SPLITS = 256
+MAX_BALANCED_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,23 @@ class PortableConfig:
     head_step: int = 16  # the head is padded to a multiple of this; scalar products can take 8
 
 
-Config = HopperConfig | PortableConfig
+@dataclass(frozen=True)
+class DecodingConfig:
+    block_q: int
+    block_k: int
+    warps: int
+    stages: int
+    programs_per_processor: int = 1
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    block_q: int
+    block_k: int
+    stages: int
+
+
+Config = HopperConfig | PortableConfig | DecodingConfig | LatentConfig
 TableKey = tuple[tuple[str, Any], ...]
 
 
@@ -61,8 +78,11 @@ class Plan:
     tuning: str = ""  # where the config came from
     key: TableKey = ()  # under which a table holds the config
     splits: int = 1  # programs that share one tile's keys
-    early_join: bool = False  # launch the join of the splits while they still run
+    overlaps: bool = False  # each kernel is launched while the one before it still runs
     multiply: Multiply = Multiply.AS_GIVEN
+    whole_tiles: int = 0  # the first tiles, which fill whole waves of programs, are not split
+    balances: bool = False  # each sequence's splits follow its entry in `kv_lens`; `splits` bounds their mean
+    pack: int = 1  # heads of a group that share one of hopper's tiles
     resident_programs: int = 0  # hopper's, which work through all the tiles
     cuts_tiles: bool = False  # they share the last tiles' keys, so that all end together
     draws_tickets: bool = False  # each takes the next tile when it is free, since tiles differ

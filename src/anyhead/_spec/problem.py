@@ -22,11 +22,15 @@ class Problem(NamedTuple):
     v_format: Format
     v_in_k: bool
     aligned: bool
+    granule: int  # see `Source.granule`
+    packed: bool
+    has_lengths: bool
     paged: bool
     gathered: bool
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
     full_mask: bool  # with aligned rows, and an entry for each query and key
+    mask_per_head: bool
     biased: bool
     scaled_kv: bool
     stageable: bool  # K and V are worth decoding ahead, if there are enough queries
@@ -65,11 +69,15 @@ def describe(call: Call) -> Problem:
         v_format=call.v.format,
         v_in_k=call.v.is_prefix_of(call.k),
         aligned=is_aligned(call.k.data) and is_aligned(call.v.data) and _has_aligned_queries(call),
+        granule=min(call.k.granule, call.v.granule),
+        packed=packing is not None,
+        has_lengths=call.kv_lens is not None,
         paged=call.k.table is not None or call.v.table is not None,
         gathered=gathered,
         selects_per_query=call.selects_per_query,
         mask_itemsize=0 if call.mask is None else call.mask.itemsize,
         full_mask=call.mask is not None and min(call.mask.shape[2:]) > 1 and is_aligned(call.mask),
+        mask_per_head=call.mask is not None and call.mask.shape[1] > 1,
         biased=call.biased,
         scaled_kv=call.k.scale is not None or call.v.scale is not None,
         stageable=_is_stageable(call),

@@ -20,6 +20,7 @@ class Nvidia:
     capability: int
     shared_bytes: int  # a block's limit
     processors: int
+    runs_gluon: bool = True  # Triton's interpreter does not
     vendor = "nvidia"
 
     @property
@@ -30,6 +31,10 @@ class Nvidia:
     def architecture(self) -> str:
         return self.name
 
+    @property
+    def overlaps_kernels(self) -> bool:
+        return self.capability >= 90
+
 
 @dataclass(frozen=True)
 class Amd:
@@ -37,6 +42,7 @@ class Amd:
     shared_bytes: int
     processors: int
     vendor = "amd"
+    overlaps_kernels = False
 
     @property
     def architecture(self) -> str:

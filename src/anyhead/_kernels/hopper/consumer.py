@@ -1,6 +1,6 @@
 """A warpgroup that attends with 64 queries of each tile."""
 
-from anyhead._kernels.hopper.gluon import gl, jit, warpgroup_mma_wait
+from anyhead._kernels.gluon import gl, jit, warpgroup_mma_wait
 from anyhead._kernels.hopper.orders import (
     DONE,
     FIRST,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from anyhead._kernels.arguments import used_strides
-from anyhead._kernels.hopper.gluon import TensorDescriptor, gl, tensor_map
+from anyhead._kernels.gluon import TensorDescriptor, gl, tensor_map
 from anyhead._spec.chunks import MAX_TMA_CHUNKS
 
 _ADDRESSES_KEPT = 128  # PyTorch's allocator hands out the same few, and a model's layers have one each
@@ -23,6 +23,7 @@ class _Address:
 
     tensor: Tensor
     lead: int = 0  # in bytes
+    rows: tuple[int, int] | None = None  # how a block's rows lie on two axes, which the kernel need not know
 
     @property
     def dtype(self) -> torch.dtype:
@@ -32,12 +33,9 @@ class _Address:
         return (self.tensor.data_ptr() - self.lead) % 2**64
 
 
-def for_queries(q: Tensor, edges: tuple[int, ...]) -> list[Any]:
-    """Axes: batch, head, token, column."""
-    batch, tokens, heads, dim = q.shape
-    batch_stride, token_stride, head_stride, _ = used_strides(q)
-    shape = [batch, heads, tokens, dim]
-    return _per_chunk(_Address(q), shape, [batch_stride, head_stride, token_stride, 1], 64, edges)
+def for_queries(q: Tensor, pack: int, edges: tuple[int, ...]) -> list[Any]:
+    """Axes: batch, token, head, column. A block is `pack` heads of as many tokens as make 64 rows."""
+    return _per_chunk(_Address(q, rows=(64 // pack, pack)), list(q.shape), [*used_strides(q)[:3], 1], 64, edges)
 
 
 def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> list[Any]:
@@ -63,6 +61,8 @@ def for_mask(mask: Tensor, block_k: int) -> Any:
 def encoder(descriptor: Any, encoding: Any) -> Callable[[int], Any]:
     """Encodes this descriptor for a tensor at any address. It keeps no tensor alive."""
     fields, lead = vars(descriptor) | {"base": None}, descriptor.base.lead
+    if rows := descriptor.base.rows:
+        encoding = encoding | {"block_size": [1, *rows, encoding["block_size"][-1]]}
 
     @lru_cache(maxsize=_ADDRESSES_KEPT)
     def encode(address: int) -> Any:

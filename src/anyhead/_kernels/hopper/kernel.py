@@ -1,7 +1,7 @@
 """Warp-specialised attention: one warp loads through TMA, and two to four warpgroups compute."""
 
 from anyhead._kernels.hopper.consumer import consume
-from anyhead._kernels.hopper.gluon import gl, jit
+from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.hopper.producer import Sources, produce
 from anyhead._kernels.hopper.ring import make_ring
 
@@ -35,7 +35,7 @@ def attend(q0, q1, q2, k0, k1, k2, v0, v1, mask, work, result, shape: gl.constex
                 (produce, (sources, ring, work, shape)),
             ],
             [4, 1],
-            [232, 40],
+            [shape.registers, shape.producer_registers],
         )
     elif shape.warpgroups == 3:
         gl.warp_specialize(
@@ -46,7 +46,7 @@ def attend(q0, q1, q2, k0, k1, k2, v0, v1, mask, work, result, shape: gl.constex
                 (produce, (sources, ring, work, shape)),
             ],
             [4, 4, 1],
-            [160, 160, 32],
+            [shape.registers, shape.registers, shape.producer_registers],
         )
     else:
         gl.warp_specialize(
@@ -58,5 +58,5 @@ def attend(q0, q1, q2, k0, k1, k2, v0, v1, mask, work, result, shape: gl.constex
                 (produce, (sources, ring, work, shape)),
             ],
             [4, 4, 4, 1],
-            [112, 112, 112, 32],
+            [shape.registers, shape.registers, shape.registers, shape.producer_registers],
         )

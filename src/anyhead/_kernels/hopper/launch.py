@@ -1,10 +1,12 @@
+from dataclasses import astuple
+
 import torch
 from torch import Tensor
 
 from anyhead._kernels import arguments
 from anyhead._kernels.arguments import Head, null
 from anyhead._kernels.hopper import descriptors, kernel
-from anyhead._kernels.hopper.gluon import GluonASTSource
+from anyhead._kernels.gluon import GluonASTSource
 from anyhead._kernels.hopper.narrowing import narrowing
 from anyhead._kernels.hopper.results import STATISTICS, Handovers
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
@@ -17,7 +19,7 @@ from anyhead._spec.plan import HopperConfig, Plan
 
 _SECTION_BYTES = 24 * 2**20  # of K and V in use at a time: about half the L2 cache
 _OPTIONS = (("source", GluonASTSource), ("within", narrowing), ("num_warps", 4), ("launch_pdl", True))
-_REGISTERS = {2: 168, 3: 128, 4: 96}  # of each thread at the launch, by the count of warpgroups
+_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}  # of a consumer and the producer, by the warpgroups
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
@@ -27,13 +29,14 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     q = call.q.to(call.product_dtype, memory_format=torch.contiguous_format) if _is_rounded(call) else call.q
     mask, steps = None, []
     if call.mask is not None:
-        mask, classifying = masks.classified(call, config.block_q, config.block_k, use_alignment=True)
+        mask, classifying = masks.classified(call, config.block_q // plan.pack, config.block_k, True, plan.overlaps)
         steps.append(classifying)
     keys = min(plan.staged_keys or call.k.length, call.k.length)
-    k, v = (staging.buffer_for(call, x, keys) if plan.staged_keys else x.data for x in (call.k, call.v))
+    buffers = [staging.buffer_for(call, x, keys) if plan.staged_keys else x.data for x in (call.k, call.v)]
+    k, v = (buffer[..., : x.dim] for buffer, x in zip(buffers, (call.k, call.v), strict=True))
     streamed_mask = call.mask if plan.streams_mask else None
     sources = (
-        *descriptors.for_queries(q, shape.k.edges),
+        *descriptors.for_queries(q, plan.pack, shape.k.edges),
         *descriptors.for_keys(k, call.batch, config.block_k, shape.k.edges),
         *descriptors.for_keys(v, call.batch, config.block_k, shape.v.edges)[:2],
         None if streamed_mask is None else descriptors.for_mask(streamed_mask, config.block_k),
@@ -41,10 +44,11 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     programs, schedule = _schedule(call, plan, config, keys)
     handovers = _handovers(programs, schedule, keys < call.k.length, shape, q.device)
     common = (arguments.sequences(call), arguments.scoring(call), mask, schedule, handovers)
-    options = (*_OPTIONS, ("maxnreg", _REGISTERS[config.warpgroups]))
+    registers = (config.warpgroups * shape.registers + shape.producer_registers) // (config.warpgroups + 1)
+    options = (*_OPTIONS, ("maxnreg", registers))
     for first in range(0, call.k.length, keys):
         if plan.staged_keys:
-            steps += [staging.decoding(call, call.k, first, k), staging.decoding(call, call.v, first, v)]
+            steps += [staging.decoding(call, x, first, to) for x, to in zip((call.k, call.v), buffers, strict=True)]
         end = (first + keys) // config.block_k if first + keys < call.k.length else UNBOUNDED
         work = Work(*common, Segment(first // config.block_k, end))
         scratch = () if first else tuple(x for x in (*handovers, schedule.tickets) if x.numel())
@@ -59,24 +63,25 @@ def _is_rounded(call: Call) -> bool:
 
 def _shape(call: Call, config: HopperConfig) -> Shape:
     k, v = Head(call.k.dim, tma_edges(call.k.dim)), Head(call.v.dim, tma_value_edges(call.v.dim))
-    return Shape(k, v, binary_edges(v.dim), **vars(config), biased=call.biased, masked=call.mask is not None)
+    registers = _REGISTERS[config.warpgroups]
+    return Shape(k, v, binary_edges(v.dim), *astuple(config), *registers, call.biased, call.mask is not None)
 
 
 def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[int, Schedule]:
     """The count of programs, and their work."""
-    slots, planes = arguments.tile_slots(call, 1, config.block_q), call.q.shape[0] * call.q.shape[2]
+    slots, planes = arguments.tile_slots(call, plan.pack, config.block_q), call.q.shape[0] * call.q.shape[2] // plan.pack
     tiles = slots * planes
     programs = min(plan.resident_programs, tiles)
     shared = programs + tiles % programs if plan.cuts_tiles and tiles % programs else 0
     section = 1
     if call.right < UNBOUNDED or call.mask is not None or call.packing is not None:
         # Like tiles run side by side, for as many heads as the cache holds. They then share a mask too.
-        section = max(_SECTION_BYTES // (keys * (call.k.dim + call.v.dim) * 2), 1) * call.group
+        section = max(_SECTION_BYTES // (keys * (call.k.dim + call.v.dim) * 2), 1) * call.group // plan.pack
         section = cdiv(planes, cdiv(planes, section))  # a small last one would start its long tiles too late
     share = cdiv(shared * PARTS.value, programs)
     draws = plan.draws_tickets and tiles > programs
     tickets = call.q.new_empty(2, dtype=torch.int64) if draws else null(torch.int64, call.q.device)
-    return programs, Schedule(slots, planes, section, tiles - shared, share, tickets)
+    return programs, Schedule(plan.pack.bit_length() - 1, slots, planes, section, tiles - shared, share, tickets)
 
 
 def _handovers(

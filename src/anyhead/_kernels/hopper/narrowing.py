@@ -12,7 +12,7 @@ from typing import Any
 
 from triton import knobs
 
-from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit
+from anyhead._kernels.gluon import constexpr_function, gl, jit
 
 _ONE_HOOK_AT_A_TIME = Lock()
 

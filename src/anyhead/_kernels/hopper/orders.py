@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
-from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit
+from anyhead._kernels.gluon import constexpr_function, gl, jit
 from anyhead._kernels.parts.sequences import Sequence
 
 # A step's flags. Most steps have none.
@@ -41,8 +41,8 @@ def blank_order(warps: gl.constexpr):
 
 
 @jit
-def for_tile(seq, tile):
-    order, fields = blank_order(1), seq[:] + tile[1:]
+def for_tile(tile):
+    order, fields = blank_order(1), tile.seq[:] + tile[1:]
     for i in gl.static_range(len(fields)):
         order = gl.where(_lanes(order) == i + 2, fields[i], order)
     return order

@@ -3,20 +3,22 @@
 from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
-from anyhead._kernels.hopper.gluon import gl, jit, mbarrier, tma_load
-from anyhead._kernels.hopper.orders import DONE, FIRST, MASKED, PARTIAL, blank_order, for_step, for_tile
+from anyhead._kernels.gluon import gl, jit, mbarrier, tma_load
+from anyhead._kernels.hopper.orders import DONE, FIRST, MASKED, PARTIAL, Tile, blank_order, for_step, for_tile
 from anyhead._kernels.hopper.ring import await_release, open_slot
 from anyhead._kernels.hopper.tiles import (
     DEALT,
     SHARED_END,
     SHARED_START,
     is_scheduled_from_memory,
+    last_token_of,
     next_block,
     next_dealt,
     open_tickets,
     piece_at,
     tile_at,
 )
+from anyhead._kernels.parts.overlap import admit_next_kernel, await_earlier_kernels
 from anyhead._kernels.parts.sequences import Sequence, whole_blocks
 
 
@@ -27,6 +29,13 @@ class Sources(NamedTuple):
     k: Value
     v: Value
     mask: Value
+
+
+class Stream(NamedTuple):
+    step: Value
+    visits: Value  # tiles so far
+    next_v: Value  # the origin of the V that the next step takes
+    q_read: Value  # the last step that read each of the last two tiles' Q
 
 
 @jit
@@ -57,77 +66,81 @@ def _start_step(sources, ring, step, order, flags, keys, values, shape: gl.const
 
 
 @jit
-def _block_origin(seq, kv_head, block, segment, shape: gl.constexpr):
+def block_origin(seq, kv_head, block, first_block, block_k: gl.constexpr):
     """Clipped to the sequence, as `descriptors.for_keys` describes. Key 0 stands in for an empty one."""
-    keys = gl.minimum(gl.maximum(seq.kv_len - block * shape.block_k, 1), shape.block_k)
-    first = gl.where(seq.kv_len > 0, seq.kv_start + (block - segment.first) * shape.block_k, 0)
-    return seq.index, kv_head, first + keys, shape.block_k - keys
+    keys = gl.minimum(gl.maximum(seq.kv_len - block * block_k, 1), block_k)
+    first = gl.where(seq.kv_len > 0, seq.kv_start + (block - first_block) * block_k, 0)
+    return seq.index, kv_head, first + keys, block_k - keys
 
 
 @jit
-def _await_earlier_kernels():
-    """A launch may overlap the end of the one before. No warp may touch memory until this one has waited."""
-    both: gl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait;"
-    gl.inline_asm_elementwise(both, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
+def _load_mask(sources, ring, slot, mask, tile, block, shape: gl.constexpr):
+    plane = (tile.seq.index % mask.batches, tile.head % mask.heads)
+    for i in gl.static_range(gl.constexpr(shape.warpgroups)):
+        origin = plane + (tile.first_token + 64 * i, block * shape.block_k)
+        tma_load(sources.mask[0], origin, ring.filled.index(slot), ring.mask[0].index(slot * shape.warpgroups + i))
+
+
+@jit
+def _load_queries(sources, ring, slot, tile, visits, pack_bits, shape: gl.constexpr):
+    for i in gl.static_range(gl.constexpr(shape.warpgroups)):
+        origin = (tile.batch, tile.seq.q_start + tile.first_token + (64 * i >> pack_bits), tile.head)
+        buffer = (visits & shape.q_stages - 1) * shape.warpgroups + i
+        _load(sources.q, origin, gl.constexpr(shape.k), ring.q, buffer, ring.filled.index(slot))
+
+
+@jit
+def _load_tile(stream, sources, ring, work, tile, block, end, shape: gl.constexpr):
+    step, visits, values, q_read = stream
+    block, masked = next_block(work.mask, tile, block, end, shape)
+    # A tile that sees nothing still needs its results, so it gets one block with no keys.
+    seq = Sequence(*tile.seq[:4], gl.where(block < end, tile.seq.kv_len, 0), tile.seq.offset)  # type: ignore[call-arg]
+    end = gl.maximum(end, block + 1)
+    last_token = last_token_of(seq, tile.first_token, work.schedule, shape)
+    whole_first, whole_end = whole_blocks(seq, tile.first_token, last_token, work.scoring, shape.block_k)
+    order, kv_head, first_step = for_tile(Tile(seq, *tile[1:])), tile.head // work.seqs.group, step
+    if step == 0:
+        await_earlier_kernels(True)
+    while block < end:
+        partial = (block < whole_first) | (block >= whole_end)
+        flags = (step == first_step) * FIRST + partial * PARTIAL + masked * MASKED
+        keys = block_origin(seq, kv_head, block, work.segment.first, shape.block_k)
+        order = for_step(order, flags, block)
+        slot = _start_step(sources, ring, step, order, flags, keys, values, shape)
+        if len(sources.mask) > 0:
+            if masked:
+                _load_mask(sources, ring, slot, work.mask, tile, block, shape)
+        if step == first_step:
+            await_release(ring, q_read[-shape.q_stages], step)
+            _load_queries(sources, ring, slot, tile, visits, work.schedule.pack_bits, shape)
+        step, values = step + 1, keys
+        block, masked = next_block(work.mask, tile, block + 1, end, shape)
+    return Stream(step, visits + 1, values, (q_read[1], step - 1))
 
 
 @jit
 def produce(sources, ring, work, shape: gl.constexpr):
-    warpgroups: gl.constexpr = shape.warpgroups
+    """No warp touches memory until this one has waited for the kernels before."""
     zero = gl.to_tensor(0)
     any_key = (zero, zero, zero + 1, zero + shape.block_k - 1)  # for the first step's V and the last one's K
-    step, visits, values = zero, zero, any_key
-    q_read = (zero - shape.stages,) * 2  # the last step that read each of the last two tiles' Q
+    stream = Stream(zero, zero, any_key, (zero - shape.stages,) * 2)
     schedule, index = work.schedule, gl.program_id(0)
     stage, last_stage = (
         gl.where(schedule.share > 0, SHARED_START, DEALT),
         gl.where(schedule.share > 0, SHARED_END, DEALT),
     )
+    admit_next_kernel(True)
     if shape.masked or is_scheduled_from_memory(work):
-        _await_earlier_kernels()
+        await_earlier_kernels(True)
         open_tickets(schedule)
     while stage <= last_stage:
         piece = piece_at(schedule, stage, index)
         if piece.first_part < piece.end_part:
             tile, block, end = tile_at(work, piece, shape)
-            seq, token = tile.seq, tile.first_token
-            if token < seq.q_len:
-                block, masked = next_block(work.mask, tile, block, end, shape)
-                # A tile that sees nothing still needs its results, so it gets one block with no keys.
-                seq = Sequence(*seq[:4], gl.where(block < end, seq.kv_len, 0), seq.offset)  # type: ignore[call-arg]
-                end = gl.maximum(end, block + 1)
-                last_token = gl.minimum(token + 64 * warpgroups, seq.q_len) - 1
-                whole_first, whole_end = whole_blocks(seq, token, last_token, work.scoring, shape.block_k)
-                order, kv_head, first_step = for_tile(seq, tile), tile.head // work.seqs.group, step
-                if step == 0:
-                    _await_earlier_kernels()
-                while block < end:
-                    partial = (block < whole_first) | (block >= whole_end)
-                    flags = (step == first_step) * FIRST + partial * PARTIAL + masked * MASKED
-                    keys = _block_origin(seq, kv_head, block, work.segment, shape)
-                    order = for_step(order, flags, block)
-                    slot = _start_step(sources, ring, step, order, flags, keys, values, shape)
-                    filled = ring.filled.index(slot)
-                    if len(sources.mask) > 0:
-                        if masked:
-                            plane = (seq.index % work.mask.batches, tile.head % work.mask.heads)
-                            for i in gl.static_range(warpgroups):
-                                origin = plane + (token + 64 * i, block * shape.block_k)
-                                tma_load(
-                                    sources.mask[0], origin, filled, ring.mask[0].index(slot * warpgroups + i)
-                                )
-                    if step == first_step:
-                        await_release(ring, q_read[-shape.q_stages], step)
-                        for i in gl.static_range(warpgroups):
-                            origin = (tile.batch, tile.head, seq.q_start + token + 64 * i)
-                            buffer = (visits & shape.q_stages - 1) * warpgroups + i
-                            _load(sources.q, origin, gl.constexpr(shape.k), ring.q, buffer, filled)
-                    step, values = step + 1, keys
-                    block, masked = next_block(work.mask, tile, block + 1, end, shape)
-                q_read = (q_read[1], step - 1)
-                visits += 1
+            if tile.first_token < tile.seq.q_len:
+                stream = _load_tile(stream, sources, ring, work, tile, block, end, shape)
         if stage == DEALT:
             index = next_dealt(schedule, index)
         stage += (stage != DEALT) | (index >= schedule.dealt)
-    flags = zero + DONE
-    _start_step(sources, ring, step, for_step(blank_order(1), flags, zero), flags, any_key, values, shape)
+    order = for_step(blank_order(1), zero + DONE, zero)
+    _start_step(sources, ring, stream.step, order, zero + DONE, any_key, stream.next_v, shape)

@@ -1,6 +1,6 @@
 """How a warpgroup holds a product in its registers, and Q·K, which runs while it does other work."""
 
-from anyhead._kernels.hopper.gluon import constexpr_function, gl, jit, warpgroup_mma
+from anyhead._kernels.gluon import constexpr_function, gl, jit, warpgroup_mma
 
 
 @constexpr_function

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
-from anyhead._kernels.hopper.gluon import barrier, constexpr_function, gl, jit
+from anyhead._kernels.gluon import barrier, constexpr_function, gl, jit
 from anyhead._kernels.hopper.orders import WHOLE
 from anyhead._kernels.hopper.products import per_row, row_numbers
-from anyhead._kernels.hopper.tiles import RAISED
+from anyhead._kernels.hopper.tiles import RAISED, token_and_head
 from anyhead._kernels.parts.sequences import given
 from anyhead._kernels.parts.softmax import Level, finish, natural_peak, no_keys_yet
 
@@ -85,12 +85,11 @@ def end_tile(progress, result, work, tile, warpgroup, shape: gl.constexpr):
 @jit
 def _store(sums, total, level, result, work, tile, warpgroup, shape: gl.constexpr):
     seqs, seq = work.seqs, tile.seq
-    first_token = tile.first_token + 64 * warpgroup
     if given(result.sinks) | given(result.lse):
         peak = natural_peak(level, work.scoring.scale, not shape.biased)
-        factor, lse = finish(peak, total, result.sinks, tile.head)
-        tokens = first_token + row_numbers(shape.block_k)
-        lse_row = result.lse + (tile.batch * seqs.q_heads + tile.head) * seqs.q_len + seq.q_start
+        tokens, heads = token_and_head(tile, 64 * warpgroup + row_numbers(shape.block_k), work.schedule)
+        factor, lse = finish(peak, total, result.sinks, heads)
+        lse_row = result.lse + (tile.batch * seqs.q_heads + heads) * seqs.q_len + seq.q_start
         gl.store(lse_row + tokens, lse, (tokens < seq.q_len) & given(result.lse))
     else:
         factor = 1 / gl.where(total == 0, 1.0, total)
@@ -100,8 +99,9 @@ def _store(sums, total, level, result, work, tile, warpgroup, shape: gl.constexp
             out = gl.convert_layout(out, _adjacent(4, out.shape[1]))
         if out.shape[1] >= 32:
             out = gl.convert_layout(out, _adjacent(8, out.shape[1]))
-        token = first_token + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
-        row = (tile.batch * seqs.q_len + seq.q_start + token) * seqs.q_heads + tile.head
+        number = 64 * warpgroup + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
+        token, head = token_and_head(tile, number, work.schedule)
+        row = (tile.batch * seqs.q_len + seq.q_start + token) * seqs.q_heads + head
         gl.store(
             result.out + row.to(gl.int64) * shape.v.dim + _columns(out, shape.sum_edges[i]),
             out,

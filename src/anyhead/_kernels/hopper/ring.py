@@ -7,7 +7,7 @@ the count gives the slot and the barriers' phase.
 from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
-from anyhead._kernels.hopper.gluon import barrier, gl, jit, mbarrier
+from anyhead._kernels.gluon import barrier, gl, jit, mbarrier
 
 _FIRST_FREE_BARRIER = gl.constexpr(8)  # of the 16 named ones; Triton takes one for each partition
 
@@ -23,15 +23,15 @@ class Ring(NamedTuple):
 
 
 @jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+def barriers(count: gl.constexpr, arrivals: gl.constexpr):
+    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(count):
-        mbarrier.init(barriers.index(i), count=arrivals)
-    return barriers
+        mbarrier.init(made.index(i), count=arrivals)
+    return made
 
 
 @jit
-def _buffers(descriptors, count: gl.constexpr):
+def buffers(descriptors, count: gl.constexpr):
     chunks = ()
     for i in gl.static_range(len(descriptors)):
         block = descriptors[i]
@@ -42,13 +42,13 @@ def _buffers(descriptors, count: gl.constexpr):
 @jit
 def make_ring(q, k, v, mask, shape: gl.constexpr):
     return Ring(
-        _buffers(q, shape.q_stages * shape.warpgroups),
-        _buffers(k, shape.stages),
-        _buffers(v, shape.stages),
-        _buffers(mask, shape.stages * shape.warpgroups),
+        buffers(q, shape.q_stages * shape.warpgroups),
+        buffers(k, shape.stages),
+        buffers(v, shape.stages),
+        buffers(mask, shape.stages * shape.warpgroups),
         gl.allocate_shared_memory(gl.int32, [shape.stages, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        _barriers(shape.stages, 1),
-        _barriers(shape.stages, shape.warpgroups),
+        barriers(shape.stages, 1),
+        barriers(shape.stages, shape.warpgroups),
     )
 
 
@@ -84,11 +84,11 @@ def await_step(ring, step):
 
 
 @jit
-def matrices(buffers, index):
+def matrices(chunk_buffers, index):
     """A block's chunks, as (rows, columns)."""
     chunks = ()
-    for i in gl.static_range(len(buffers)):
-        chunk = buffers[i].index(index)
+    for i in gl.static_range(len(chunk_buffers)):
+        chunk = chunk_buffers[i].index(index)
         chunks += (chunk.reshape([chunk.shape[-2], chunk.shape[-1]]),)
     return chunks
 

@@ -1,44 +1,46 @@
 """The score options, for the step that an order describes."""
 
-from anyhead._kernels.hopper.gluon import gl, jit
+from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.hopper.orders import MASKED, PARTIAL, block_of, tile_of
 from anyhead._kernels.hopper.products import product_layout, row_numbers
 from anyhead._kernels.hopper.ring import matrices
+from anyhead._kernels.hopper.tiles import token_and_head
 from anyhead._kernels.parts.scores import apply_entries, apply_mask, bias, hide_outside_band
 
 
 @jit
-def _places(order, warpgroup, shape: gl.constexpr):
-    """The step's tile, each row's query, and each column's key as the sum of two parts."""
+def _places(order, schedule, warpgroup, shape: gl.constexpr):
+    """The step's tile, each row's query and head, and each column's key as the sum of two parts."""
     tile = tile_of(order)
-    token = gl.minimum(tile.first_token + 64 * warpgroup + row_numbers(shape.block_k), tile.seq.q_len - 1)
+    token, head = token_and_head(tile, 64 * warpgroup + row_numbers(shape.block_k), schedule)
+    token = gl.minimum(token, tile.seq.q_len - 1)
     column = gl.arange(0, shape.block_k, gl.SliceLayout(0, product_layout(shape.block_k)))
     # Bits 1 and 2 of a column are the thread's. The rest are constants, which then take no registers.
-    return tile, token, block_of(order) * shape.block_k + (column & 6), column & ~6
+    return tile, token, head, block_of(order) * shape.block_k + (column & 6), column & ~6
 
 
 @jit
 def with_usual_options(scores, ring, slot, work, order, flags, warpgroup, shape: gl.constexpr):
     """Those that most steps may have: a bias, and a mask that TMA has brought."""
-    tile, token, origin, step = _places(order, warpgroup, shape)
+    tile, token, head, origin, step = _places(order, work.schedule, warpgroup, shape)
     if shape.biased:
-        scores = bias(scores, work.scoring.scale, tile.seq, token, tile.head, origin + step, work.scoring)
+        scores = bias(scores, work.scoring.scale, tile.seq, token, head, origin + step, work.scoring)
     if len(ring.mask) > 0:
         if flags & MASKED:
             entries = matrices(ring.mask, slot * shape.warpgroups + warpgroup)[0].load(scores.type.layout)
-            scores = apply_entries(scores, entries, token, tile.head, work.scoring)
+            scores = apply_entries(scores, entries, token, head, work.scoring)
     return scores
 
 
 @jit
 def with_rare_options(scores, ring, work, order, flags, warpgroup, shape: gl.constexpr):
     """Any other mask, and the band's edges."""
-    tile, token, origin, step = _places(order, warpgroup, shape)
+    tile, token, head, origin, step = _places(order, work.schedule, warpgroup, shape)
     if shape.masked and len(ring.mask) == 0:
         if flags & MASKED:
             key = origin + step
             in_mask = key < work.mask.keys.to(gl.int32)
-            scores = apply_mask(scores, work.mask, tile.seq, token, tile.head, key, in_mask, work.scoring)
+            scores = apply_mask(scores, work.mask, tile.seq, token, head, key, in_mask, work.scoring)
     if flags & PARTIAL:
         scores = hide_outside_band(scores, tile.seq, token, origin[None, :], step[None, :], work.scoring)
     return scores

@@ -1,6 +1,6 @@
 """The sums of P·V. They are kept in parts that add up to V's real width, and multiplied a chunk at a time."""
 
-from anyhead._kernels.hopper.gluon import gl, jit, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.gluon import gl, jit, warpgroup_mma, warpgroup_mma_wait
 from anyhead._kernels.hopper.narrowing import ask_to_narrow
 from anyhead._kernels.hopper.products import product_layout, zeros
 from anyhead._kernels.hopper.weights import unpaired

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyhead._kernels.arguments import Head, Value
-from anyhead._kernels.hopper.gluon import gl, jit
+from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.hopper.orders import WHOLE, Tile, order_layout
 from anyhead._kernels.masks.kernel import HIDDEN, MIXED
 from anyhead._kernels.parts.scores import mask_rows
@@ -22,18 +22,21 @@ RAISED = gl.constexpr(0x7FF5_9C3A_7FD1_E64B)
 class Shape:
     k: Head
     v: Head
-    sum_edges: tuple[int, ...]
+    sum_edges: tuple[int, ...]  # V's real width, in powers of two
     block_k: int
     warpgroups: int
     stages: int
     q_stages: int
+    registers: int  # of a consumer's thread
+    producer_registers: int
     biased: bool
     masked: bool
 
 
 class Schedule(NamedTuple):
-    """A plane is one head of one batch entry. A section's planes advance together, longest tiles first."""
+    """A plane is one pack of heads of one batch entry. A section's planes advance together, longest tiles first."""
 
+    pack_bits: Value  # a tile's rows are (query, head) pairs, for 2**pack_bits heads of one group
     slots: Value
     planes: Value
     section: Value
@@ -117,6 +120,16 @@ def _divided(count, size):
 
 
 @jit
+def last_token_of(seq, first_token, schedule, shape: gl.constexpr):
+    return gl.minimum(first_token + (64 * shape.warpgroups >> schedule.pack_bits), seq.q_len) - 1
+
+
+@jit
+def token_and_head(tile, row, schedule):
+    return tile.first_token + (row >> schedule.pack_bits), tile.head + (row & (1 << schedule.pack_bits) - 1)
+
+
+@jit
 def tile_at(work, piece, shape: gl.constexpr):
     """The tile, and the range of its blocks."""
     block_q: gl.constexpr = 64 * shape.warpgroups
@@ -124,9 +137,10 @@ def tile_at(work, piece, shape: gl.constexpr):
     section, place = _divided(piece.index, schedule.section * schedule.slots)
     first_plane = section * schedule.section
     rank, plane = _divided(place, gl.minimum(schedule.section, schedule.planes - first_plane))
-    batch, head = _divided(first_plane + plane, work.seqs.q_heads)
-    seq, first_token = find_tile(work.seqs, batch, schedule.slots - 1 - rank, 1, block_q)
-    last_token = gl.minimum(first_token + block_q, seq.q_len) - 1
+    batch, head = _divided(first_plane + plane << schedule.pack_bits, work.seqs.q_heads)
+    seq, first_row = find_tile(work.seqs, batch, schedule.slots - 1 - rank, 1 << schedule.pack_bits, block_q)
+    first_token = first_row >> schedule.pack_bits
+    last_token = last_token_of(seq, first_token, schedule, shape)
     first, end = key_blocks(seq, first_token, last_token, work.scoring, shape.block_k)
     first, end = gl.maximum(first, work.segment.first), gl.minimum(end, work.segment.end)
     blocks = gl.maximum(end - first, 0).to(gl.int64)

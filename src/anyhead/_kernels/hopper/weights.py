@@ -4,7 +4,7 @@ The row sums are needed anyway, and they show when a weight has grown too large.
 maximum taken and the block weighed again.
 """
 
-from anyhead._kernels.hopper.gluon import gl, jit
+from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.parts.softmax import weights_at
 
 WEIGHT_LIMIT = gl.constexpr(2.0**15)  # of a thread's sum in one step, and so of each weight: fp16 holds it
@@ -17,7 +17,7 @@ def _lane_sums(weights):
 
 
 @jit
-def _rounded_pairs(x, dtype: gl.constexpr):
+def rounded_pairs(x, dtype: gl.constexpr):
     """Rounded where it stands and kept packed: left to the compiler, a branch would double the registers."""
     kind: gl.constexpr = "f16" if dtype == gl.float16 else "bf16"
     pair = gl.split(x.reshape(64, x.shape[1] // 2, 2))
@@ -36,7 +36,7 @@ def unpaired(pairs, dtype: gl.constexpr):
 def weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
     """The weights in pairs of 16 bits, and their sums."""
     weights = weights_at(scores, level, not shape.biased)
-    return _rounded_pairs(weights, dtype), _lane_sums(weights)
+    return rounded_pairs(weights, dtype), _lane_sums(weights)
 
 
 @jit

@@ -1,6 +1,7 @@
 import triton
 import triton.language as tl
 
+from anyhead._kernels.parts.overlap import admit_next_kernel, await_earlier_kernels
 from anyhead._kernels.parts.scores import columns
 
 # The states of a block of a mask.
@@ -19,8 +20,10 @@ def _states_of(entries):
 
 
 @triton.jit
-def classify_blocks(mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.constexpr):
+def classify_blocks(mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.constexpr, overlaps: tl.constexpr):
     """One program a state, in the order in which they are stored."""
+    admit_next_kernel(overlaps)
+    await_earlier_kernels(overlaps)
     entries, keys, runs = mask.entries, mask.keys.to(tl.int32), tl.cdiv(tokens, mask.tokens_per_state)
     index = tl.program_id(0)
     block, run, plane = index % blocks, index // blocks % runs, index // blocks // runs

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from anyhead._kernels.arguments import Mask, Strided, null, strided, used_strides
 from anyhead._kernels.masks import kernel
-from anyhead._kernels.runtime import Launch, Stride
+from anyhead._kernels.runtime import Launch, Stride, overlap_options
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
 
@@ -16,7 +16,7 @@ def unclassified(call: Call, use_alignment: bool = False) -> Mask:
     return Mask(entries, mask.shape[0], mask.shape[1], type(entries.token_stride)(keys), nothing, 1)
 
 
-def classified(call: Call, tokens_per_state: int, block_k: int, use_alignment: bool) -> tuple[Mask, Launch]:
+def classified(call: Call, tokens_per_state: int, block_k: int, use_alignment: bool, overlaps: bool) -> tuple[Mask, Launch]:
     """The mask with a state for each of its blocks, and the launch that fills them in."""
     mask = call.mask
     assert mask is not None
@@ -27,8 +27,8 @@ def classified(call: Call, tokens_per_state: int, block_k: int, use_alignment: b
     described = unclassified(call, use_alignment)._replace(
         states=Strided(states, batch, run, head, block), tokens_per_state=tokens_per_state
     )
-    arguments = (described, tokens, cdiv(keys, block_k), 16, block_k)
-    return described, Launch(kernel.classify_blocks, states.numel(), arguments, scratch=(states,))
+    arguments = (described, tokens, cdiv(keys, block_k), 16, block_k, overlaps)
+    return described, Launch(kernel.classify_blocks, states.numel(), arguments, overlap_options(overlaps), (states,))
 
 
 def visible_key_lists(mask: Tensor, max_visible: int) -> tuple[Tensor, Tensor, Launch]:

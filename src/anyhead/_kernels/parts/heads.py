@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.parts.arithmetic import convert
+from anyhead._kernels.parts.loaders import Units
 from anyhead._kernels.parts.scores import columns
 
 
@@ -19,10 +20,11 @@ def load_head(tensor, rows, row_ok, start, head: tl.constexpr, loader: tl.conste
             ok = row_ok[:, None] & (column < head.dim)
             chunk = loader(rows[:, None] + columns(tensor, column), ok, decoded_dtype)
         else:
-            blocks = tl.arange(head.edges[i] // head.block, head.edges[i + 1] // head.block)
-            block = start // head.block + blocks[None, :, None]
-            ok = row_ok[:, None, None] & (block < head.dim // head.block)
-            chunk = loader(rows[:, None, None] + block * head.words, ok, decoded_dtype)
+            unit = start // 32 + tl.arange(head.edges[i] // 32, head.edges[i + 1] // 32)[None, :, None]
+            ok = row_ok[:, None, None] & (unit < head.dim // 32)
+            block = rows[:, None, None] + unit // (head.block // 32) * head.words
+            units = Units(block, unit % (head.block // 32), tl.arange(0, 8)[None, None, :], ok)
+            chunk = loader(units, decoded_dtype)
             chunk = chunk.reshape(rows.shape[0], head.edges[i + 1] - head.edges[i])
         chunks += (convert(chunk, dtype),)
     return chunks

@@ -1,69 +1,128 @@
 """One loader for each K/V format.
 
-A block format's loader takes int16 pointers to its blocks, shaped (rows, blocks, 1), and returns
-(rows, blocks, elements) in `dtype`. An element format's takes pointers to the elements.
-Either returns 0 where `ok` is false.
+A block format's loader takes `Units` and returns (rows, units, 32) in `dtype`. An element format's takes
+pointers to the elements. Either returns 0 where `ok` is false.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from anyhead._kernels.arguments import Value
 from anyhead._kernels.parts.arithmetic import multiply_add
 from anyhead._spec import codecs
 
 BOTH = tl.constexpr(0x10001)  # times a number, puts it in both halves of a uint32
+K1024 = tl.constexpr(0x6400 * 0x10001)  # two fp16 numbers
 _IQ4_BYTES = bytes(level + 128 for level in codecs.IQ4_LEVELS)
-IQ4_LOW = tl.constexpr(int.from_bytes(_IQ4_BYTES[:8], "little"))
-IQ4_HIGH = tl.constexpr(int.from_bytes(_IQ4_BYTES[8:], "little"))
+IQ4_WORDS = tl.constexpr(tuple(int.from_bytes(_IQ4_BYTES[i : i + 4], "little") for i in range(0, 16, 4)))
+
+
+class Units(NamedTuple):
+    """Runs of 32 elements. Pair p stands for elements 2p and 2p + 1 of each half of a run."""
+
+    block: Value  # (rows, units, 1): int16 pointers to the blocks, or their addresses in shared memory
+    part: Value  # each unit's number within its block
+    pair: Value  # (1, 1, 8)
+    ok: Value
 
 
 @triton.jit
-def _half(block, ok, word: tl.constexpr, dtype: tl.constexpr):
-    return tl.load(block + word, ok, other=0).to(tl.float16, bitcast=True).to(dtype)
+def word_at(units, index):
+    if units.block.dtype.is_ptr():
+        return tl.load(units.block + index, units.ok, other=0).to(tl.uint16, bitcast=True).to(tl.uint32)
+    else:
+        return tl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [units.block + 2 * index], tl.uint32, True, 1)
 
 
 @triton.jit
-def _words(block, ok, first: tl.constexpr, count: tl.constexpr):
-    words = tl.load(block + first + tl.arange(0, count)[None, None, :], ok, other=0)
-    return words.to(tl.uint16, bitcast=True).to(tl.uint32)
+def _half(units, index: tl.constexpr, dtype: tl.constexpr):
+    word = word_at(units, index)
+    if units.block.dtype.is_ptr():
+        return word.to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
+    else:  # Gluon broadcasts only within one layout
+        word = tl.broadcast(word, units.pair)[0].to(tl.uint16)
+        return tl.interleave(in_order(word, word), in_order(word, word)).to(tl.float16, bitcast=True).to(dtype)
 
 
 @triton.jit
-def _pairs(words, bits: tl.constexpr):
-    """Each word cut into codes of `bits` bits, lowest first. Neighbours share a uint32, one in each half."""
-    for step in tl.static_range(3):
-        if 8 >> step > bits:
-            words = tl.interleave(words & (1 << (8 >> step)) - 1, words >> (8 >> step))
-    return (words | words << 16 - bits) & ((1 << bits) - 1) * BOTH
+def _bytes(units, first: tl.constexpr):
+    """Each pair's two bytes, as two fp16 numbers 1024 + byte. That needs no integer conversion, which is slow."""
+    word = word_at(units, first + units.pair)
+    if units.block.dtype.is_ptr():
+        return (word | word << 8) & 255 * BOTH | K1024
+    else:
+        return tl.inline_asm_elementwise("prmt.b32 $0, $1, 0x64, 0x4140;", "=r,r", [word], tl.uint32, True, 1)
 
 
 @triton.jit
-def _nibble_pairs(block, ok, first: tl.constexpr):
-    """The 32 codes in 16 bytes: all the low halves, then all the high halves."""
-    both = _pairs(_words(block, ok, first, 8), 8)
-    halves = tl.join(both & 15 * BOTH, both >> 4 & 15 * BOTH)
-    return halves.permute(0, 1, 3, 2).reshape(block.shape[0], block.shape[1], 16)
+def in_order(low, high):
+    """Each unit's 16 pairs, from those of its halves."""
+    return tl.join(low, high).permute(0, 1, 3, 2).reshape(low.shape[0], low.shape[1], 16)
 
 
 @triton.jit
-def _five_bit_pairs(block, ok, first: tl.constexpr):
-    fifth_bits = _words(block, ok, first, 1) | _words(block, ok, first + 1, 1) << 16
-    two = fifth_bits >> 2 * tl.arange(0, 16)[None, None, :].to(tl.uint32)
-    return _nibble_pairs(block, ok, first + 2) | (two & 1) << 4 | (two & 2) << 19
+def unpaired(pairs, dtype: tl.constexpr):
+    return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _nibbles(units, first: tl.constexpr):
+    both = _bytes(units, first)
+    return in_order(both & 15 * BOTH, both >> 4 & 15 * BOTH)
+
+
+@triton.jit
+def _nibbles_minus(units, first: tl.constexpr, zero: tl.constexpr, dtype: tl.constexpr):
+    """The high ones stay where they are, and are scaled."""
+    both = _bytes(units, first)
+    codes = unpaired(in_order(both & 0x640F * BOTH, both & 0x64F0 * BOTH), tl.float16)
+    is_high = unpaired(in_order(both * 0, both * 0 + BOTH), tl.int16) != 0
+    return tl.where(is_high, codes * 0.0625 - (64.0 + zero), codes - (1024.0 + zero)).to(dtype)
+
+
+@triton.jit
+def _narrow_codes(units, first, bits: tl.constexpr):
+    """Of 1 or 2 bits, lowest first."""
+    if bits == 1:
+        low, high = word_at(units, first), word_at(units, first + 1)
+    else:
+        low, high = word_at(units, first + units.pair // 4), word_at(units, first + 2 + units.pair // 4)
+    shift = (2 * bits * units.pair & 15).to(tl.uint32)
+    two = in_order(low >> shift, high >> shift) & (1 << 2 * bits) - 1
+    return two * (1 + (1 << 16 - bits)) & ((1 << bits) - 1) * BOTH
+
+
+@triton.jit
+def _five_bits(units, first: tl.constexpr):
+    return _nibbles(units, first + 2) | _narrow_codes(units, first, 1) << 4
 
 
 @triton.jit
 def _minus(pairs, zero: tl.constexpr, dtype: tl.constexpr):
-    """code - zero. As the mantissa of 1024.0 a code needs no integer conversion, which is slow."""
-    pairs |= 0x6400 * BOTH
-    halves = tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    return (halves.to(tl.float16, bitcast=True) - (1024.0 + zero)).to(dtype)
+    return (unpaired(pairs | K1024, tl.float16) - (1024.0 + zero)).to(dtype)
 
 
 @triton.jit
 def _iq4_level(code):
-    levels = tl.where(code < 8, tl.full([], IQ4_LOW, tl.uint64), tl.full([], IQ4_HIGH, tl.uint64))
-    return (levels >> ((code & 7) * 8).to(tl.uint64)).to(tl.uint32) & 255
+    low = tl.where(code & 4 == 0, IQ4_WORDS[0], IQ4_WORDS[1])
+    high = tl.where(code & 4 == 0, IQ4_WORDS[2], IQ4_WORDS[3])
+    return tl.where(code & 8 == 0, low.to(tl.uint32), high.to(tl.uint32)) >> (code & 3) * 8 & 255
+
+
+@triton.jit
+def _iq4_levels(units):
+    if units.block.dtype.is_ptr():
+        codes = _nibbles(units, 1)
+        return _iq4_level(codes) | _iq4_level(codes >> 16) << 16
+    else:  # four look-ups at a time, in each half of the table; a code's top bit then picks the half
+        look_up: tl.constexpr = """{ .reg .b32 place, low, high; and.b32 place, $1, 0x7777;
+            prmt.b32 low, $2, $3, place; prmt.b32 high, $4, $5, place;
+            shr.u32 place, $1, 1; lop3.b32 place, place, 0x4444, 0x3210, 0xEA; prmt.b32 $0, low, high, place; }"""
+        given = [word_at(units, 1 + units.pair), IQ4_WORDS[0], IQ4_WORDS[1], IQ4_WORDS[2], IQ4_WORDS[3]]
+        levels = tl.inline_asm_elementwise(look_up, "=r,r,r,r,r,r", given, tl.uint32, True, 1)
+        return in_order(levels & 255 * BOTH, levels >> 8 & 255 * BOTH)
 
 
 @triton.jit
@@ -80,48 +139,44 @@ def f8_e4m3(elements, ok, dtype: tl.constexpr):
 
 
 @triton.jit
-def q8_0(block, ok, dtype: tl.constexpr):
-    return _half(block, ok, 0, dtype) * _minus(_pairs(_words(block, ok, 1, 16), 8) ^ 128 * BOTH, 128, dtype)
+def q8_0(units, dtype: tl.constexpr):
+    codes = unpaired(in_order(_bytes(units, 1), _bytes(units, 9)) ^ 128 * BOTH, tl.float16) - (1024.0 + 128)
+    return _half(units, 0, dtype) * codes.to(dtype)
 
 
 @triton.jit
-def q4_0(block, ok, dtype: tl.constexpr):
-    return _half(block, ok, 0, dtype) * _minus(_nibble_pairs(block, ok, 1), 8, dtype)
+def q4_0(units, dtype: tl.constexpr):
+    return _half(units, 0, dtype) * _nibbles_minus(units, 1, 8, dtype)
 
 
 @triton.jit
-def q4_1(block, ok, dtype: tl.constexpr):
-    codes = _minus(_nibble_pairs(block, ok, 2), 0, dtype)
-    return multiply_add(_half(block, ok, 0, dtype), codes, _half(block, ok, 1, dtype))
+def q4_1(units, dtype: tl.constexpr):
+    return multiply_add(_half(units, 0, dtype), _nibbles_minus(units, 2, 0, dtype), _half(units, 1, dtype))
 
 
 @triton.jit
-def q5_0(block, ok, dtype: tl.constexpr):
-    return _half(block, ok, 0, dtype) * _minus(_five_bit_pairs(block, ok, 1), 16, dtype)
+def q5_0(units, dtype: tl.constexpr):
+    return _half(units, 0, dtype) * _minus(_five_bits(units, 1), 16, dtype)
 
 
 @triton.jit
-def q5_1(block, ok, dtype: tl.constexpr):
-    codes = _minus(_five_bit_pairs(block, ok, 2), 0, dtype)
-    return multiply_add(_half(block, ok, 0, dtype), codes, _half(block, ok, 1, dtype))
+def q5_1(units, dtype: tl.constexpr):
+    return multiply_add(_half(units, 0, dtype), _minus(_five_bits(units, 2), 0, dtype), _half(units, 1, dtype))
 
 
 @triton.jit
-def iq4_nl(block, ok, dtype: tl.constexpr):
-    codes = _nibble_pairs(block, ok, 1)
-    return _half(block, ok, 0, dtype) * _minus(
-        _iq4_level(codes & 15) | _iq4_level(codes >> 16) << 16, 128, dtype
-    )
+def iq4_nl(units, dtype: tl.constexpr):
+    return _half(units, 0, dtype) * _minus(_iq4_levels(units), 128, dtype)
 
 
 @triton.jit
-def q1_0(block, ok, dtype: tl.constexpr):
-    return _half(block, ok, 0, dtype) * _minus(_pairs(_words(block, ok, 1, 8), 1) * 2, 1, dtype)
+def q1_0(units, dtype: tl.constexpr):
+    return _half(units, 0, dtype) * _minus(_narrow_codes(units, 1 + 2 * units.part, 1) * 2, 1, dtype)
 
 
 @triton.jit
-def q2_0(block, ok, dtype: tl.constexpr):
-    return _half(block, ok, 0, dtype) * _minus(_pairs(_words(block, ok, 1, 8), 2), 1, dtype)
+def q2_0(units, dtype: tl.constexpr):
+    return _half(units, 0, dtype) * _minus(_narrow_codes(units, 1 + 4 * units.part, 2), 1, dtype)
 
 
 LOADERS = {

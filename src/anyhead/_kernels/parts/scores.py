@@ -42,10 +42,15 @@ def columns(tensor, column):
 
 
 @triton.jit
-def apply_mask(logits, mask, seq, token, head, key, key_ok, scoring):
+def load_entries(mask, seq, token, head, key, key_ok):
     """`token` must lie within the mask, and so must `key` wherever `key_ok` holds."""
     pointers = mask_rows(mask.entries, mask, seq, token, head)[:, None] + columns(mask.entries, key)[None, :]
-    return apply_entries(logits, tl.load(pointers, key_ok[None, :], other=0), token, head, scoring)
+    return tl.load(pointers, key_ok[None, :], other=0)
+
+
+@triton.jit
+def apply_mask(logits, mask, seq, token, head, key, key_ok, scoring):
+    return apply_entries(logits, load_entries(mask, seq, token, head, key, key_ok), token, head, scoring)
 
 
 @triton.jit

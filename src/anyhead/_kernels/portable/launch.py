@@ -1,20 +1,16 @@
-import torch
 import triton.language as tl
 from torch import Tensor
 
-from anyhead._kernels import arguments
-from anyhead._kernels.arguments import Head, Mask, optional, strided
+from anyhead._kernels import arguments, row_launch
+from anyhead._kernels.arguments import Head, strided
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.parts.loaders import LOADERS
 from anyhead._kernels.portable import kernel
-from anyhead._kernels.portable.keys import Cache, Pages, Selection
-from anyhead._kernels.runtime import Launch, Options, Stride
-from anyhead._kernels.splits.launch import partial_results
-from anyhead._spec.call import Call, Source
-from anyhead._spec.chunks import cdiv, chunk_edges, padded
+from anyhead._kernels.runtime import Launch, Options, overlap_options
+from anyhead._spec.call import Call
+from anyhead._spec.chunks import cdiv, chunk_edges
 from anyhead._spec.plan import Multiply, Plan, PortableConfig
 
-_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _TOKENS_PER_STATE = 16
 
 
@@ -23,35 +19,28 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     assert isinstance(config, PortableConfig)
     k, v = call.k, call.v
     shape = _shape(call, plan, config)
-    rows_per_token = padded(call.group, config.block_q) if call.selects_per_query else call.group
-    slots = arguments.tile_slots(call, rows_per_token, config.block_q)
-    grid = kernel.Grid(slots, k.heads, call.q.shape[0], rows_per_token)
-    programs = slots * cdiv(v.dim, shape.v.edges[-1]) * grid.kv_heads * grid.batches * plan.splits
-
-    mask, selection, before = _visibility(call, config)
-    result = arguments.result(call, out, lse)
-    partials, after = partial_results(result, plan.splits, plan.early_join)
-    attend = Launch(
-        kernel.attend,
-        programs,
-        (
-            strided(call.q),
-            _cache(k),
-            _cache(v),
-            arguments.sequences(call),
-            arguments.scoring(call),
-            mask,
-            selection,
-            result,
-            partials,
-            grid,
-            shape,
-            LOADERS[k.format.name],
-            LOADERS[v.format.name],
-        ),
-        (("num_warps", config.warps), ("num_stages", config.stages), *_compiler_options(plan.multiply)),
+    programs, grid, output, after = row_launch.tiling(call, plan, out, lse, cdiv(v.dim, shape.v.edges[-1]))
+    selection, before = row_launch.selected_keys(call)
+    mask = None if call.mask is None else masks.unclassified(call)
+    if mask is not None and selection is None:
+        aligned = config.block_q > 32  # a small tile reads too little of the mask for that to be worth a variant
+        mask, classifying = masks.classified(call, _TOKENS_PER_STATE, config.block_k, aligned, plan.overlaps)
+        before = [classifying]
+    given = (
+        strided(call.q),
+        *(row_launch.cache(x, use_alignment=x.format.block == 1) for x in (k, v)),  # blocks start on any even byte
+        arguments.sequences(call),
+        arguments.scoring(call),
+        mask,
+        selection,
+        output,
+        grid,
+        shape,
+        LOADERS[k.format.name],
+        LOADERS[v.format.name],
     )
-    return [*before, attend, *after]
+    options = (("num_warps", config.warps), ("num_stages", config.stages), *overlap_options(plan.overlaps))
+    return [*before, Launch(kernel.attend, programs, given, options + _compiler_options(plan.multiply)), *after]
 
 
 def _compiler_options(multiply: Multiply) -> Options:
@@ -78,7 +67,7 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         q=Head(k.dim, k_edges),
         k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
         v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
-        dtype=tl.float32 if plan.multiply.in_fp32 else _DTYPES[call.product_dtype],
+        dtype=tl.float32 if plan.multiply.in_fp32 else row_launch.DTYPES[call.product_dtype],
         block_q=config.block_q,
         block_k=config.block_k,
         v_in_k=v_in_k,
@@ -86,38 +75,7 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         biased=call.biased,
         masked=call.mask is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
-        early_join=plan.early_join,
+        overlaps=plan.overlaps,
     )
 
 
-def _cache(source: Source) -> Cache:
-    data, pages = source.data, None
-    if source.table is not None:
-        table = source.table if source.table.stride(1) == 1 else source.table.contiguous()
-        pages = Pages(table, Stride(table.stride(0)), data.shape[0], data.shape[1])
-    rows = strided(data, use_alignment=source.format.block == 1)  # blocks start on any even byte
-    return Cache(rows, pages, optional(source.scale, torch.float32, data.device))
-
-
-def _visibility(call: Call, config: PortableConfig) -> tuple[Mask | None, Selection | None, list[Launch]]:
-    """The mask, the lists of selected keys, and the launches that prepare them."""
-    if call.kv_indices is not None:
-        mask = None if call.mask is None else masks.unclassified(call)
-        return mask, _selection(call.kv_indices.contiguous(), None), []
-    if call.mask is None:
-        return None, None, []
-    if call.max_visible:
-        indices, counts, listing = masks.visible_key_lists(call.mask, call.max_visible)
-        return masks.unclassified(call), _selection(indices, counts), [listing]
-    # A small tile reads too little of the mask for its alignment to be worth a variant.
-    mask, classifying = masks.classified(call, _TOKENS_PER_STATE, config.block_k, config.block_q > 32)
-    return mask, None, [classifying]
-
-
-def _selection(indices: Tensor, counts: Tensor | None) -> Selection:
-    known_counts = optional(counts, torch.int32, indices.device)
-    if indices.ndim == 2:
-        tokens, capacity = indices.shape
-        return Selection(indices, known_counts, capacity, 1, tokens, 0, 1, 1)
-    batches, lists, capacity = indices.shape
-    return Selection(indices, known_counts, capacity, batches, lists, lists, 0, int(lists > 1))

@@ -11,7 +11,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget, Language
 from triton.compiler import ASTSource, make_backend
 
-from anyhead._kernels.hopper.gluon import GluonASTSource
+from anyhead._kernels.gluon import GluonASTSource
 
 
 class _RelabelledSource(GluonASTSource):

@@ -1,38 +1,50 @@
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from anyhead._kernels.parts.arithmetic import convert, flag
+from anyhead._kernels.parts.overlap import admit_next_kernel, await_earlier_kernels
 from anyhead._kernels.parts.sequences import given
+from anyhead._kernels.parts.shares import place_of
 from anyhead._kernels.parts.softmax import LOWEST, finish
 
 
 @triton.jit
 def join_splits(
     partials, result, rows, q_len, q_heads, v_dim,
-    block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr, early: tl.constexpr,
+    block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr, overlaps: tl.constexpr,
 ):  # fmt: skip
-    """A program reads all its rows' splits at once, and always adds them in the same order."""
+    """A row's splits are always added in the same order."""
+    admit_next_kernel(overlaps)
     slabs = tl.cdiv(v_dim.to(tl.int32), block_columns)
     first_row, slab = tl.program_id(0) // slabs * block_rows, tl.program_id(0) % slabs
     row = first_row + tl.arange(0, block_rows)
-    split = tl.arange(0, block_splits)[None, :]
     column = slab * block_columns + tl.arange(0, block_columns)
-    used = (row < rows)[:, None] & (split < partials.splits)
-    place = row.to(tl.int64)[:, None] * partials.splits + split
-    if early:
-        gdc_wait()
-    peaks = tl.load(partials.levels + place * 2, used, other=float("-inf"))
-    totals = tl.load(partials.levels + place * 2 + 1, used, other=0.0)
-    pointers = partials.sums + place[:, :, None] * v_dim + column[None, None, :]
-    sums = tl.load(pointers, used[:, :, None] & (column < v_dim)[None, None, :], other=0.0)
+    batch, token, head = row // q_heads // q_len, row // q_heads % q_len, row % q_heads
+    first, count, most = batch * partials.splits, tl.where(row < rows, partials.splits, 0), partials.splits
+    await_earlier_kernels(overlaps)
+    if given(partials.runs):
+        first = tl.load(partials.runs + 2 * batch, row < rows, other=0)
+        count = tl.load(partials.runs + 2 * batch + 1, row < rows, other=0)
+        most = tl.max(count)
+    places = place_of(first, count, q_len * q_heads, token * q_heads + head)
 
-    peak = tl.max(peaks, 1)
-    shares = tl.exp(peaks - tl.maximum(peak, LOWEST)[:, None])
-    head, token = row % q_heads, row // q_heads
-    factor, lse = finish(peak, tl.sum(totals * shares, 1), result.sinks, head)
-    out = convert(tl.sum(sums * shares[:, :, None], 1) * factor[:, None], result.out.dtype.element_ty)
+    peak, total = tl.full([block_rows], LOWEST, tl.float32), tl.full([block_rows], 0, tl.float32)
+    out = tl.full([block_rows, block_columns], 0, tl.float32)
+    for start in tl.range(0, most, block_splits, num_stages=1):
+        split = start + tl.arange(0, block_splits)[None, :]
+        used, place = split < count[:, None], places[:, None] + split
+        pointers = partials.sums + place[:, :, None] * v_dim + column[None, None, :]
+        sums = tl.load(pointers, used[:, :, None] & (column < v_dim)[None, None, :], other=0.0)
+        peaks = tl.load(partials.levels + place * 2, used, other=float("-inf"))
+        totals = tl.load(partials.levels + place * 2 + 1, used, other=0.0)
+        top = tl.maximum(peak, tl.max(peaks, 1))
+        decay, shares, peak = tl.exp(peak - top), tl.exp(peaks - top[:, None]), top
+        total = total * decay + tl.sum(totals * shares, 1)
+        out = out * decay[:, None] + tl.sum(sums * shares[:, :, None], 1)
+
+    factor, lse = finish(peak, total, result.sinks, head)
     pointers = result.out + row.to(tl.int64)[:, None] * v_dim + column[None, :]
+    out = convert(out * factor[:, None], result.out.dtype.element_ty)
     tl.store(pointers, out, (row < rows)[:, None] & (column < v_dim)[None, :])
-    lse_place = (token // q_len * q_heads + head) * q_len + token % q_len
+    lse_place = (batch * q_heads + head) * q_len + token
     tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & flag(slab == 0))

@@ -1,53 +1,46 @@
-from typing import NamedTuple
-
 import torch
 
-from anyhead._kernels.arguments import Result, Value, null
-from anyhead._kernels.runtime import Launch, Stride, stride_type
+from anyhead._kernels.arguments import Result, null
+from anyhead._kernels.parts.row_tiles import Grid
+from anyhead._kernels.parts.shares import Partials
+from anyhead._kernels.runtime import Launch, Stride, overlap_options, stride_type
 from anyhead._kernels.splits import kernel
+from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
-from anyhead._spec.plan import MAX_SPLITS
+from anyhead._spec.plan import MAX_SPLITS, Plan
 
 _TILES = ((8, 4, 128), (2, 16, 128), (1, 64, 64), (1, MAX_SPLITS, 32))  # rows, splits, columns
 
 
-class Partials(NamedTuple):
-    """Each split's result before it is normalised."""
-
-    sums: Value  # (rows, splits, v_dim): the weighted values
-    levels: Value  # (rows, splits, 2): the peak and the total, kept apart since one lse can lose the total
-    splits: Value
-
-
-def partial_results(result: Result, splits: int, early: bool) -> tuple[Partials, list[Launch]]:
-    """Room for the splits' results, and the launch that joins them; neither if there is one split."""
+def shared_out(call: Call, plan: Plan, grid: Grid, result: Result) -> tuple[int, Partials, list[Launch]]:
+    """The count of programs, room for their partial results, and the launch that joins those, if any."""
+    assert plan.config is not None
     batch, q_len, q_heads, v_dim = result.out.shape
-    rows, device = batch * q_len * q_heads, result.out.device
-    if splits == 1:
+    tiles, device = grid.slots * grid.slices * grid.kv_heads * grid.batches, result.out.device
+    runs = torch.empty(batch, 2, dtype=torch.int32, device=device) if plan.balances else null(torch.int32, device)
+    if plan.splits == 1:
         nothing = null(torch.float32, device)
-        return Partials(nothing.view(0, 0, 0, 0), nothing, 1), []
-    sums = torch.empty(1, rows, splits, v_dim, dtype=torch.float32, device=device)
-    partials = Partials(sums, torch.empty(rows, splits, 2, dtype=torch.float32, device=device), splits)
-    block_rows, block_splits, block_columns = next(tile for tile in _TILES if splits <= tile[1])
-    width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
-    arguments = (
-        partials,
-        result,
-        rows,
-        q_len,
-        q_heads,
-        width,
-        block_rows,
-        block_splits,
-        block_columns,
-        early,
+        return tiles, Partials(nothing.view(0, 0, 0, 0), nothing, 1, tiles, runs, 0), []
+    rows = batch * q_len * q_heads
+    if plan.whole_tiles:  # with one KV head, the other tiles hold the first rows
+        sequences, slots = divmod(tiles - plan.whole_tiles, grid.slots)
+        rows = sequences * q_len * q_heads + slots * plan.config.block_q
+    partials = Partials(
+        torch.empty(1, rows, plan.splits, v_dim, dtype=torch.float32, device=device),
+        torch.empty(rows, plan.splits, 2, dtype=torch.float32, device=device),
+        plan.splits,
+        plan.whole_tiles,
+        runs,
+        min(call.k.length, call.left + call.right + q_len),
     )
-    return partials, [
-        Launch(
-            kernel.join_splits,
-            cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
-            arguments,
-            (("launch_pdl", True),) if early else (),
-            scratch=(partials.sums, partials.levels),
-        )
-    ]
+    expected = min(plan.splits * (4 if plan.balances else 1), MAX_SPLITS)
+    block_rows, _, block_columns = tile = next(tile for tile in _TILES if expected <= tile[1])
+    width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
+    join = Launch(
+        kernel.join_splits,
+        cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
+        (partials, result, rows, q_len, q_heads, width, *tile, plan.overlaps),
+        overlap_options(plan.overlaps),
+        scratch=tuple(x for x in (partials.sums, partials.levels, runs) if x.numel()),
+    )
+    return plan.whole_tiles + (tiles - plan.whole_tiles) * plan.splits, partials, [join]

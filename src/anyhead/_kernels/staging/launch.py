@@ -6,13 +6,14 @@ from anyhead._kernels.parts.loaders import LOADERS
 from anyhead._kernels.runtime import Launch
 from anyhead._kernels.staging import kernel
 from anyhead._spec.call import Call, Source
-from anyhead._spec.chunks import cdiv, chunk_edges
+from anyhead._spec.chunks import cdiv, chunk_edges, padded
 
 _ROWS = 32
 
 
 def buffer_for(call: Call, source: Source, keys: int) -> Tensor:
-    return call.q.new_empty(call.batch, keys, source.heads, source.dim, dtype=call.product_dtype)
+    width = padded(source.dim, 32)  # so that no row straddles a sector of the cache
+    return call.q.new_empty(call.batch, keys, source.heads, width, dtype=call.product_dtype)
 
 
 def decoding(call: Call, source: Source, first: int, buffer: Tensor) -> Launch:
@@ -28,6 +29,7 @@ def decoding(call: Call, source: Source, first: int, buffer: Tensor) -> Launch:
         first,
         end,
         Head(source.dim, chunk_edges(source.dim), stored.block, stored.block_bytes // 2),
+        buffer.shape[3],
         LOADERS[stored.name],
         _ROWS,
     )

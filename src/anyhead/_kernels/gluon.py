@@ -6,7 +6,8 @@ from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
@@ -14,9 +15,11 @@ __all__ = [
     "TensorDescriptor",
     "barrier",
     "constexpr_function",
+    "fence_async_shared",
     "gl",
     "jit",
     "mbarrier",
+    "mma_v2",
     "tensor_map",
     "tma_load",
     "warpgroup_mma",

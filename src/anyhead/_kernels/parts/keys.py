@@ -6,12 +6,9 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.arguments import Strided, Value
-from anyhead._kernels.masks.kernel import HIDDEN
 from anyhead._kernels.parts.arithmetic import flag
-from anyhead._kernels.parts.scores import mask_rows
-from anyhead._kernels.parts.sequences import given
-
-LOOKAHEAD = tl.constexpr(64)  # blocks whose states are read at once
+from anyhead._kernels.parts.sequences import given, key_blocks
+from anyhead._kernels.parts.shares import blocks_in
 
 
 class Pages(NamedTuple):
@@ -90,14 +87,10 @@ def key_rows(cache, seq, kv_head, origin, step, key_ok, narrow: tl.constexpr):
 
 
 @triton.jit
-def next_run(mask, seq, token, head, start, end):
-    """The next range of blocks, from `start` on, of which the mask leaves something to these rows."""
-    block = start + tl.arange(0, LOOKAHEAD)
-    rows = mask_rows(mask.states, mask, seq, token // mask.tokens_per_state, head)
-    states = tl.load(
-        rows[:, None] + block[None, :] * mask.states.column_stride, block[None, :] < end, other=HIDDEN
-    )
-    live = tl.max(states.to(tl.int32), 0) != HIDDEN
-    horizon = tl.minimum(start + LOOKAHEAD, end)
-    first = tl.min(tl.where(live, block, horizon), 0)
-    return first, tl.min(tl.where(~live & (block > first), block, horizon), 0)
+def blocks_to_visit(tile, selection, scoring, block_k: tl.constexpr):
+    """This program's range of blocks: of the keys, or of the tile's list of them."""
+    first, end = key_blocks(tile.seq, tile.first_token, tile.last_token, scoring, block_k)
+    if selection is not None:
+        length = find_key_list(selection, tile.seq, tile.first_token).length
+        first, end = 0, tl.where(first < end, (length + block_k - 1) // block_k, 0)
+    return blocks_in(tile.share, first, end)

@@ -1,0 +1,76 @@
+from torch import Tensor
+
+from anyhead._kernels import arguments, row_launch
+from anyhead._kernels.decoding import kernel
+from anyhead._kernels.decoding.products import ELEMENT_LOADERS
+from anyhead._kernels.decoding.ring import Stored
+from anyhead._kernels.gluon import GluonASTSource
+from anyhead._kernels.masks import launch as masks
+from anyhead._kernels.parts.loaders import LOADERS
+from anyhead._kernels.runtime import Launch, overlap_options
+from anyhead._spec.call import Call, Source
+from anyhead._spec.chunks import binary_edges, ring_pitch
+from anyhead._spec.plan import DecodingConfig, Plan
+
+_OVERHANG = 128  # the last row is read in whole units
+
+
+def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
+    config = plan.config
+    assert isinstance(config, DecodingConfig)
+    programs, grid, output, after = row_launch.tiling(call, plan, out, lse)
+    selection, before = row_launch.selected_keys(call)
+    shape = _shape(call, plan, config)
+    given = (
+        arguments.strided(call.q),
+        *(row_launch.cache(x, use_alignment=False) for x in (call.k, call.v)),
+        arguments.sequences(call),
+        arguments.scoring(call),
+        None if call.mask is None else masks.unclassified(call),
+        selection,
+        output,
+        grid,
+        shape,
+        *((LOADERS | ELEMENT_LOADERS)[x.format.name] for x in (call.k, call.v)),
+    )
+    options = (
+        ("source", GluonASTSource),
+        ("num_warps", config.warps),
+        ("maxnreg", min(2048 // (config.warps * config.programs_per_processor) // 8 * 8, 255)),
+        ("own_shared", shape.ring_bytes),
+        *overlap_options(plan.overlaps),
+    )
+    return [*before, Launch(kernel.attend, programs, given, options), *after]
+
+
+def _stored(source: Source, within: Source) -> Stored:
+    stored, granule = source.format, within.granule
+    units = max(32 // stored.block, 1)  # an element format's block is a unit
+    edges = binary_edges(within.row_bytes // granule)
+    return Stored(source.dim, stored.block * units, stored.block_bytes * units, granule, edges, ring_pitch(within.row_bytes))
+
+
+def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:
+    v_in_k = call.v.is_prefix_of(call.k)
+    k, v = _stored(call.k, call.k), _stored(call.v, call.k if v_in_k else call.v)
+    v_start = 0 if v_in_k else config.block_k * k.pitch
+    slot_bytes = v_start + config.block_k * v.pitch
+    gathered = call.kv_indices is not None or call.max_visible > 0
+    return kernel.Shape(
+        k=k,
+        v=v,
+        dtype=row_launch.DTYPES[call.product_dtype],
+        block_q=config.block_q,
+        block_k=config.block_k,
+        warps=config.warps,
+        stages=config.stages,
+        v_start=v_start,
+        slot_bytes=slot_bytes,
+        ring_bytes=config.stages * slot_bytes + _OVERHANG,
+        v_in_k=v_in_k,
+        gathered=gathered,
+        scattered=gathered or call.k.table is not None or call.v.table is not None,
+        overlaps=plan.overlaps,
+        biased=call.biased,
+        masked=call.mask is not None,
+    )

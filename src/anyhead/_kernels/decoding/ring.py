@@ -1,0 +1,122 @@
+"""K and V reach shared memory as they are stored, in wide asynchronous copies, some blocks ahead.
+
+Rows of any length are beyond Gluon's buffers, so the ring lies past them and is addressed in bytes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anyhead._kernels.arguments import Value
+from anyhead._kernels.gluon import barrier, constexpr_function, gl, jit
+from anyhead._kernels.parts.keys import key_rows, listed_keys
+from anyhead._kernels.parts.sequences import visible_keys
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The rows of K or V. A compile-time constant."""
+
+    dim: int
+    block: int  # elements and bytes in a block of the format
+    block_bytes: int
+    granule: int  # bytes of one copy
+    edges: tuple[int, ...]  # of chunks of granules, each copied by neighbouring threads
+    pitch: int  # bytes from row to row in the ring
+
+
+class Ring(NamedTuple):
+    start: Value
+    rows: Value  # K's and V's addresses for one block; 0 for a key that is not seen
+    keys: Value  # of each block in the ring; -1 likewise
+
+
+@jit
+def make_ring(shape: gl.constexpr):
+    locate: gl.constexpr = (
+        "{ .reg .b32 start; mov.u32 start, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, start; }"
+    )
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return Ring(
+        gl.inline_asm_elementwise(locate, "=r", [], gl.int32, True, 1) - shape.ring_bytes,
+        gl.allocate_shared_memory(gl.int64, [2, shape.block_k], plain),
+        gl.allocate_shared_memory(gl.int32, [shape.stages, shape.block_k], plain),
+    )
+
+
+@constexpr_function
+def _copying(granule: int) -> str:
+    kind = "cg" if granule == 16 else "ca"
+    return f"{{ .reg .pred no; setp.eq.u64 no, $2, 0; cp.async.{kind}.shared.global [$1], [$3], {granule}, no; }}"
+
+
+@constexpr_function
+def _awaiting(pending: int) -> str:
+    return f"cp.async.wait_group {pending};"
+
+
+@constexpr_function
+def _copy_layout(granules: int, warps: int):
+    lanes = min(granules, 32)
+    return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [warps, 1], [1, 0])
+
+
+@jit
+def _copy(addresses, to, stored: gl.constexpr, shape: gl.constexpr):
+    """A row that is not seen becomes zeros."""
+    for i in gl.static_range(len(stored.edges) - 1):
+        _copy_chunk(addresses, to, stored.edges[i], stored.edges[i + 1], stored, shape)
+
+
+@jit
+def _copy_chunk(addresses, to, first: gl.constexpr, end: gl.constexpr, stored: gl.constexpr, shape: gl.constexpr):
+    layout: gl.constexpr = _copy_layout(end - first, shape.warps)
+    row = addresses.load(gl.SliceLayout(1, layout))[:, None]
+    offset = (first + gl.arange(0, end - first, gl.SliceLayout(0, layout))[None, :]) * stored.granule
+    place = to + gl.arange(0, shape.block_k, gl.SliceLayout(1, layout))[:, None] * stored.pitch + offset
+    gl.inline_asm_elementwise(_copying(stored.granule), "=r,r,l,l", [place, row, row + offset], gl.int32, False, 1)
+
+
+@jit
+def await_copies(pending: gl.constexpr):
+    gl.inline_asm_elementwise(_awaiting(pending), "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@jit
+def slot_start(ring, slot, shape: gl.constexpr):
+    """Reads are free to move wherever their address is known. Here it becomes known only now."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [ring.start + slot * shape.slot_bytes], gl.int32, False, 1)
+
+
+@jit
+def look_up(ring, slot, inputs, tile, block, end, shape: gl.constexpr):
+    """One thread finds each key's rows, for those that copy them."""
+    band_start, _ = visible_keys(tile.seq, tile.first_token, inputs.scoring)
+    _, band_end = visible_keys(tile.seq, tile.last_token, inputs.scoring)
+    origin = block * shape.block_k
+    step = gl.arange(0, shape.block_k, gl.BlockedLayout([1], [32], [shape.warps], [0]))
+    if shape.gathered:
+        step, ok = listed_keys(inputs.key_list, origin + step, band_start, band_end)
+        origin = 0
+    else:
+        ok = step < band_end - origin
+    ok &= block < end
+    k_rows, stored = key_rows(inputs.k, tile.seq, tile.kv_head, origin, step, ok, False)
+    if not shape.v_in_k:
+        v_rows, v_stored = key_rows(inputs.v, tile.seq, tile.kv_head, origin, step, ok, False)
+        stored &= v_stored
+        ring.rows.index(1).store(gl.where(stored, v_rows.to(gl.int64), 0))
+    ring.rows.index(0).store(gl.where(stored, k_rows.to(gl.int64), 0))
+    if shape.scattered:
+        ring.keys.index(slot).store(gl.where(stored, origin + step, -1))
+
+
+@jit
+def start_copies(ring, slot, is_needed, shape: gl.constexpr):
+    """Of the block last looked up. Past the barrier, no warp reads the slot's old rows."""
+    barrier()
+    if is_needed:
+        start = ring.start + slot * shape.slot_bytes
+        _copy(ring.rows.index(0), start, gl.constexpr(shape.k), shape)
+        if not shape.v_in_k:
+            _copy(ring.rows.index(1), start + shape.v_start, gl.constexpr(shape.v), shape)
+    gl.inline_asm_elementwise("cp.async.commit_group;", "=r", [], gl.int32, False, 1)

@@ -1,0 +1,63 @@
+"""A tile's sums fill two warpgroups' registers, and its Q a third's. That leaves shared memory to K."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anyhead._kernels.arguments import Value
+from anyhead._kernels.gluon import barrier, gl, jit
+from anyhead._kernels.latent.ring import load_halves, load_rest, make_ring
+from anyhead._kernels.latent.scorer import score
+from anyhead._kernels.latent.summer import sum_values
+from anyhead._kernels.parts.hidden import hidden_blocks
+from anyhead._kernels.parts.keys import blocks_to_visit
+from anyhead._kernels.parts.overlap import await_earlier_kernels
+from anyhead._kernels.parts.row_tiles import find_row_tile
+from anyhead._kernels.parts.shares import MAX_BALANCED
+
+SUMMER_REGISTERS = gl.constexpr(160)
+
+
+@dataclass(frozen=True)
+class Shape:
+    k_dim: int
+    v_dim: int
+    dtype: gl.dtype
+    stages: int
+    biased: bool
+    masked: bool
+
+
+class Work(NamedTuple):
+    seqs: Value
+    grid: Value
+    tile: Value
+    first: Value
+    end: Value
+
+
+@jit
+def attend(q, half, rest, k_scales, seqs, scoring, mask, output, grid, shape: gl.constexpr):
+    in_turn: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    ring = make_ring(half, rest, shape)
+    barrier()
+    await_earlier_kernels(True)
+    tile = find_row_tile(seqs, scoring, k_scales, output.partials, grid, gl.arange(0, MAX_BALANCED, in_turn), 64, 64)
+    first, end = blocks_to_visit(tile, None, scoring, 64)
+    if shape.masked:
+        lane = gl.arange(0, 1024, in_turn)
+        first += hidden_blocks(mask, tile, seqs.group, first, end, lane, False, 64)
+        end -= hidden_blocks(mask, tile, seqs.group, first, end, lane, True, 64)
+    work = Work(seqs, grid, tile, first, end)
+    load_rest(ring, work, first, shape)
+    for slot in gl.static_range(shape.stages - 1):
+        load_halves(ring, slot, work, first + slot, shape)
+    left, right = gl.to_tensor(0), gl.to_tensor(1)
+    gl.warp_specialize(
+        [
+            (score, (q, ring, work, scoring, mask, shape)),
+            (sum_values, (ring, work, output, left, shape)),
+            (sum_values, (ring, work, output, right, shape)),
+        ],
+        [4, 4],
+        [SUMMER_REGISTERS, SUMMER_REGISTERS],
+    )

@@ -1,0 +1,98 @@
+"""The warpgroup that holds most of Q in its registers, and turns each block into weights."""
+
+from anyhead._kernels.gluon import barrier, fence_async_shared, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.hopper.products import product_layout, row_numbers, zeros
+from anyhead._kernels.hopper.ring import matrices
+from anyhead._kernels.hopper.weights import rounded_pairs, unpaired
+from anyhead._kernels.latent.ring import DECAYED, ENDED, WEIGHED, WEIGHTS_FREE, load_halves, load_rest, meet, signal
+from anyhead._kernels.parts.row_tiles import query_rows, rows_of
+from anyhead._kernels.parts.scores import apply_mask, bias, columns, hide_outside_band
+from anyhead._kernels.parts.sequences import whole_blocks
+from anyhead._kernels.parts.softmax import natural_peak, no_keys_yet, raise_level, weights_at
+
+
+@jit
+def _square(ring, slot, index: gl.constexpr, shape: gl.constexpr):
+    """The slot's columns from 64 × `index` on."""
+    half: gl.constexpr = shape.v_dim // 2
+    return matrices(ring.halves, 2 * slot + 64 * index // half)[0].slice(64 * index % half, 64, 1)
+
+
+@jit
+def _load_queries(q, ring, work, shape: gl.constexpr):
+    """What the registers hold, in squares. They get there by way of the last slot."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    held: gl.constexpr = shape.v_dim // 64 - 1
+    rows = rows_of(work.tile, work.seqs, work.grid, gl.arange(0, 64, gl.SliceLayout(1, layout)))
+    starts, loaded, squares = query_rows(q, work.tile, rows)[:, None], (), ()
+    for i in gl.static_range(held + 2):
+        column = 64 * i + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
+        ok = (column < shape.k_dim) & (work.first < work.end)
+        loaded += (gl.load(starts + columns(q, column), ok, other=0.0).to(shape.dtype),)
+    for i in gl.static_range(held + 2):
+        to = _square(ring, shape.stages - 1, i, shape) if i < held else ring.q.index(i - held)
+        to.store(loaded[i])
+    for i in gl.static_range(held):
+        squares += (_square(ring, shape.stages - 1, i, shape).load(gl.DotOperandLayout(0, product_layout(64), 2)),)
+    fence_async_shared()
+    barrier()
+    load_halves(ring, shape.stages - 1, work, work.first + shape.stages - 1, shape)
+    return squares
+
+
+@jit
+def _hand_over(weights, ring, shape: gl.constexpr):
+    meet(WEIGHTS_FREE)
+    ring.weights.store(unpaired(weights, shape.dtype))
+    fence_async_shared()
+    signal(WEIGHED)
+
+
+@jit
+def _multiply(q, earlier_weights, ring, step, shape: gl.constexpr):
+    """Q·K. The last block's weights are handed over near its end, so their P·V runs during the softmax."""
+    slot, scores = step % shape.stages, zeros(64)
+    mbarrier.wait(ring.filled.index(slot), step // shape.stages & 1)
+    for i in gl.static_range(len(q)):
+        scores = warpgroup_mma(q[i], _square(ring, slot, i, shape).permute([1, 0]), scores, use_acc=i > 0, is_async=True)
+    scores = warpgroup_mma(ring.q.index(0), _square(ring, slot, len(q), shape).permute([1, 0]), scores, is_async=True)
+    if shape.k_dim > shape.v_dim:
+        mbarrier.wait(ring.filled.index(shape.stages), step & 1)
+        scores = warpgroup_mma(ring.q.index(1), matrices(ring.rest, 0)[0].permute([1, 0]), scores, is_async=True)
+    if step > 0:
+        _hand_over(earlier_weights, ring, shape)
+    return warpgroup_mma_wait(0, [scores])
+
+
+@jit
+def score(queries, ring, work, scoring, mask, shape: gl.constexpr):
+    q = _load_queries(queries, ring, work, shape)
+    tile, seq = work.tile, work.tile.seq
+    rows = rows_of(tile, work.seqs, work.grid, row_numbers(64))
+    column = gl.arange(0, 64, gl.SliceLayout(0, product_layout(64)))
+    whole_first, whole_end = whole_blocks(seq, tile.first_token, tile.last_token, scoring, 64)
+    total = gl.zeros_like(rows.token, dtype=gl.float32)
+    level, rounded = no_keys_yet(total), rounded_pairs(zeros(64), shape.dtype)
+    for block in range(work.first, work.end):
+        step = block - work.first
+        scores = _multiply(q, rounded, ring, step, shape)
+        barrier()
+        load_rest(ring, work, block + 1, shape)
+        key = block * 64 + column
+        if shape.biased:
+            scores = bias(scores, tile.scale, seq, rows.token, rows.head, key, scoring)
+        if shape.masked:
+            scores = apply_mask(scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring)
+        if (block < whole_first) | (block >= whole_end):
+            origin = block * 64 + (column & 6)
+            scores = hide_outside_band(scores, seq, rows.token, origin[None, :], (column & ~6)[None, :], scoring)
+        level, decay = raise_level(scores, level, tile.scale, not shape.biased)
+        ring.per_row.index(step & 1).store(decay)
+        signal(DECAYED + (step & 1))
+        weights = weights_at(scores, level, not shape.biased)
+        total, rounded = total * decay + gl.sum(weights, 1), rounded_pairs(weights, shape.dtype)
+    if work.first < work.end:
+        _hand_over(rounded, ring, shape)
+    ring.per_row.index(2).store(natural_peak(level, tile.scale, not shape.biased))
+    ring.per_row.index(3).store(total)
+    signal(ENDED)

@@ -1,0 +1,33 @@
+"""A warpgroup that holds half of the columns of P·V. The first of the two also refills the ring."""
+
+from anyhead._kernels.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.hopper.products import row_numbers, zeros
+from anyhead._kernels.hopper.ring import matrices
+from anyhead._kernels.latent.ring import DECAYED, ENDED, SUMMED, WEIGHED, WEIGHTS_FREE, load_halves, meet, signal
+from anyhead._kernels.parts.overlap import admit_next_kernel
+from anyhead._kernels.parts.row_tiles import rows_of, store_rows
+
+
+@jit
+def sum_values(ring, work, output, half, shape: gl.constexpr):
+    width: gl.constexpr = shape.v_dim // 2
+    sums, number = zeros(width), row_numbers(width)
+    for block in range(work.first, work.end):
+        step = block - work.first
+        slot = step % shape.stages
+        signal(WEIGHTS_FREE)
+        meet(DECAYED + (step & 1))
+        sums *= ring.per_row.index(step & 1).load(number.type.layout)[:, None]
+        mbarrier.wait(ring.filled.index(slot), step // shape.stages & 1)
+        meet(WEIGHED)
+        v = matrices(ring.halves, 2 * slot + half)[0]
+        sums = warpgroup_mma_wait(0, [warpgroup_mma(ring.weights, v, sums, is_async=True)])
+        meet(SUMMED, 2)
+        if half == 0:
+            load_halves(ring, slot, work, block + shape.stages, shape)
+    meet(ENDED)
+    admit_next_kernel(True)
+    peak, total = [ring.per_row.index(i).load(number.type.layout) for i in (2, 3)]
+    column = half * width + gl.arange(0, width, gl.SliceLayout(0, sums.type.layout))
+    rows = rows_of(work.tile, work.seqs, work.grid, number)
+    store_rows((sums,), (column,), peak, total, half == 0, work.tile, rows, work.seqs, output, shape.v_dim)

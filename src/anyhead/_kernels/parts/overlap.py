@@ -1,0 +1,17 @@
+"""From sm_90 on, a kernel may be launched while the one before it still runs."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def await_earlier_kernels(overlaps: tl.constexpr):
+    """Before any access to memory."""
+    if overlaps:
+        tl.inline_asm_elementwise("griddepcontrol.wait;", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def admit_next_kernel(overlaps: tl.constexpr):
+    if overlaps:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)

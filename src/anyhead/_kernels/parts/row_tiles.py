@@ -1,0 +1,112 @@
+"""Tiles whose rows are (query, head of the group) pairs that share a KV head."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels.arguments import Value
+from anyhead._kernels.parts.arithmetic import convert, flag
+from anyhead._kernels.parts.sequences import find_tile, given
+from anyhead._kernels.parts.shares import find_share, place_of
+from anyhead._kernels.parts.softmax import finish
+
+
+class Grid(NamedTuple):
+    """The tiles of a head come first, then V's slices, the heads and the batch."""
+
+    slots: Value
+    slices: Value
+    kv_heads: Value
+    batches: Value
+    rows_per_token: Value  # the group, padded to whole tiles when each query selects its own keys
+
+
+class Tile(NamedTuple):
+    seq: Value
+    batch: Value
+    kv_head: Value
+    slice: Value
+    first_row: Value
+    first_token: Value
+    last_token: Value
+    scale: Value
+    share: Value
+
+
+class Rows(NamedTuple):
+    token: Value  # rows that do not exist repeat one that does
+    head: Value
+    ok: Value
+
+
+class Output(NamedTuple):
+    result: Value
+    partials: Value
+    v_scales: Value
+
+
+@triton.jit
+def find_row_tile(
+    seqs, scoring, k_scales, partials, grid, sequence, block_q: tl.constexpr, block_k: tl.constexpr
+):
+    """This program's. `sequence` is as for `find_share`."""
+    tiles = grid.slots * grid.slices * grid.kv_heads * grid.batches
+    share = find_share(partials, seqs.kv_lens, tiles, grid.batches, sequence, block_k)
+    index = tl.maximum(tiles - 1 - share.tile, 0)  # from the last on, which a causal mask makes the longest
+    slot, index = tl.where(share.tile < tiles, index % grid.slots, grid.slots), index // grid.slots
+    slice, index = index % grid.slices, index // grid.slices
+    kv_head, batch = index % grid.kv_heads, index // grid.kv_heads
+    seq, first_row = find_tile(seqs, batch, slot, grid.rows_per_token, block_q)
+    last_token = tl.minimum((first_row + block_q - 1) // grid.rows_per_token, seq.q_len - 1)
+    scale = scoring.scale * tl.load(k_scales + kv_head, given(k_scales), other=1.0)
+    first_token = first_row // grid.rows_per_token
+    return Tile(seq, batch, kv_head, slice, first_row, first_token, last_token, scale, share)
+
+
+@triton.jit
+def rows_of(tile, seqs, grid, number):
+    token, member = (
+        (tile.first_row + number) // grid.rows_per_token,
+        (tile.first_row + number) % grid.rows_per_token,
+    )
+    return Rows(
+        tl.minimum(token, tl.maximum(tile.last_token, 0)),
+        tile.kv_head * seqs.group + tl.minimum(member, seqs.group - 1),
+        (token < tile.seq.q_len) & (member < seqs.group),
+    )
+
+
+@triton.jit
+def query_rows(q, tile, rows):
+    start = q.data + tile.seq.index * q.batch_stride + rows.head.to(tl.int64) * q.head_stride
+    return start + (tile.seq.q_start + rows.token).to(tl.int64) * q.token_stride
+
+
+@triton.jit
+def _store_chunks(starts, ok, sums, columns, factor, v_dim: tl.constexpr):
+    for i in tl.static_range(len(sums)):
+        chunk, column = convert(sums[i] * factor[:, None], starts.dtype.element_ty), columns[i][None, :]
+        tl.store(starts[:, None] + column, chunk, ok[:, None] & (column < v_dim))
+
+
+@triton.jit
+def store_rows(sums, columns, peak, total, leads, tile, rows, seqs, output, v_dim: tl.constexpr):
+    """Chunks of the rows' sums, each with its columns. Whoever `leads` also stores the statistics."""
+    result, partials, share = output.result, output.partials, tile.share
+    v_scale = tl.load(output.v_scales + tile.kv_head, given(output.v_scales), other=1.0)
+    token = tile.seq.q_start + rows.token
+    row, rows_per_sequence = token * seqs.q_heads + rows.head, seqs.q_len * seqs.q_heads
+    leads = rows.ok & flag(leads)
+    if share.is_partial:
+        place = place_of(share.first, share.count, rows_per_sequence, row) + share.split
+        factor = tl.where(rows.ok, v_scale, 0.0)
+        _store_chunks(partials.sums + place * v_dim, rows.ok, sums, columns, factor, v_dim)
+        tl.store(partials.levels + place * 2, peak, leads)
+        tl.store(partials.levels + place * 2 + 1, total, leads)
+    else:
+        factor, lse = finish(peak, total, result.sinks, rows.head)
+        starts = result.out + (tile.batch * rows_per_sequence + row).to(tl.int64) * v_dim
+        _store_chunks(starts, rows.ok, sums, columns, factor * v_scale, v_dim)
+        lse_row = result.lse + (tile.batch * seqs.q_heads + rows.head) * seqs.q_len
+        tl.store(lse_row + token, lse, leads & given(result.lse))

@@ -1,0 +1,20 @@
+"""Plans for the hopper family's kernel for wide heads whose V lies within K."""
+
+from anyhead._planning import table
+from anyhead._planning.splitting import with_splits
+from anyhead._spec.plan import LatentConfig, Plan
+from anyhead._spec.problem import Problem
+from anyhead._spec.target import Gpu
+
+CONFIG = LatentConfig(block_q=64, block_k=64, stages=3)
+FEWEST_ROWS = 33
+
+
+def fits(problem: Problem) -> bool:
+    rest = problem.head_dim - problem.v_dim
+    return problem.v_in_k and problem.v_dim in (256, 512) and problem.head_dim > 256 and rest in range(0, 65, 8)
+
+
+def plan(problem: Problem, target: Gpu, reason: str) -> Plan:
+    unsplit = Plan("hopper", CONFIG, reason, target.name, table.NO_ROW, overlaps=True)
+    return with_splits(unsplit, problem, target.processors, overhead=256)
