@@ -11,7 +11,7 @@ from anyhead._kernels.arguments import optional, strided
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.parts.keys import Cache, Pages, Selection
 from anyhead._kernels.parts.row_tiles import Grid, Output
-from anyhead._kernels.runtime import Launch, Stride
+from anyhead._kernels.runtime import Launch, Options, Stride, overlap_options
 from anyhead._kernels.splits.launch import shared_out
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import padded
@@ -36,6 +36,11 @@ def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int 
     result = arguments.result(call, out, lse)
     programs, partials, after = shared_out(call, plan, grid, result)
     return Tiling(programs, grid, Output(result, partials, scales(call.v)), after)
+
+
+def spread_options(plan: Plan, programs: int) -> Options:
+    """Programs that are launched early crowd the first free processors, unless shared memory forbids it."""
+    return (*overlap_options(plan.overlaps), ("least_shared", plan.least_shared))
 
 
 def scales(source: Source) -> Tensor:

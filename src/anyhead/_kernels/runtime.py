@@ -106,11 +106,12 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
     options = {"enable_fp_fusion": True, **dict(variant.options)}
     source_type = options.pop("source", ASTSource)
     source = source_type(kernel, variant.signature(), constants, attributes)
-    own_shared = options.pop("own_shared", 0)
+    own_shared, least_shared = options.pop("own_shared", 0), options.pop("least_shared", 0)
     with options.pop("within", nullcontext)():
         binary = triton.compile(source, target=_triton_target(target), options=options)
-    if own_shared:
-        binary.metadata = binary.metadata._replace(shared=padded(binary.metadata.shared, 128) + own_shared)
+    if own_shared or least_shared:
+        shared = max(padded(binary.metadata.shared, 128) + own_shared, least_shared)
+        binary.metadata = binary.metadata._replace(shared=shared)
         binary.packed_metadata = make_backend(binary.metadata.target).pack_metadata(binary.metadata)
     return binary
 

@@ -6,7 +6,7 @@ import torch
 
 from anyhead._planning import table
 from anyhead._planning.splitting import with_splits
-from anyhead._spec.chunks import padded, power_of_two_above, ring_pitch
+from anyhead._spec.chunks import lines_of, padded, power_of_two_above, ring_pitch
 from anyhead._spec.plan import DecodingConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
@@ -22,7 +22,8 @@ def serves(problem: Problem, target: Gpu) -> bool:
         and problem.dtype != torch.float32
         and "f32" not in formats
         and ("f8_e4m3" not in formats or target.capability >= 89)
-        and problem.granule >= 4
+        and problem.granule >= (4 if formats & {"f16", "bf16"} else 2)
+        and problem.steady_rows
         and problem.rows <= _MOST_ROWS
         and fitted(safe_config(problem), problem, target) is not None
     )
@@ -61,6 +62,6 @@ def fitted(config: DecodingConfig, problem: Problem, target: Gpu) -> DecodingCon
 def shared_bytes(config: DecodingConfig, problem: Problem) -> int:
     """An upper estimate, which the compile tests hold against the compiler's figure."""
     sources = [(problem.k_format, problem.head_dim)] + [(problem.v_format, problem.v_dim)] * (not problem.v_in_k)
-    per_key = sum(ring_pitch(dim // stored.block * stored.block_bytes) for stored, dim in sources)
+    per_key = sum(ring_pitch(lines_of(dim // stored.block * stored.block_bytes, problem.granule)) for stored, dim in sources)
     queries = 2 * config.block_q * padded(problem.head_dim, 32)
     return config.block_k * (config.stages * (per_key + 4) + 2 * config.block_q + 16) + queries + 2048

@@ -26,6 +26,8 @@ _FREE_REGISTERS = {
 # Measured costs, in keys of one tile.
 _TILE_START_PER_QUERY = 0.75
 _CUT = 850
+_JOIN = 600
+_FEWEST_KEYS_OF_A_SPLIT = 256
 
 
 def refusal(problem: Problem, target: Gpu) -> str | None:
@@ -54,16 +56,12 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
 def drawback(problem: Problem, target: Gpu) -> str | None:
     """Why the portable kernel is faster, where both can serve."""
     is_latent = latent.fits(problem)
-    if problem.rows < latent.FEWEST_ROWS if is_latent else problem.q_len * _widest_pack(problem) < 64:
+    if problem.rows < latent.FEWEST_ROWS if is_latent else problem.q_len * _widest_pack(problem) < latent.FEWEST_ROWS:
         return f"a query length of {problem.q_len} would leave hopper's tiles mostly empty"
     if is_latent:
         return None
     if problem.stageable and problem.rows < _FEWEST_ROWS_TO_STAGE:
         return "there are too few queries to pay for decoding K and V ahead"
-    tiles = cdiv(problem.tokens * problem.group, 128) * problem.kv_heads
-    mma_keeps_up = problem.head_dim <= 128 or problem.kv_len >= max(2048, 4 * problem.q_len)
-    if 2 * tiles <= target.processors and mma_keeps_up:
-        return "there are too few tiles to fill the GPU unless they are small or the keys are split"
     return None
 
 
@@ -77,6 +75,7 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
     with_mask = _with_room_for_mask(config, problem, target)
     return Plan(
         "hopper", with_mask or config, reason, target.name, tuning, _key(problem, config.warpgroups),
+        splits=_splits(config, problem, target),
         overlaps=True,
         pack=pack,
         resident_programs=target.processors,
@@ -152,6 +151,14 @@ def _rounds(config: HopperConfig, problem: Problem, target: Gpu) -> float:
     return tiles / target.processors
 
 
+def _splits(config: HopperConfig, problem: Problem, target: Gpu) -> int:
+    rounds = _rounds(config, problem, target)
+    if not 0 < rounds <= 1 / 2 or (problem.stageable and _staged_keys(problem) < problem.capacity):
+        return 1
+    splits = min(int(1 / rounds), cdiv(problem.kv_len, _FEWEST_KEYS_OF_A_SPLIT))
+    return splits if problem.kv_len * (1 - 1 / max(splits, 1)) > _JOIN else 1
+
+
 def _saved_by_cuts(config: HopperConfig, problem: Problem, target: Gpu) -> float:
     """In keys: the last round's idle share, less the cost of the handovers."""
     rounds = _rounds(config, problem, target)
@@ -164,8 +171,9 @@ def _duration(config: Config, problem: Problem, target: Gpu) -> float:
     """More warpgroups are faster for each query, but their larger tiles can fill the GPU less evenly."""
     assert isinstance(config, HopperConfig)
     rounds = _rounds(config, problem, target)
-    longest = padded(problem.kv_len, config.block_k) + _TILE_START_PER_QUERY * config.block_q
-    spread = min(problem.q_len, problem.kv_len) if problem.causal else 0  # short tiles fill the last round
+    splits = _splits(config, problem, target)
+    longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START_PER_QUERY * config.block_q + _JOIN * (splits > 1)
+    spread = min(problem.q_len, problem.kv_len) if problem.causal and splits == 1 else 0  # short tiles fill the last round
     mean = longest - max(spread / 2 - config.block_q, 0)
     keys = max(rounds * mean + (ceil(rounds) - rounds) * (longest - spread), longest)
     # A narrow head is mostly softmax, which only more warpgroups hide.

@@ -45,9 +45,14 @@ def chunk_edges(dim: int, prefix: int = 0, step: int = TENSOR_CORE_STEP) -> tupl
     return (*(edge for start, end in pairwise(edges) for edge in range(start, end, _WIDEST_CHUNK)), edges[-1])
 
 
-def ring_pitch(row_bytes: int) -> int:
+def lines_of(row_bytes: int, granule: int) -> int:
+    """The 16-byte lines that a row may touch, if it starts on a multiple of `granule` bytes."""
+    return cdiv(row_bytes + 16 - granule, 16)
+
+
+def ring_pitch(lines: int) -> int:
     """An odd multiple of 16 bytes puts eight rows in different banks of shared memory."""
-    return (cdiv(row_bytes, 16) | 1) * 16
+    return (lines | 1) * 16
 
 
 def binary_edges(width: int) -> tuple[int, ...]:

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from anyhead._spec.call import UNBOUNDED, Call, is_aligned
+from anyhead._spec.call import UNBOUNDED, Call, Source, is_aligned
 from anyhead._spec.formats import Format
+
+_FEWEST_ROWS_TO_REALIGN = 4096
 
 
 class Problem(NamedTuple):
@@ -13,6 +15,7 @@ class Problem(NamedTuple):
     tokens: int  # queries over the whole batch
     q_len: int  # of the longest sequence, as far as the host knows
     kv_len: int  # keys that one query may see, as far as the host knows
+    capacity: int  # of K's token axis
     kv_heads: int
     group: int
     head_dim: int
@@ -23,6 +26,7 @@ class Problem(NamedTuple):
     v_in_k: bool
     aligned: bool
     granule: int  # see `Source.granule`
+    steady_rows: bool  # where a row starts within a 16-byte line depends only on its place in a block
     packed: bool
     has_lengths: bool
     paged: bool
@@ -60,6 +64,7 @@ def describe(call: Call) -> Problem:
         tokens=tokens,
         q_len=q_len,
         kv_len=selected if gathered else min(kv_len, call.left + call.right + q_len),
+        capacity=call.k.length,
         kv_heads=call.k.heads,
         group=call.group,
         head_dim=call.k.dim,
@@ -70,6 +75,7 @@ def describe(call: Call) -> Problem:
         v_in_k=call.v.is_prefix_of(call.k),
         aligned=is_aligned(call.k.data) and is_aligned(call.v.data) and _has_aligned_queries(call),
         granule=min(call.k.granule, call.v.granule),
+        steady_rows=all(_has_steady_rows(source, gathered) for source in (call.k, call.v)),
         packed=packing is not None,
         has_lengths=call.kv_lens is not None,
         paged=call.k.table is not None or call.v.table is not None,
@@ -87,15 +93,28 @@ def describe(call: Call) -> Problem:
     )
 
 
+def _has_steady_rows(source: Source, gathered: bool) -> bool:
+    page, token = (stride * source.data.itemsize % 16 for stride in source.data.stride()[:2])
+    if source.table is not None and (page or (token and source.data.shape[1] % 8)):
+        return False
+    return not (token and gathered)
+
+
 def _has_aligned_queries(call: Call) -> bool:
     return is_aligned(call.q) or call.q.dtype != call.product_dtype  # rounding q makes an aligned copy
 
 
+def _straddles_sectors(source: Source, call: Call) -> bool:
+    """Such rows double the requests to the L2 cache, which bounds wide heads that many queries read."""
+    many_queries = call.q.shape[1] * call.group >= _FEWEST_ROWS_TO_REALIGN and call.packing is None
+    return source.dim > 128 and source.dim % 16 == 8 and many_queries and source.format.dtype == call.product_dtype
+
+
 def _is_stageable(call: Call) -> bool:
-    """Block formats, with each sequence in a row of its own, and no window that leaves most of it out."""
+    """Block formats or awkward rows, with each sequence in a row of its own, and no window that leaves most of it out."""
     sources = (call.k, call.v)
     return (
-        any(source.format.block > 1 for source in sources)
+        any(source.format.block > 1 or _straddles_sectors(source, call) for source in sources)
         and all(source.scale is None for source in sources)
         and (call.packing is None or call.packing.kv_starts is None)
         and 2 * (call.left + call.q.shape[1]) >= call.k.length

@@ -3,11 +3,11 @@ from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.decoding.products import add_values, as_rows, multiply_keys, product_layout
-from anyhead._kernels.decoding.ring import Stored, await_copies, look_up, make_ring, slot_start, start_copies
+from anyhead._kernels.decoding.ring import Stored, await_copies, leads_of, look_up, make_ring, slot_start, start_copies
 from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.parts.hidden import hidden_blocks
 from anyhead._kernels.parts.keys import blocks_to_visit, find_key_list
-from anyhead._kernels.parts.overlap import admit_next_kernel, await_earlier_kernels
+from anyhead._kernels.parts.overlap import admit_next_kernel
 from anyhead._kernels.parts.row_tiles import find_row_tile, query_rows, rows_of, store_rows
 from anyhead._kernels.parts.scores import apply_entries, bias, columns, hide_outside_band, load_entries
 from anyhead._kernels.parts.sequences import whole_blocks
@@ -78,7 +78,7 @@ def _logits(like, ring, slot, start, q, inputs, tile, rows, block, shape: gl.con
     key = ring.keys.index(slot).load(step.type.layout) if shape.scattered else origin + step
     if shape.masked:  # under way during the product
         entries = load_entries(inputs.mask, seq, rows.token, rows.head, key, (key >= 0) & (key < seq.kv_len))
-    scores = multiply_keys(start, q, shape, load_k).permute(1, 0)
+    scores = multiply_keys(start, leads_of(inputs.k, tile), q, shape, load_k).permute(1, 0)
     if shape.biased:
         scores = bias(scores, tile.scale, seq, rows.token, rows.head, key, scoring)
     if shape.masked:
@@ -92,12 +92,12 @@ def _logits(like, ring, slot, start, q, inputs, tile, rows, block, shape: gl.con
 
 
 @jit
-def _fold(state, scores, start, exchange, scale, shape: gl.constexpr, load_v: gl.constexpr):
-    level, decay = raise_level(scores, state.level, scale, not shape.biased)
+def _fold(state, scores, start, exchange, v, tile, shape: gl.constexpr, load_v: gl.constexpr):
+    level, decay = raise_level(scores, state.level, tile.scale, not shape.biased)
     weights = weights_at(scores, level, not shape.biased)
     exchange.store(weights.to(shape.dtype).permute(1, 0))
     per_column = gl.convert_layout(decay, gl.SliceLayout(0, product_layout(shape.warps)), assert_trivial=True)
-    sums = add_values([x * per_column[None, :] for x in state.sums], start + shape.v_start, exchange, shape, load_v)
+    sums = add_values([x * per_column[None, :] for x in state.sums], start + shape.v_start, leads_of(v, tile), exchange, shape, load_v)
     return State(sums, level, state.totals * decay[:, None] + weights)
 
 
@@ -120,9 +120,8 @@ def attend(
 ):  # fmt: skip
     layout: gl.constexpr = product_layout(shape.warps)
     in_turn: gl.constexpr = gl.BlockedLayout([1], [32], [shape.warps], [0])
-    await_earlier_kernels(shape.overlaps)
     sequence = gl.arange(0, MAX_BALANCED, in_turn)
-    tile = find_row_tile(seqs, scoring, k.scales, output.partials, grid, sequence, shape.block_q, shape.block_k)
+    tile = find_row_tile(seqs, scoring, k.scales, output.partials, grid, sequence, shape.block_q, shape.block_k, shape.overlaps)
     block, end = blocks_to_visit(tile, selection, scoring, shape.block_k)
     key_list = find_key_list(selection, tile.seq, tile.first_token) if shape.gathered else None
     inputs, ring = Inputs(k, v, scoring, mask, key_list), make_ring(shape)
@@ -144,12 +143,12 @@ def attend(
         start_copies(ring, free, ahead < end, shape)
         start = slot_start(ring, slot, shape)
         scores = _logits(totals, ring, slot, start, queries, inputs, tile, rows, block, shape, load_k)
-        state = _fold(state, scores, start, exchange, tile.scale, shape, load_v)
+        state = _fold(state, scores, start, exchange, v, tile, shape, load_v)
         block, slot = block + 1, gl.where(slot == shape.stages - 1, 0, slot + 1)
         if shape.masked and not shape.gathered:  # a hidden block is the sign to look for more
             if gl.max(gl.max(scores, 1), 0) == float("-inf"):
                 lane = gl.arange(0, 256 * shape.warps, in_turn)
-                hidden = hidden_blocks(mask, tile, seqs.group, block, end, lane, False, shape.block_k)
+                hidden = hidden_blocks(mask, tile, seqs.group, block, end, lane, shape.block_k)
                 if hidden > 0:
                     await_copies(0)
                     block, slot = block + hidden, slot * 0

@@ -7,9 +7,9 @@ from anyhead._kernels.decoding.ring import Stored
 from anyhead._kernels.gluon import GluonASTSource
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.parts.loaders import LOADERS
-from anyhead._kernels.runtime import Launch, overlap_options
+from anyhead._kernels.runtime import Launch
 from anyhead._spec.call import Call, Source
-from anyhead._spec.chunks import binary_edges, ring_pitch
+from anyhead._spec.chunks import binary_edges, lines_of, ring_pitch
 from anyhead._spec.plan import DecodingConfig, Plan
 
 _OVERHANG = 128  # the last row is read in whole units
@@ -38,16 +38,16 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         ("num_warps", config.warps),
         ("maxnreg", min(2048 // (config.warps * config.programs_per_processor) // 8 * 8, 255)),
         ("own_shared", shape.ring_bytes),
-        *overlap_options(plan.overlaps),
+        *row_launch.spread_options(plan, programs),
     )
     return [*before, Launch(kernel.attend, programs, given, options), *after]
 
 
 def _stored(source: Source, within: Source) -> Stored:
-    stored, granule = source.format, within.granule
+    stored, lines = source.format, lines_of(within.row_bytes, within.granule)
     units = max(32 // stored.block, 1)  # an element format's block is a unit
-    edges = binary_edges(within.row_bytes // granule)
-    return Stored(source.dim, stored.block * units, stored.block_bytes * units, granule, edges, ring_pitch(within.row_bytes))
+    sizes = (source.dim, stored.block * units, stored.block_bytes * units, within.row_bytes)
+    return Stored(*sizes, within.granule == 16, binary_edges(lines), ring_pitch(lines))
 
 
 def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:

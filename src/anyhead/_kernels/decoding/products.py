@@ -62,26 +62,28 @@ ELEMENT_LOADERS = {"f16": f16, "bf16": bf16, "f8_e4m3": f8_e4m3}  # these too ta
 
 
 @jit
-def _decoded(start, first_unit, layout: gl.constexpr, stored: gl.constexpr, loader: gl.constexpr, dtype: gl.constexpr):
+def _decoded(start, leads, first_unit, layout: gl.constexpr, stored: gl.constexpr, loader: gl.constexpr, dtype: gl.constexpr):
     """As (keys, units, 32)."""
     key = gl.arange(0, layout.shape[0], gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None, None]
     unit = first_unit + gl.arange(0, layout.shape[1], gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :, None]
     pair = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, None, :]
     unit = gl.minimum(unit, (stored.dim - 1) // 32)
     block = start + key * stored.pitch + unit * 32 // stored.block * stored.block_bytes
+    if not stored.aligned:
+        block += leads[0] + (key & 7) * leads[1] & 15
     units = Units(block, unit * 32 % stored.block // 32, pair, True)
     decoded = loader(units, gl.float16 if dtype == gl.float16 else gl.float32)
     return decoded if decoded.dtype == dtype else decoded.to(gl.float32).to(dtype)
 
 
 @jit
-def multiply_keys(start, q, shape: gl.constexpr, loader: gl.constexpr):
+def multiply_keys(start, leads, q, shape: gl.constexpr, loader: gl.constexpr):
     """(Q·K)ᵀ. `q` is in shared memory, as (units, rows, 32)."""
     layout: gl.constexpr = product_layout(shape.warps)
     left: gl.constexpr = gl.DotOperandLayout(0, layout, 2)
     products = gl.full([shape.block_k, shape.block_q], 0, gl.float32, layout)
     for unit in gl.static_range(gl.constexpr(q.shape[0])):
-        k = _decoded(start, unit, _key_layout(shape.block_k, shape.warps), gl.constexpr(shape.k), loader, shape.dtype)
+        k = _decoded(start, leads, unit, _key_layout(shape.block_k, shape.warps), gl.constexpr(shape.k), loader, shape.dtype)
         k = gl.convert_layout(k.reshape(shape.block_k, 32), left, assert_trivial=True)
         if 32 * unit + 32 > shape.k.dim:
             k = gl.where(gl.arange(0, 32, gl.SliceLayout(0, left))[None, :] < shape.k.dim % 32, k, gl.zeros_like(k))
@@ -90,7 +92,7 @@ def multiply_keys(start, q, shape: gl.constexpr, loader: gl.constexpr):
 
 
 @jit
-def add_values(sums, start, weights, shape: gl.constexpr, loader: gl.constexpr):
+def add_values(sums, start, leads, weights, shape: gl.constexpr, loader: gl.constexpr):
     """Adds (P·V)ᵀ to the sums, whose columns are out of order. `weights` is in shared memory."""
     layout: gl.constexpr = product_layout(shape.warps)
     source: gl.constexpr = _value_layout(_KEYS_AT_A_TIME, shape.warps)
@@ -98,7 +100,7 @@ def add_values(sums, start, weights, shape: gl.constexpr, loader: gl.constexpr):
         right = weights.slice(first, _KEYS_AT_A_TIME).load(gl.DotOperandLayout(1, layout, 2))
         added = ()
         for i in gl.static_range(len(sums)):
-            v = _decoded(start + first * shape.v.pitch, i * shape.warps, source, gl.constexpr(shape.v), loader, shape.dtype)
+            v = _decoded(start + first * shape.v.pitch, leads, i * shape.warps, source, gl.constexpr(shape.v), loader, shape.dtype)
             v = v.reshape(_KEYS_AT_A_TIME, shape.warps, 2, 8, 2).permute(2, 1, 4, 3, 0)
             v = gl.convert_layout(v.reshape(32 * shape.warps, _KEYS_AT_A_TIME), gl.DotOperandLayout(0, layout, 2), assert_trivial=True)
             added += (mma_v2(v, right, sums[i]),)

@@ -1,5 +1,6 @@
 """K and V reach shared memory as they are stored, in wide asynchronous copies, some blocks ahead.
 
+A row is copied with the whole 16-byte lines that it touches, since narrower copies must fit the L1 cache.
 Rows of any length are beyond Gluon's buffers, so the ring lies past them and is addressed in bytes.
 """
 
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.gluon import barrier, constexpr_function, gl, jit
 from anyhead._kernels.parts.keys import key_rows, listed_keys
-from anyhead._kernels.parts.sequences import visible_keys
+from anyhead._kernels.parts.sequences import clamp, visible_keys
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,9 @@ class Stored:
     dim: int
     block: int  # elements and bytes in a block of the format
     block_bytes: int
-    granule: int  # bytes of one copy
-    edges: tuple[int, ...]  # of chunks of granules, each copied by neighbouring threads
+    row_bytes: int
+    aligned: bool
+    edges: tuple[int, ...]  # of chunks of 16-byte lines, each copied by neighbouring threads
     pitch: int  # bytes from row to row in the ring
 
 
@@ -44,19 +46,13 @@ def make_ring(shape: gl.constexpr):
 
 
 @constexpr_function
-def _copying(granule: int) -> str:
-    kind = "cg" if granule == 16 else "ca"
-    return f"{{ .reg .pred no; setp.eq.u64 no, $2, 0; cp.async.{kind}.shared.global [$1], [$3], {granule}, no; }}"
-
-
-@constexpr_function
 def _awaiting(pending: int) -> str:
     return f"cp.async.wait_group {pending};"
 
 
 @constexpr_function
-def _copy_layout(granules: int, warps: int):
-    lanes = min(granules, 32)
+def _copy_layout(lines: int, warps: int):
+    lanes = min(lines, 32)
     return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [warps, 1], [1, 0])
 
 
@@ -71,9 +67,22 @@ def _copy(addresses, to, stored: gl.constexpr, shape: gl.constexpr):
 def _copy_chunk(addresses, to, first: gl.constexpr, end: gl.constexpr, stored: gl.constexpr, shape: gl.constexpr):
     layout: gl.constexpr = _copy_layout(end - first, shape.warps)
     row = addresses.load(gl.SliceLayout(1, layout))[:, None]
-    offset = (first + gl.arange(0, end - first, gl.SliceLayout(0, layout))[None, :]) * stored.granule
+    offset = (first + gl.arange(0, end - first, gl.SliceLayout(0, layout))[None, :]) * 16
     place = to + gl.arange(0, shape.block_k, gl.SliceLayout(1, layout))[:, None] * stored.pitch + offset
-    gl.inline_asm_elementwise(_copying(stored.granule), "=r,r,l,l", [place, row, row + offset], gl.int32, False, 1)
+    lead = 0 if stored.aligned else row.to(gl.int32) & 15
+    size = gl.where(row == 0, 0, clamp(lead + stored.row_bytes - offset, 0, 16))
+    copy: gl.constexpr = "cp.async.cg.shared.global [$1], [$2], 16, $3;"
+    gl.inline_asm_elementwise(copy, "=r,r,l,r", [place, row - lead + offset, size], gl.int32, False, 1)
+
+
+@jit
+def leads_of(cache, tile):
+    """The bytes that come before key 0's row in its first line, and what each further key adds, modulo 16."""
+    rows, size = cache.rows, cache.rows.data.dtype.element_ty.primitive_bitwidth // 8
+    first = rows.data + tile.kv_head * rows.head_stride
+    if cache.pages is None:
+        first += tile.seq.index * rows.batch_stride + tile.seq.kv_start * rows.token_stride
+    return first.to(gl.int64).to(gl.int32), rows.token_stride.to(gl.int32) * size
 
 
 @jit

@@ -6,6 +6,7 @@ from anyhead._kernels.hopper.orders import (
     FIRST,
     MASKED,
     PARTIAL,
+    PAST_END,
     WHOLE,
     blank_order,
     flags_of,
@@ -14,7 +15,7 @@ from anyhead._kernels.hopper.orders import (
 from anyhead._kernels.hopper.products import per_row, row_numbers, start_scores, zeros
 from anyhead._kernels.hopper.results import Progress, begin_tile, end_tile
 from anyhead._kernels.hopper.ring import await_step, await_turn, matrices, pass_turn, release
-from anyhead._kernels.hopper.scores import with_rare_options, with_usual_options
+from anyhead._kernels.hopper.scores import with_rare_options, with_usual_options, without_last_keys
 from anyhead._kernels.hopper.sums import await_values, no_sums, start_values
 from anyhead._kernels.hopper.weights import outgrows_level, weigh
 from anyhead._kernels.parts.softmax import no_keys_yet, raise_level
@@ -70,6 +71,8 @@ def consume(ring, work, result, warpgroup, shape: gl.constexpr):
             flags = flags_of(order)
             step, visits = step + 1, visits + (flags & FIRST)
             scores, sums = _multiply(weights, sums, ring, slot, visits, work, order, flags, warpgroup, shape)
+            if flags >= PAST_END:
+                scores = without_last_keys(scores, flags // PAST_END, shape)
             is_usual = flags & (FIRST | DONE | rare_options) == 0
             if is_usual:
                 weights, added = weigh(scores, level, dtype, shape)

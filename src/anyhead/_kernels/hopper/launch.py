@@ -8,10 +8,11 @@ from anyhead._kernels.arguments import Head, null
 from anyhead._kernels.hopper import descriptors, kernel
 from anyhead._kernels.gluon import GluonASTSource
 from anyhead._kernels.hopper.narrowing import narrowing
-from anyhead._kernels.hopper.results import STATISTICS, Handovers
+from anyhead._kernels.hopper.results import Handovers
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.runtime import Launch
+from anyhead._kernels.splits.launch import joined
 from anyhead._kernels.staging import launch as staging
 from anyhead._spec.call import UNBOUNDED, Call
 from anyhead._spec.chunks import binary_edges, cdiv, tma_edges, tma_value_edges
@@ -43,6 +44,11 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     )
     programs, schedule = _schedule(call, plan, config, keys)
     handovers = _handovers(programs, schedule, keys < call.k.length, shape, q.device)
+    result, after = arguments.result(call, out, lse), []
+    own_scratch = tuple(x for x in (*handovers, schedule.tickets) if x.numel())
+    if plan.splits > 1:
+        partials, join = joined(call, plan, result, out.shape[:3].numel())
+        handovers, after = handovers._replace(sums=partials.sums, levels=partials.levels[None, None]), [join]
     common = (arguments.sequences(call), arguments.scoring(call), mask, schedule, handovers)
     registers = (config.warpgroups * shape.registers + shape.producer_registers) // (config.warpgroups + 1)
     options = (*_OPTIONS, ("maxnreg", registers))
@@ -51,10 +57,9 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
             steps += [staging.decoding(call, x, first, to) for x, to in zip((call.k, call.v), buffers, strict=True)]
         end = (first + keys) // config.block_k if first + keys < call.k.length else UNBOUNDED
         work = Work(*common, Segment(first // config.block_k, end))
-        scratch = () if first else tuple(x for x in (*handovers, schedule.tickets) if x.numel())
-        given = (*sources, work, arguments.result(call, out, lse), shape)
-        steps.append(Launch(kernel.attend, programs, given, options, scratch))
-    return steps
+        given = (*sources, work, result, shape)
+        steps.append(Launch(kernel.attend, programs, given, options, () if first else own_scratch))
+    return steps + after
 
 
 def _is_rounded(call: Call) -> bool:
@@ -70,7 +75,7 @@ def _shape(call: Call, config: HopperConfig) -> Shape:
 def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[int, Schedule]:
     """The count of programs, and their work."""
     slots, planes = arguments.tile_slots(call, plan.pack, config.block_q), call.q.shape[0] * call.q.shape[2] // plan.pack
-    tiles = slots * planes
+    tiles = slots * planes * plan.splits
     programs = min(plan.resident_programs, tiles)
     shared = programs + tiles % programs if plan.cuts_tiles and tiles % programs else 0
     section = 1
@@ -81,19 +86,12 @@ def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[
     share = cdiv(shared * PARTS.value, programs)
     draws = plan.draws_tickets and tiles > programs
     tickets = call.q.new_empty(2, dtype=torch.int64) if draws else null(torch.int64, call.q.device)
-    return programs, Schedule(plan.pack.bit_length() - 1, slots, planes, section, tiles - shared, share, tickets)
+    return programs, Schedule(plan.pack.bit_length() - 1, slots, planes, section, plan.splits, tiles - shared, share, tickets)
 
 
-def _handovers(
-    programs: int, schedule: Schedule, in_segments: bool, shape: Shape, device: torch.device
-) -> Handovers:
+def _handovers(programs: int, schedule: Schedule, in_segments: bool, shape: Shape, device: torch.device) -> Handovers:
     """One for each tile between segments, whose launches order them; or else one between any two programs."""
     count = schedule.dealt if in_segments else programs - 1 if schedule.share else 0
-    width = shape.v.dim + STATISTICS.value
-    rows = torch.empty(count, shape.warpgroups, 64, width, dtype=torch.float32, device=device)
-    flags = (
-        rows.new_empty(count, shape.warpgroups, dtype=torch.int64)
-        if schedule.share
-        else null(torch.int64, device)
-    )
-    return Handovers(rows, flags)
+    sums, levels = (torch.empty(count, shape.warpgroups, 64, width, dtype=torch.float32, device=device) for width in (shape.v.dim, 2))
+    flags = sums.new_empty(count, shape.warpgroups, dtype=torch.int64) if schedule.share else null(torch.int64, device)
+    return Handovers(sums, levels, flags)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.gluon import gl, jit, mbarrier, tma_load
-from anyhead._kernels.hopper.orders import DONE, FIRST, MASKED, PARTIAL, Tile, blank_order, for_step, for_tile
+from anyhead._kernels.hopper.orders import DONE, FIRST, MASKED, PARTIAL, PAST_END, Tile, blank_order, for_step, for_tile
 from anyhead._kernels.hopper.ring import await_release, open_slot
 from anyhead._kernels.hopper.tiles import (
     DEALT,
@@ -19,7 +19,7 @@ from anyhead._kernels.hopper.tiles import (
     tile_at,
 )
 from anyhead._kernels.parts.overlap import admit_next_kernel, await_earlier_kernels
-from anyhead._kernels.parts.sequences import Sequence, whole_blocks
+from anyhead._kernels.parts.sequences import Sequence, clamp, visible_keys, whole_blocks
 
 
 class Sources(NamedTuple):
@@ -98,12 +98,14 @@ def _load_tile(stream, sources, ring, work, tile, block, end, shape: gl.constexp
     end = gl.maximum(end, block + 1)
     last_token = last_token_of(seq, tile.first_token, work.schedule, shape)
     whole_first, whole_end = whole_blocks(seq, tile.first_token, last_token, work.scoring, shape.block_k)
+    sees_the_end = visible_keys(seq, tile.first_token, work.scoring)[1] == seq.kv_len
     order, kv_head, first_step = for_tile(Tile(seq, *tile[1:])), tile.head // work.seqs.group, step
     if step == 0:
         await_earlier_kernels(True)
     while block < end:
-        partial = (block < whole_first) | (block >= whole_end)
-        flags = (step == first_step) * FIRST + partial * PARTIAL + masked * MASKED
+        past_end = clamp((block + 1) * shape.block_k - seq.kv_len, 0, shape.block_k)
+        partial = (block < whole_first) | (block >= whole_end) & (masked | ~sees_the_end)
+        flags = (step == first_step) * FIRST + partial * PARTIAL + masked * MASKED + past_end * PAST_END
         keys = block_origin(seq, kv_head, block, work.segment.first, shape.block_k)
         order = for_step(order, flags, block)
         slot = _start_step(sources, ring, step, order, flags, keys, values, shape)

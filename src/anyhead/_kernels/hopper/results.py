@@ -8,13 +8,14 @@ from anyhead._kernels.hopper.orders import WHOLE
 from anyhead._kernels.hopper.products import per_row, row_numbers
 from anyhead._kernels.hopper.tiles import RAISED, token_and_head
 from anyhead._kernels.parts.sequences import given
-from anyhead._kernels.parts.softmax import Level, finish, natural_peak, no_keys_yet
-
-STATISTICS = gl.constexpr(8)  # columns after a row's sums, for its peak, shift and total
+from anyhead._kernels.parts.softmax import finish, level_at, natural_peak, no_keys_yet
 
 
 class Handovers(NamedTuple):
-    rows: Value  # (handovers, rows of a tile, V's width + STATISTICS)
+    """Laid out like `shares.Partials`, whose place they take when the keys are split."""
+
+    sums: Value  # (handovers, rows of a tile, V's width)
+    levels: Value  # (handovers, rows of a tile, 2): the peak and the total
     flags: Value  # (handovers, warpgroups)
 
 
@@ -40,10 +41,14 @@ def _columns(sums, first: gl.constexpr):
 
 @jit
 def _handover(handovers, number, warpgroup, shape: gl.constexpr):
-    """Pointers to a warpgroup's rows, and to its flag."""
+    """The places of a warpgroup's rows, and a pointer to its flag."""
     place = (number - 1).to(gl.int64) * shape.warpgroups + warpgroup
-    width: gl.constexpr = shape.v.dim + STATISTICS
-    return handovers.rows + (place * 64 + row_numbers(shape.block_k)) * width, handovers.flags + place
+    return place * 64 + row_numbers(shape.block_k), handovers.flags + place
+
+
+@jit
+def _sums_at(handovers, places, like, first: gl.constexpr, shape: gl.constexpr):
+    return per_row(handovers.sums + places * shape.v.dim, like) + _columns(like, first)
 
 
 @jit
@@ -51,16 +56,16 @@ def begin_tile(like, work, takes_over, warpgroup, shape: gl.constexpr):
     sums = [gl.zeros_like(chunk) for chunk in like.sums]
     totals, level = gl.zeros_like(like.totals), no_keys_yet(gl.zeros_like(like.level.peak))
     if takes_over != WHOLE:
-        rows, flag = _handover(work.handovers, takes_over, warpgroup, shape)
+        places, flag = _handover(work.handovers, takes_over, warpgroup, shape)
         waiting = given(work.handovers.flags)
         while waiting:
             waiting = gl.atomic_xchg(flag, 0, sem="acquire") != RAISED
         sums = ()
         for i in gl.static_range(len(like.sums)):
-            pointers = per_row(rows, like.sums[i]) + _columns(like.sums[i], shape.sum_edges[i])
+            pointers = _sums_at(work.handovers, places, like.sums[i], shape.sum_edges[i], shape)
             sums += (gl.load(pointers, cache_modifier=".cg"),)
-        peak, shift, total = [gl.load(rows + shape.v.dim + i, cache_modifier=".cg") for i in (0, 1, 2)]
-        level = Level(peak, level.gain, shift)
+        peak, total = [gl.load(work.handovers.levels + 2 * places + i, cache_modifier=".cg") for i in (0, 1)]
+        level = level_at(peak, work.scoring.scale, not shape.biased)
         totals += per_row(total / 4, totals)
     return Progress(sums, totals, level)
 
@@ -72,14 +77,33 @@ def end_tile(progress, result, work, tile, warpgroup, shape: gl.constexpr):
     if tile.hands_over == WHOLE:
         _store(sums, total, level, result, work, tile, warpgroup, shape)
     else:
-        rows, flag = _handover(work.handovers, tile.hands_over, warpgroup, shape)
-        for i in gl.static_range(len(sums)):
-            gl.store(per_row(rows, sums[i]) + _columns(sums[i], shape.sum_edges[i]), sums[i])
-        for i in gl.static_range(3):
-            gl.store(rows + shape.v.dim + i, (level.peak, level.shift, total)[i])
-        if given(work.handovers.flags):
-            barrier()
-            gl.atomic_xchg(flag, RAISED, sem="release")
+        _hand_over(sums, total, level, work, tile, warpgroup, shape)
+
+
+@jit
+def _output_row(tile, number, work):
+    """Of a tile's row; and whether it exists."""
+    token, head = token_and_head(tile, number, work.schedule)
+    row = (tile.batch * work.seqs.q_len + tile.seq.q_start + token) * work.seqs.q_heads + head
+    return row.to(gl.int64), token < tile.seq.q_len
+
+
+@jit
+def _hand_over(sums, total, level, work, tile, warpgroup, shape: gl.constexpr):
+    handovers, peak = work.handovers, level.peak
+    places, flag = _handover(handovers, tile.hands_over, warpgroup, shape)
+    row, ok = _output_row(tile, 64 * warpgroup + row_numbers(shape.block_k), work)
+    ok |= work.schedule.splits == 1
+    if work.schedule.splits > 1:
+        places = row * work.schedule.splits + tile.hands_over - 1
+        peak = natural_peak(level, work.scoring.scale, not shape.biased)
+    for i in gl.static_range(len(sums)):
+        gl.store(_sums_at(handovers, places, sums[i], shape.sum_edges[i], shape), sums[i], per_row(ok, sums[i]))
+    gl.store(handovers.levels + 2 * places, peak, ok)
+    gl.store(handovers.levels + 2 * places + 1, total, ok)
+    if given(handovers.flags):
+        barrier()
+        gl.atomic_xchg(flag, RAISED, sem="release")
 
 
 @jit
@@ -100,10 +124,5 @@ def _store(sums, total, level, result, work, tile, warpgroup, shape: gl.constexp
         if out.shape[1] >= 32:
             out = gl.convert_layout(out, _adjacent(8, out.shape[1]))
         number = 64 * warpgroup + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
-        token, head = token_and_head(tile, number, work.schedule)
-        row = (tile.batch * seqs.q_len + seq.q_start + token) * seqs.q_heads + head
-        gl.store(
-            result.out + row.to(gl.int64) * shape.v.dim + _columns(out, shape.sum_edges[i]),
-            out,
-            token < seq.q_len,
-        )
+        row, ok = _output_row(tile, number, work)
+        gl.store(result.out + row * shape.v.dim + _columns(out, shape.sum_edges[i]), out, ok)

@@ -33,6 +33,12 @@ def with_usual_options(scores, ring, slot, work, order, flags, warpgroup, shape:
 
 
 @jit
+def without_last_keys(scores, count, shape: gl.constexpr):
+    column = gl.arange(0, shape.block_k, gl.SliceLayout(0, product_layout(shape.block_k)))
+    return gl.where((column & ~6 < shape.block_k - count - (column & 6))[None, :], scores, float("-inf"))
+
+
+@jit
 def with_rare_options(scores, ring, work, order, flags, warpgroup, shape: gl.constexpr):
     """Any other mask, and the band's edges."""
     tile, token, head, origin, step = _places(order, work.schedule, warpgroup, shape)

@@ -8,7 +8,7 @@ from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.hopper.orders import WHOLE, Tile, order_layout
 from anyhead._kernels.masks.kernel import HIDDEN, MIXED
 from anyhead._kernels.parts.scores import mask_rows
-from anyhead._kernels.parts.sequences import find_tile, given, key_blocks
+from anyhead._kernels.parts.sequences import divided, find_tile, given, is_sized_in_memory, key_blocks, slot_among_few
 from anyhead._spec import call
 
 UNBOUNDED = gl.constexpr(call.UNBOUNDED)
@@ -40,7 +40,8 @@ class Schedule(NamedTuple):
     slots: Value
     planes: Value
     section: Value
-    dealt: Value  # tiles that are dealt out whole; the programs share the rest evenly
+    splits: Value  # of each tile's keys, if there are too few tiles
+    dealt: Value  # tiles, or their splits, that are dealt out; the programs share the rest evenly
     share: Value  # of those, in parts: from one tile to under two
     tickets: Value  # if given, a flag and a count: each tile goes to the program that is free first
 
@@ -63,6 +64,7 @@ class Work(NamedTuple):
 
 class Piece(NamedTuple):
     index: Value  # of the tile
+    split: Value
     first_part: Value
     end_part: Value
 
@@ -73,7 +75,9 @@ def piece_at(schedule, stage, index):
 
     The start comes first and the end last, so a tile has long been handed over when it is needed.
     """
-    piece = Piece(index, index * 0, gl.where(index < schedule.dealt, PARTS, 0))
+    tile, split = divided(index, schedule.splits)
+    start, end = [divided((split + i) * PARTS, schedule.splits)[0] for i in (0, 1)]
+    piece = Piece(tile, split, start, gl.where(index < schedule.dealt, end, 0))
     if stage != DEALT:
         program, shared = gl.program_id(0), (schedule.slots * schedule.planes - schedule.dealt) * PARTS
         low, high = (
@@ -83,14 +87,13 @@ def piece_at(schedule, stage, index):
         inner_low, inner_high = gl.cdiv(low, PARTS) * PARTS, high // PARTS * PARTS
         start = gl.where(stage == SHARED_START, inner_high, gl.where(stage == SHARED_WHOLE, inner_low, low))
         end = gl.where(stage == SHARED_START, high, gl.where(stage == SHARED_WHOLE, inner_high, inner_low))
-        piece = Piece(schedule.dealt + start // PARTS, start % PARTS, start % PARTS + end - start)
+        piece = Piece(schedule.dealt + start // PARTS, split * 0, start % PARTS, start % PARTS + end - start)
     return piece
 
 
 @jit
 def is_scheduled_from_memory(work):
-    seqs = work.seqs
-    return given(seqs.q_starts) | given(seqs.kv_lens) | given(seqs.q_offsets) | given(work.schedule.tickets)
+    return is_sized_in_memory(work.seqs) | given(work.schedule.tickets)
 
 
 @jit
@@ -113,13 +116,6 @@ def next_dealt(schedule, index):
 
 
 @jit
-def _divided(count, size):
-    """Unsigned, which takes fewer instructions."""
-    quotient = (count.to(gl.uint32) // size.to(gl.uint32)).to(gl.int32)
-    return quotient, count - quotient * size
-
-
-@jit
 def last_token_of(seq, first_token, schedule, shape: gl.constexpr):
     return gl.minimum(first_token + (64 * shape.warpgroups >> schedule.pack_bits), seq.q_len) - 1
 
@@ -134,11 +130,12 @@ def tile_at(work, piece, shape: gl.constexpr):
     """The tile, and the range of its blocks."""
     block_q: gl.constexpr = 64 * shape.warpgroups
     schedule = work.schedule
-    section, place = _divided(piece.index, schedule.section * schedule.slots)
+    section, place = divided(piece.index, schedule.section * schedule.slots)
     first_plane = section * schedule.section
-    rank, plane = _divided(place, gl.minimum(schedule.section, schedule.planes - first_plane))
-    batch, head = _divided(first_plane + plane << schedule.pack_bits, work.seqs.q_heads)
-    seq, first_row = find_tile(work.seqs, batch, schedule.slots - 1 - rank, 1 << schedule.pack_bits, block_q)
+    rank, plane = divided(place, gl.minimum(schedule.section, schedule.planes - first_plane))
+    batch, head = divided(first_plane + plane << schedule.pack_bits, work.seqs.q_heads)
+    slot = slot_among_few(work.seqs, rank, schedule.slots, 1 << schedule.pack_bits, gl.arange(0, 32, order_layout(1)), block_q)
+    seq, first_row = find_tile(work.seqs, batch, slot, 1 << schedule.pack_bits, block_q)
     first_token = first_row >> schedule.pack_bits
     last_token = last_token_of(seq, first_token, schedule, shape)
     first, end = key_blocks(seq, first_token, last_token, work.scoring, shape.block_k)
@@ -148,6 +145,8 @@ def tile_at(work, piece, shape: gl.constexpr):
     hands_over = gl.where(piece.end_part < PARTS, gl.program_id(0) + 1, WHOLE)
     takes_over = gl.where(work.segment.first > 0, piece.index + 1, takes_over)
     hands_over = gl.where(work.segment.end < UNBOUNDED, piece.index + 1, hands_over)
+    takes_over = gl.where(schedule.splits > 1, WHOLE, takes_over)
+    hands_over = gl.where(schedule.splits > 1, piece.split + 1, hands_over)
     return (
         Tile(seq, batch, head, first_token, takes_over, hands_over),
         first + (blocks * piece.first_part // PARTS).to(gl.int32),

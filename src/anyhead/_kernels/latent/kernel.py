@@ -8,9 +8,8 @@ from anyhead._kernels.gluon import barrier, gl, jit
 from anyhead._kernels.latent.ring import load_halves, load_rest, make_ring
 from anyhead._kernels.latent.scorer import score
 from anyhead._kernels.latent.summer import sum_values
-from anyhead._kernels.parts.hidden import hidden_blocks
+from anyhead._kernels.latent.survey import survey
 from anyhead._kernels.parts.keys import blocks_to_visit
-from anyhead._kernels.parts.overlap import await_earlier_kernels
 from anyhead._kernels.parts.row_tiles import find_row_tile
 from anyhead._kernels.parts.shares import MAX_BALANCED
 
@@ -33,6 +32,7 @@ class Work(NamedTuple):
     tile: Value
     first: Value
     end: Value
+    unclear: Value  # the mask changes no block before this one
 
 
 @jit
@@ -40,14 +40,12 @@ def attend(q, half, rest, k_scales, seqs, scoring, mask, output, grid, shape: gl
     in_turn: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     ring = make_ring(half, rest, shape)
     barrier()
-    await_earlier_kernels(True)
-    tile = find_row_tile(seqs, scoring, k_scales, output.partials, grid, gl.arange(0, MAX_BALANCED, in_turn), 64, 64)
+    tile = find_row_tile(seqs, scoring, k_scales, output.partials, grid, gl.arange(0, MAX_BALANCED, in_turn), 64, 64, True)
     first, end = blocks_to_visit(tile, None, scoring, 64)
+    unclear = end
     if shape.masked:
-        lane = gl.arange(0, 1024, in_turn)
-        first += hidden_blocks(mask, tile, seqs.group, first, end, lane, False, 64)
-        end -= hidden_blocks(mask, tile, seqs.group, first, end, lane, True, 64)
-    work = Work(seqs, grid, tile, first, end)
+        first, end, unclear = survey(mask, tile, seqs.group, first, end)
+    work = Work(seqs, grid, tile, first, end, unclear)
     load_rest(ring, work, first, shape)
     for slot in gl.static_range(shape.stages - 1):
         load_halves(ring, slot, work, first + slot, shape)

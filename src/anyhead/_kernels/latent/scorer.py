@@ -78,13 +78,13 @@ def score(queries, ring, work, scoring, mask, shape: gl.constexpr):
         scores = _multiply(q, rounded, ring, step, shape)
         barrier()
         load_rest(ring, work, block + 1, shape)
-        key = block * 64 + column
+        origin = block * 64 + (column & 6)  # the rest of a column is a constant, which takes no register
+        key = origin + (column & ~6)
         if shape.biased:
             scores = bias(scores, tile.scale, seq, rows.token, rows.head, key, scoring)
-        if shape.masked:
+        if shape.masked and block >= work.unclear:
             scores = apply_mask(scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring)
         if (block < whole_first) | (block >= whole_end):
-            origin = block * 64 + (column & 6)
             scores = hide_outside_band(scores, seq, rows.token, origin[None, :], (column & ~6)[None, :], scoring)
         level, decay = raise_level(scores, level, tile.scale, not shape.biased)
         ring.per_row.index(step & 1).store(decay)

@@ -11,7 +11,7 @@ MIXED = tl.constexpr(2)
 
 
 @triton.jit
-def _states_of(entries):
+def states_of(entries):
     if entries.dtype == tl.uint8:
         return tl.where(entries != 0, CLEAR, HIDDEN)
     else:
@@ -36,7 +36,7 @@ def classify_blocks(mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.con
     least, most = tl.full([block_q, block_k], MIXED, tl.int32), tl.full([block_q, block_k], HIDDEN, tl.int32)
     for first in range(start, end, block_q):
         token = tl.minimum(first + tl.arange(0, block_q), end - 1).to(tl.int64)[:, None]
-        states = _states_of(tl.load(base + token * entries.token_stride + columns(entries, key), key < keys))
+        states = states_of(tl.load(base + token * entries.token_stride + columns(entries, key), key < keys))
         least = tl.where(key < keys, tl.minimum(least, states), least)
         most = tl.where(key < keys, tl.maximum(most, states), most)
     state = tl.max(most)
@@ -53,7 +53,7 @@ def list_visible_keys(entries, heads, tokens, keys, indices, counts, capacity, b
         key = start + tl.arange(0, block_k)
         visible = tl.zeros([block_k], tl.int32)
         for head in range(heads):
-            states = _states_of(
+            states = states_of(
                 tl.load(base + head * entries.head_stride + columns(entries, key), key < keys)
             )
             visible |= ((states != HIDDEN) & (key < keys)).to(tl.int32)

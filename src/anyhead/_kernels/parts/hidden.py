@@ -7,17 +7,17 @@ from anyhead._kernels.parts.scores import columns, mask_rows
 
 
 @triton.jit
-def hidden_blocks(mask, tile, group, first, end, lane, backwards: tl.constexpr, block_k: tl.constexpr):
-    """Their count at the range's start, or at its end. `lane` is a range of the keys to read at once."""
+def hidden_blocks(mask, tile, group, first, end, lane, block_k: tl.constexpr):
+    """Their count at the range's start. `lane` is a range of the keys to read at once."""
     heads = tl.where(mask.heads > 1, group, 1)
     rows = tl.where(mask.entries.token_stride != 0, tile.last_token - tile.first_token + 1, 1) * heads
     hidden, start = (end - first) * block_k, first * 0
     while start < hidden:
         distance = start + lane
-        key = end * block_k - 1 - distance if backwards else first * block_k + distance
+        key = first * block_k + distance
         ok, row = (distance < hidden) & (key < tile.seq.kv_len), first * 0
-        while (row < rows) & (hidden >= start + block_k):  # the row that is likeliest to see a key comes first
-            token = tile.last_token - row // heads if backwards else tile.first_token + row // heads
+        while (row < rows) & (hidden >= start + block_k):
+            token = tile.first_token + row // heads
             entry_row = mask_rows(mask.entries, mask, tile.seq, token, tile.kv_head * group + row % heads)
             entries = tl.load(entry_row + columns(mask.entries, key), ok)
             visible = entries != 0 if entries.dtype == tl.uint8 else entries.to(tl.float32) != float("-inf")

@@ -7,7 +7,8 @@ import triton.language as tl
 
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.parts.arithmetic import convert, flag
-from anyhead._kernels.parts.sequences import find_tile, given
+from anyhead._kernels.parts.overlap import await_earlier_kernels
+from anyhead._kernels.parts.sequences import divided, find_tile, given, is_sized_in_memory
 from anyhead._kernels.parts.shares import find_share, place_of
 from anyhead._kernels.parts.softmax import finish
 
@@ -48,28 +49,30 @@ class Output(NamedTuple):
 
 @triton.jit
 def find_row_tile(
-    seqs, scoring, k_scales, partials, grid, sequence, block_q: tl.constexpr, block_k: tl.constexpr
+    seqs, scoring, k_scales, partials, grid, sequence, block_q: tl.constexpr, block_k: tl.constexpr, overlaps: tl.constexpr
 ):
-    """This program's. `sequence` is as for `find_share`."""
-    tiles = grid.slots * grid.slices * grid.kv_heads * grid.batches
-    share = find_share(partials, seqs.kv_lens, tiles, grid.batches, sequence, block_k)
+    """This program's. `sequence` is as for `find_share`. It ends by waiting for the kernels before."""
+    if is_sized_in_memory(seqs):
+        await_earlier_kernels(overlaps)
+    per_sequence = grid.slots * grid.slices * grid.kv_heads
+    tiles = per_sequence * grid.batches
+    share = find_share(partials, seqs.kv_lens, per_sequence, grid.batches, sequence, block_k)
     index = tl.maximum(tiles - 1 - share.tile, 0)  # from the last on, which a causal mask makes the longest
-    slot, index = tl.where(share.tile < tiles, index % grid.slots, grid.slots), index // grid.slots
-    slice, index = index % grid.slices, index // grid.slices
-    kv_head, batch = index % grid.kv_heads, index // grid.kv_heads
+    index, slot = divided(index, grid.slots)
+    index, slice = divided(index, grid.slices)
+    batch, kv_head = divided(index, grid.kv_heads)
+    slot = tl.where(share.tile < tiles, slot, grid.slots)
     seq, first_row = find_tile(seqs, batch, slot, grid.rows_per_token, block_q)
-    last_token = tl.minimum((first_row + block_q - 1) // grid.rows_per_token, seq.q_len - 1)
+    first_token = divided(first_row, grid.rows_per_token)[0]
+    last_token = tl.minimum(divided(first_row + block_q - 1, grid.rows_per_token)[0], seq.q_len - 1)
+    await_earlier_kernels(overlaps)
     scale = scoring.scale * tl.load(k_scales + kv_head, given(k_scales), other=1.0)
-    first_token = first_row // grid.rows_per_token
     return Tile(seq, batch, kv_head, slice, first_row, first_token, last_token, scale, share)
 
 
 @triton.jit
 def rows_of(tile, seqs, grid, number):
-    token, member = (
-        (tile.first_row + number) // grid.rows_per_token,
-        (tile.first_row + number) % grid.rows_per_token,
-    )
+    token, member = divided(tile.first_row + number, grid.rows_per_token)
     return Rows(
         tl.minimum(token, tl.maximum(tile.last_token, 0)),
         tile.kv_head * seqs.group + tl.minimum(member, seqs.group - 1),

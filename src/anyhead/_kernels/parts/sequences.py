@@ -32,6 +32,18 @@ def clamp(x, low, high):
 
 
 @triton.jit
+def divided(count, size):
+    """Quotient and remainder. Unsigned, which takes fewer instructions."""
+    quotient = (count.to(tl.uint32) // size.to(tl.uint32)).to(tl.int32)
+    return quotient, count - quotient * size
+
+
+@triton.jit
+def is_sized_in_memory(seqs):
+    return given(seqs.q_starts) | given(seqs.kv_lens) | given(seqs.q_offsets)
+
+
+@triton.jit
 def _boundary(starts, index, count, tokens):
     """Where packed sequence `index` begins. Sequences -1 and `count` hold the tokens that no other does."""
     inside = (index >= 0) & (index <= count)
@@ -43,6 +55,18 @@ def _boundary(starts, index, count, tokens):
 def _first_slot(seqs, index, rows_per_token, block_q: tl.constexpr):
     """A slot to spare for each sequence lets tiles be found by bisection, with no table from the host."""
     return _boundary(seqs.q_starts, index, seqs.count, seqs.q_len) * rows_per_token // block_q + index + 1
+
+
+@triton.jit
+def slot_among_few(seqs, rank, slots, rows_per_token, lane, block_q: tl.constexpr):
+    """Slots in falling order. With no more packed sequences than lanes, the spare ones come last."""
+    slot = slots - 1 - rank
+    if given(seqs.q_starts) & (seqs.count + 2 <= lane.shape[0]):
+        start, end = [_boundary(seqs.q_starts, lane + i, seqs.count, seqs.q_len) for i in (-1, 0)]
+        tiles = (tl.maximum(end - start, 0) * rows_per_token + block_q - 1) // block_q
+        tile = tl.sum(tiles, 0) - 1 - rank - (tl.cumsum(tiles, 0) - tiles)
+        slot = tl.min(tl.where((tile >= 0) & (tile < tiles), start * rows_per_token // block_q + lane + tile, slots), 0)
+    return slot
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.arguments import Value
-from anyhead._kernels.parts.sequences import clamp, given
+from anyhead._kernels.parts.sequences import clamp, divided, given
 from anyhead._spec import plan
 
 MAX_BALANCED = tl.constexpr(plan.MAX_BALANCED_BATCH)
@@ -37,10 +37,9 @@ def place_of(first, count, rows_per_sequence, row):
 
 
 @triton.jit
-def _balanced(partials, kv_lens, tiles, batches, sequence, block_k: tl.constexpr):
+def _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr):
     """Each sequence is split in proportion to its length. Rounding up takes one spare split for each."""
-    per_sequence = tiles // batches
-    split, tile = tl.program_id(0) // per_sequence, tl.program_id(0) % per_sequence
+    split, tile = divided(tl.program_id(0), per_sequence)
     exists = sequence < batches
     blocks = (clamp(tl.load(kv_lens + sequence, exists, other=0), 1, partials.longest) - 1) // block_k + 1
     size = (tl.sum(tl.where(exists, blocks, 0), 0) - 1) // ((partials.splits - 1) * batches) + 1
@@ -57,23 +56,24 @@ def _balanced(partials, kv_lens, tiles, batches, sequence, block_k: tl.constexpr
 
 
 @triton.jit
-def find_share(partials, kv_lens, tiles, batches, sequence, block_k: tl.constexpr):
+def find_share(partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr):
     """Tiles count from the last sequence to the first. `sequence` is a range of MAX_BALANCED."""
     if given(partials.runs):
-        share = _balanced(partials, kv_lens, tiles, batches, sequence, block_k)
+        share = _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k)
     else:
-        index, shared = tl.program_id(0) - partials.whole_tiles, tl.maximum(tiles - partials.whole_tiles, 1)
+        index, shared = tl.program_id(0) - partials.whole_tiles, tl.maximum(per_sequence * batches - partials.whole_tiles, 1)
         is_partial = index >= 0
-        tile = partials.whole_tiles + tl.where(is_partial, index % shared, index)
+        split, tile = divided(tl.maximum(index, 0), shared)
+        tile = partials.whole_tiles + tl.where(is_partial, tile, index)
         count = tl.where(is_partial, partials.splits, 1)
-        first = (batches - 1 - tile // (tiles // batches)) * count
-        share = Share(tile, tl.maximum(index, 0) // shared, count, first, is_partial)
+        first = (batches - 1 - divided(tile, per_sequence)[0]) * count
+        share = Share(tile, split, count, first, is_partial)
     return share
 
 
 @triton.jit
 def blocks_in(share, first, end):
     """The share's part of a tile's range."""
-    least, spare = (end - first) // share.count, (end - first) % share.count
+    least, spare = divided(end - first, share.count)
     first += share.split * least + tl.minimum(share.split, spare)
     return first, first + least + (share.split < spare)

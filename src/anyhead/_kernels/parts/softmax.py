@@ -30,20 +30,23 @@ def no_keys_yet(zeros):
 
 
 @triton.jit
-def raise_level(inputs, level, scale, fused: tl.constexpr):
-    """The level that covers these inputs too, and the factor by which earlier weights shrink."""
-    peak = tl.maximum(level.peak, tl.max(inputs, 1))
+def level_at(peak, scale, fused: tl.constexpr):
     if fused:
         # The rounding error of peak * gain stays in the exponent, where it would overflow for a huge
         # peak. There, scores are too coarse to show the gain, so a power of two (exact) stands in.
         true_gain = scale * LOG2_E
         exact_gain = ((true_gain.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
         gain = tl.where(tl.abs(peak) < 2.0**24 / true_gain, true_gain, exact_gain)
-        shift = tl.maximum(peak * gain, LOWEST)
-        return Level(peak, gain, shift), tl.exp2(level.shift - shift)
+        return Level(peak, gain, tl.maximum(peak * gain, LOWEST))
     else:
-        shift = tl.maximum(peak, LOWEST)
-        return Level(peak, level.gain, shift), tl.exp2((level.shift - shift) * LOG2_E)
+        return Level(peak, peak, tl.maximum(peak, LOWEST))  # the gain is not used
+
+
+@triton.jit
+def raise_level(inputs, level, scale, fused: tl.constexpr):
+    """The level that covers these inputs too, and the factor by which earlier weights shrink."""
+    raised = level_at(tl.maximum(level.peak, tl.max(inputs, 1)), scale, fused)
+    return raised, tl.exp2((level.shift - raised.shift) * (1.0 if fused else LOG2_E))
 
 
 @triton.jit

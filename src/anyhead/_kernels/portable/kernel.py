@@ -11,7 +11,7 @@ from anyhead._kernels.parts.arithmetic import convert, dot
 from anyhead._kernels.parts.heads import load_head
 from anyhead._kernels.parts.keys import blocks_to_visit, find_key_list, key_rows, listed_keys
 from anyhead._kernels.parts.loaders import plain
-from anyhead._kernels.parts.overlap import admit_next_kernel, await_earlier_kernels
+from anyhead._kernels.parts.overlap import admit_next_kernel
 from anyhead._kernels.parts.row_tiles import find_row_tile, query_rows, rows_of, store_rows
 from anyhead._kernels.parts.scores import apply_mask, bias, hide_outside_band
 from anyhead._kernels.parts.sequences import visible_keys, whole_blocks
@@ -132,9 +132,8 @@ def attend(
     shape: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr,
 ):  # fmt: skip
     q_shape: tl.constexpr = shape.q
-    await_earlier_kernels(shape.overlaps)
     sequence = tl.arange(0, MAX_BALANCED)
-    tile = find_row_tile(seqs, scoring, k.scales, output.partials, grid, sequence, shape.block_q, shape.block_k)
+    tile = find_row_tile(seqs, scoring, k.scales, output.partials, grid, sequence, shape.block_q, shape.block_k, shape.overlaps)
     rows = rows_of(tile, seqs, grid, tl.arange(0, shape.block_q))
     q_chunks = load_head(q, query_rows(q, tile, rows), rows.ok, 0, q_shape, plain, shape.dtype)
     first, end = blocks_to_visit(tile, selection, scoring, shape.block_k)

@@ -6,7 +6,7 @@ from anyhead._kernels.arguments import Head, strided
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.parts.loaders import LOADERS
 from anyhead._kernels.portable import kernel
-from anyhead._kernels.runtime import Launch, Options, overlap_options
+from anyhead._kernels.runtime import Launch, Options
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv, chunk_edges
 from anyhead._spec.plan import Multiply, Plan, PortableConfig
@@ -39,7 +39,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         LOADERS[k.format.name],
         LOADERS[v.format.name],
     )
-    options = (("num_warps", config.warps), ("num_stages", config.stages), *overlap_options(plan.overlaps))
+    options = (("num_warps", config.warps), ("num_stages", config.stages), *row_launch.spread_options(plan, programs))
     return [*before, Launch(kernel.attend, programs, given, options + _compiler_options(plan.multiply)), *after]
 
 
