@@ -61,8 +61,7 @@ def _measure(rows: list[Row], dtype: torch.dtype, target: Gpu, folder: Path, sec
         plan, won = found.plan, found.after_us < found.before_us
         assert plan.config is not None
         if found.verdicts["timed"]:
-            new = table.TuningRow(plan.family, dict(plan.key), plan.config, "measured", device_name(device))
-            table.add(folder, target, new)
+            table.add(folder, target, table.row_for(plan, "measured", device_name(device)))
             planner.reread_tables()
         change = (
             f"{found.before_us:.1f} → {found.after_us:.1f} µs" if won else f"kept {found.before_us:.1f} µs"

@@ -38,8 +38,7 @@ def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int 
     return Tiling(programs, grid, Output(result, partials, scales(call.v)), after)
 
 
-def spread_options(plan: Plan, programs: int) -> Options:
-    """Programs that are launched early crowd the first free processors, unless shared memory forbids it."""
+def spread_options(plan: Plan) -> Options:
     return (*overlap_options(plan.overlaps), ("least_shared", plan.least_shared))
 
 

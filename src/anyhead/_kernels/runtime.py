@@ -110,7 +110,7 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
     with options.pop("within", nullcontext)():
         binary = triton.compile(source, target=_triton_target(target), options=options)
     if own_shared or least_shared:
-        shared = max(padded(binary.metadata.shared, 128) + own_shared, least_shared)
+        shared = padded(max(binary.metadata.shared + own_shared, least_shared), 128)
         binary.metadata = binary.metadata._replace(shared=shared)
         binary.packed_metadata = make_backend(binary.metadata.target).pack_metadata(binary.metadata)
     return binary

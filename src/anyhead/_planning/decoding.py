@@ -1,17 +1,16 @@
 """Plans for the mma family's kernel for few rows."""
 
-from dataclasses import replace
-
 import torch
 
 from anyhead._planning import table
 from anyhead._planning.splitting import with_splits
 from anyhead._spec.chunks import lines_of, padded, power_of_two_above, ring_pitch
-from anyhead._spec.plan import DecodingConfig, Plan, TableKey
+from anyhead._spec.plan import Config, DecodingConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
-_MOST_ROWS = 32
+_MOST_ROWS = 32  # of a tile
+_MOST_SUMS = 128  # of a thread
 
 
 def serves(problem: Problem, target: Gpu) -> bool:
@@ -19,44 +18,64 @@ def serves(problem: Problem, target: Gpu) -> bool:
     return (
         isinstance(target, Nvidia)
         and target.runs_gluon
+        and target.capability >= 80
         and problem.dtype != torch.float32
         and "f32" not in formats
         and ("f8_e4m3" not in formats or target.capability >= 89)
         and problem.granule >= (4 if formats & {"f16", "bf16"} else 2)
         and problem.steady_rows
-        and problem.rows <= _MOST_ROWS
-        and fitted(safe_config(problem), problem, target) is not None
+        and safe_config(problem, target) is not None
     )
 
 
-def plan(problem: Problem, target: Gpu, reason: str, config: DecodingConfig | None = None) -> Plan:
-    key, tuning = _key(problem), "given"
-    found = None if config else table.lookup(target, "decoding", key)
+def is_faster(problem: Problem) -> bool:
+    """Than the portable kernel, whose loads run ahead only where they are plain and regular."""
+    is_converted = not problem.dtype == problem.k_format.dtype == problem.v_format.dtype
+    is_irregular = problem.paged or problem.gathered or problem.mask_itemsize > 0
+    return problem.rows <= (4 * _MOST_ROWS if is_converted else _MOST_ROWS if is_irregular else 0)
+
+
+def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = None) -> Plan:
+    key, tuning, safe = _key(problem, target), "given", safe_config(problem, target)
     if config is None:
-        wanted, tuning = found or (safe_config(problem), table.NO_ROW)
-        assert isinstance(wanted, DecodingConfig)
-        config = wanted
-    config = fitted(config, problem, target) or fitted(safe_config(problem), problem, target)
-    assert config is not None
+        config, tuning = table.lookup(target, "decoding", key) or (safe, table.NO_ROW)
+    assert isinstance(config, DecodingConfig) and safe is not None
+    config = config if _fits(config, problem, target) else safe
     unsplit = Plan("mma", config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels)
-    return with_splits(unsplit, problem, target.processors * config.programs_per_processor, 4 * config.block_q)
+    return with_splits(unsplit, problem, target, config.programs_per_processor)
 
 
-def _key(problem: Problem) -> TableKey:
+def _key(problem: Problem, target: Gpu) -> TableKey:
     sizes = ("head_dim", problem.head_dim), ("v_dim", problem.v_dim), ("v_in_k", problem.v_in_k)
-    return *sizes, ("storage", f"{problem.k_format.name}/{problem.v_format.name}"), ("rows", _block_q(problem))
+    return *sizes, ("storage", f"{problem.k_format.name}/{problem.v_format.name}"), ("rows", _block_q(problem)), ("short", _is_short(problem, target))
 
 
 def _block_q(problem: Problem) -> int:
     return min(max(power_of_two_above(problem.rows), 8), _MOST_ROWS)
 
 
-def safe_config(problem: Problem) -> DecodingConfig:
-    return DecodingConfig(_block_q(problem), 64, 4, 3, 2)
+def _is_short(problem: Problem, target: Gpu) -> bool:
+    """Whether long steps would leave processors idle."""
+    lists = problem.tokens if problem.selects_per_query else problem.batch
+    return lists * problem.kv_heads * problem.kv_len <= 32 * target.processors
 
 
-def fitted(config: DecodingConfig, problem: Problem, target: Gpu) -> DecodingConfig | None:
-    return config
+def safe_config(problem: Problem, target: Gpu) -> DecodingConfig | None:
+    """A warp for each 32 of V's columns, long steps, and eight warps on a processor, as far as they fit."""
+    warps = 2 if _is_short(problem, target) else min(max(power_of_two_above(problem.v_dim) // 32, 2), 8)
+    configs = (
+        DecodingConfig(_block_q(problem), min(keys_per_warp * count, 128), count, stages, programs)
+        for count in (warps, 4, 2)
+        for keys_per_warp in ((16,) if _is_short(problem, target) else (32, 16))
+        for stages, programs in ((2, 8 // count), (3, 1), (2, 1))
+    )
+    return next((config for config in configs if _fits(config, problem, target)), None)
+
+
+def _fits(config: DecodingConfig, problem: Problem, target: Gpu) -> bool:
+    sums = padded(problem.v_dim, 32 * config.warps) * config.block_q // (32 * config.warps)
+    room = target.shared_bytes // config.programs_per_processor
+    return sums <= _MOST_SUMS and config.block_k >= 16 * config.warps and shared_bytes(config, problem) <= room
 
 
 def shared_bytes(config: DecodingConfig, problem: Problem) -> int:

@@ -56,7 +56,7 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
 def drawback(problem: Problem, target: Gpu) -> str | None:
     """Why the portable kernel is faster, where both can serve."""
     is_latent = latent.fits(problem)
-    if problem.rows < latent.FEWEST_ROWS if is_latent else problem.q_len * _widest_pack(problem) < latent.FEWEST_ROWS:
+    if problem.rows < latent.FEWEST_ROWS if is_latent else problem.q_len * _widest_pack(problem) <= 64:
         return f"a query length of {problem.q_len} would leave hopper's tiles mostly empty"
     if is_latent:
         return None
@@ -74,7 +74,7 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
     pack = _pack(config, problem)
     with_mask = _with_room_for_mask(config, problem, target)
     return Plan(
-        "hopper", with_mask or config, reason, target.name, tuning, _key(problem, config.warpgroups),
+        "hopper", with_mask or config, reason, target.name, tuning, _key(problem, target, config.warpgroups),
         splits=_splits(config, problem, target),
         overlaps=True,
         pack=pack,
@@ -92,24 +92,32 @@ def safe_config(problem: Problem, target: Gpu) -> HopperConfig:
 
 def _choices(problem: Problem, target: Gpu) -> list[tuple[Config, str]]:
     return [
-        table.lookup(target, "hopper", _key(problem, config.warpgroups)) or (config, table.NO_ROW)
+        table.lookup(target, "hopper", _key(problem, target, config.warpgroups)) or (config, table.NO_ROW)
         for config in _fitting_configs(problem, target)
     ]
 
 
-def _key(problem: Problem, warpgroups: int) -> TableKey:
+def _key(problem: Problem, target: Gpu, warpgroups: int) -> TableKey:
+    is_brief = _is_brief(problem, target)
     widths = ("k_width", tma_edges(problem.head_dim)[-1]), ("v_width", problem.v_dim)
-    return *widths, ("scores", _scores(problem)), ("warpgroups", warpgroups)
+    return *widths, ("scores", _scores(problem)), ("warpgroups", warpgroups), ("short", is_brief)
 
 
 def _scores(problem: Problem) -> str:
     return "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
 
 
+def _is_brief(problem: Problem, target: Gpu) -> bool:
+    """One round of short tiles, which a first block of half the size starts sooner."""
+    tiles = cdiv(problem.tokens * problem.group, 128) * problem.kv_heads
+    return problem.head_dim > 80 and problem.kv_len <= 640 and tiles <= target.processors
+
+
 def _fitting_configs(problem: Problem, target: Gpu) -> Iterator[HopperConfig]:
     """For each count of warpgroups, the most keys a step that registers and shared memory hold."""
+    is_brief = _is_brief(problem, target)
     for warpgroups, free in _FREE_REGISTERS[_scores(problem)].items():
-        for block_k, q_stages in product((128, 64) if warpgroups == 2 else (64,), (2, 1)):
+        for block_k, q_stages in product((128, 64) if warpgroups == 2 and not is_brief else (64,), (2, 1)):
             config = HopperConfig(block_k, warpgroups, 4, q_stages)
             registers = problem.v_dim // 2 + block_k * 3 // 4  # the weights have 16 bits
             is_last_resort = (warpgroups, block_k) == (2, 64)
@@ -153,7 +161,7 @@ def _rounds(config: HopperConfig, problem: Problem, target: Gpu) -> float:
 
 def _splits(config: HopperConfig, problem: Problem, target: Gpu) -> int:
     rounds = _rounds(config, problem, target)
-    if not 0 < rounds <= 1 / 2 or (problem.stageable and _staged_keys(problem) < problem.capacity):
+    if not 0 < rounds <= 1 / 2 or _is_in_segments(problem):
         return 1
     splits = min(int(1 / rounds), cdiv(problem.kv_len, _FEWEST_KEYS_OF_A_SPLIT))
     return splits if problem.kv_len * (1 - 1 / max(splits, 1)) > _JOIN else 1
@@ -162,7 +170,7 @@ def _splits(config: HopperConfig, problem: Problem, target: Gpu) -> int:
 def _saved_by_cuts(config: HopperConfig, problem: Problem, target: Gpu) -> float:
     """In keys: the last round's idle share, less the cost of the handovers."""
     rounds = _rounds(config, problem, target)
-    if problem.uneven or problem.stageable or rounds < 1:
+    if problem.uneven or _is_in_segments(problem) or rounds < 1:
         return 0
     return max((ceil(rounds) - rounds) * problem.kv_len - _CUT, 0)
 
@@ -185,8 +193,12 @@ def _duration(config: Config, problem: Problem, target: Gpu) -> float:
     return (keys - _saved_by_cuts(config, problem, target)) * config.warpgroups * slowness
 
 
+def _is_in_segments(problem: Problem) -> bool:
+    return problem.stageable and _staged_keys(problem) < problem.capacity
+
+
 def _staged_keys(problem: Problem) -> int:
     """Each segment costs a pass over the results, so the scratch space may grow with those."""
     width = 2 * problem.kv_heads * (problem.head_dim + problem.v_dim)
     room = max(_STAGING_BYTES, problem.tokens * problem.group * width)
-    return max(room // (max(problem.batch, 1) * width) // 1024, 1) * 1024
+    return padded(max(room // (max(problem.batch, 1) * width), 1), 1024)

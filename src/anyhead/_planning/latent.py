@@ -17,4 +17,4 @@ def fits(problem: Problem) -> bool:
 
 def plan(problem: Problem, target: Gpu, reason: str) -> Plan:
     unsplit = Plan("hopper", CONFIG, reason, target.name, table.NO_ROW, overlaps=True)
-    return with_splits(unsplit, problem, target.processors, overhead=256)
+    return with_splits(unsplit, problem, target, 1)

@@ -46,16 +46,24 @@ def plan_on(family: str, problem: Problem, target: Target, reason: str, config: 
         return Plan("cpu", None, reason, target.name)
     if family == "hopper":
         return latent.plan(problem, target, reason) if latent.fits(problem) else hopper.plan(problem, target, reason, config)
-    if isinstance(config, DecodingConfig) or (not config and family == "mma" and decoding.serves(problem, target)):
+    if isinstance(config, DecodingConfig) if config else _decodes(family, problem, target):
         return decoding.plan(problem, target, reason, config)
     return portable.plan(family, problem, target, reason, config)
 
 
+def _decodes(family: str, problem: Problem, target: Gpu) -> bool:
+    return family == "mma" and decoding.is_faster(problem) and decoding.serves(problem, target)
+
+
 def untuned(family: str, problem: Problem, target: Gpu) -> Plan:
     """The plan that there would be without any table."""
-    config = (
-        hopper.safe_config(problem, target) if family == "hopper" else portable.safe_config(family, problem)
-    )
+    config: Config | None
+    if family == "hopper":
+        config = latent.CONFIG if latent.fits(problem) else hopper.safe_config(problem, target)
+    elif _decodes(family, problem, target):
+        config = decoding.safe_config(problem, target)
+    else:
+        config = portable.safe_config(family, problem)
     return plan_on(family, problem, target, "the tables are left out", config)
 
 

@@ -36,8 +36,8 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
     multiply = _multiply(family, problem, target)
     config = fitted(config, problem, target, multiply)
     unsplit = Plan(family, config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels, multiply=multiply)
-    room, slices = target.processors * config.programs_per_processor, cdiv(problem.v_dim, config.v_slice or problem.v_dim)
-    return with_splits(unsplit, problem, room, 4 * config.block_q, slices)
+    slices = cdiv(problem.v_dim, config.v_slice or problem.v_dim)
+    return with_splits(unsplit, problem, target, config.programs_per_processor, slices)
 
 
 def _multiply(family: str, problem: Problem, target: Gpu) -> Multiply:

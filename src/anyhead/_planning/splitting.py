@@ -6,19 +6,23 @@ from functools import lru_cache
 from anyhead._spec.chunks import cdiv, padded
 from anyhead._spec.plan import MAX_BALANCED_BATCH, MAX_SPLITS, Plan
 from anyhead._spec.problem import Problem
+from anyhead._spec.target import KB, Gpu
 
 _FEWEST_KEYS_TO_SPLIT = 512
-_BALANCED_WAVES = 3  # shares of unlike sizes end together only if there are several to a processor
+_BALANCED_WAVES = 2  # shares of unlike sizes end together only if there are several to a processor
 _FEWEST_KEYS_TO_BALANCE = 2048
 
 
-def with_splits(plan: Plan, problem: Problem, room: int, overhead: int, slices: int = 1) -> Plan:
-    """`room` programs run at once. `overhead` is a program's start and its part of the join, in keys."""
+def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, slices: int = 1) -> Plan:
+    """Splitting aims for `per_processor` programs on each."""
     assert plan.config is not None
     block_q, block_k = plan.config.block_q, plan.config.block_k
     rows_per_token = padded(problem.group, block_q) if problem.selects_per_query else problem.group
     slots = cdiv(cdiv(problem.tokens, max(problem.batch, 1)) * rows_per_token, block_q)
     tiles = problem.batch * slots * problem.kv_heads * slices
+    room = target.processors * per_processor
+    if plan.overlaps and tiles <= room:
+        plan = replace(plan, least_shared=target.shared_bytes // (per_processor + 1) + KB)
     if problem.kv_len < _FEWEST_KEYS_TO_SPLIT or not tiles:
         return plan
     if _is_worth_balancing(problem, slots):
@@ -28,7 +32,7 @@ def with_splits(plan: Plan, problem: Problem, room: int, overhead: int, slices: 
     whole = tiles // room * room if has_even_rows and problem.q_len * 4 <= problem.kv_len else 0
     if not 0 < tiles - whole < 2 * room:
         return plan
-    splits = _soonest_splits(tiles - whole, room, cdiv(problem.kv_len, block_k), block_k, overhead)
+    splits = _soonest_splits(tiles - whole, room, cdiv(problem.kv_len, block_k), block_k, 4 * block_q)
     return replace(plan, splits=splits, whole_tiles=whole if splits > 1 else 0)
 
 
@@ -44,7 +48,7 @@ def _is_worth_balancing(problem: Problem, slots: int) -> bool:
 
 @lru_cache(maxsize=1024)  # a growing cache asks again for each token
 def _soonest_splits(tiles: int, room: int, blocks: int, block_k: int, overhead: int) -> int:
-    """The count whose waves of programs end soonest."""
+    """The count whose waves of programs end soonest. `overhead` is a program's start and join, in keys."""
 
     def duration(splits: int) -> int:
         return cdiv(tiles * splits, room) * (cdiv(blocks, splits) * block_k + overhead)

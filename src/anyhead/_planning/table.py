@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from anyhead._spec.plan import Config, HopperConfig, PortableConfig, TableKey
+from anyhead._spec.plan import Config, DecodingConfig, HopperConfig, Plan, PortableConfig, TableKey
 from anyhead._spec.target import Gpu
 
 FORMAT_VERSION = 1
@@ -19,16 +19,24 @@ SHIPPED = Path(__file__).with_name("tables")
 _CONFIG_TYPES: dict[str, type[Config]] = {
     "hopper": HopperConfig,
     "mma": PortableConfig,
+    "decoding": DecodingConfig,  # mma's other kernel
     "turing": PortableConfig,
     "tile": PortableConfig,
 }
 _KEY_TYPES = {
     **dict.fromkeys(("head_dim", "v_dim", "bits", "rows", "k_width", "v_width", "warpgroups"), int),
-    **{"v_in_k": bool, "storage": str, "scores": str},
+    **{"v_in_k": bool, "short": bool, "storage": str, "scores": str},
 }
 _SLICES = (0, 16, 32, 64, 128, 256)
 _LEGAL: dict[type, dict[str, Any]] = {
     HopperConfig: {"block_k": (64, 128), "warpgroups": (2, 3, 4), "stages": (2, 3, 4), "q_stages": (1, 2)},
+    DecodingConfig: {
+        "block_q": (8, 16, 32),
+        "block_k": (32, 64, 128, 256),
+        "warps": (2, 4, 8),
+        "stages": (2, 3, 4),
+        "programs_per_processor": (1, 2, 3, 4),
+    },
     PortableConfig: {
         "block_q": (2, 4, 8, 16, 32, 64, 128, 256),
         "block_k": (16, 32, 64, 128, 256),
@@ -56,6 +64,12 @@ class TuningRow:
 
     def serves(self, family: str, key: TableKey) -> bool:
         return self.family == family and self.when.items() <= dict(key).items()
+
+
+def row_for(plan: Plan, source: str, card: str) -> TuningRow:
+    assert plan.config is not None
+    family = "decoding" if isinstance(plan.config, DecodingConfig) else plan.family
+    return TuningRow(family, dict(plan.key), plan.config, source, card)
 
 
 def user_folder() -> Path:

@@ -98,12 +98,15 @@ class Call:
     @property
     def biased(self) -> bool:
         """Whether the scores are changed by more than a positive factor."""
+        return self.biased_without_mask or (self.mask is not None and self.mask.dtype != torch.bool)
+
+    @property
+    def biased_without_mask(self) -> bool:
         return (
             not 1e-20 < self.scale < 1e20
             or self.softcap is not None
             or self.slopes is not None
             or self.k.scale is not None
-            or (self.mask is not None and self.mask.dtype != torch.bool)
         )
 
     @property

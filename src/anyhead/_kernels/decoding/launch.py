@@ -38,7 +38,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         ("num_warps", config.warps),
         ("maxnreg", min(2048 // (config.warps * config.programs_per_processor) // 8 * 8, 255)),
         ("own_shared", shape.ring_bytes),
-        *row_launch.spread_options(plan, programs),
+        *row_launch.spread_options(plan),
     )
     return [*before, Launch(kernel.attend, programs, given, options), *after]
 

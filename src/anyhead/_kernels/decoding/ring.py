@@ -71,7 +71,7 @@ def _copy_chunk(addresses, to, first: gl.constexpr, end: gl.constexpr, stored: g
     place = to + gl.arange(0, shape.block_k, gl.SliceLayout(1, layout))[:, None] * stored.pitch + offset
     lead = 0 if stored.aligned else row.to(gl.int32) & 15
     size = gl.where(row == 0, 0, clamp(lead + stored.row_bytes - offset, 0, 16))
-    copy: gl.constexpr = "cp.async.cg.shared.global [$1], [$2], 16, $3;"
+    copy: gl.constexpr = "cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3;"
     gl.inline_asm_elementwise(copy, "=r,r,l,r", [place, row - lead + offset, size], gl.int32, False, 1)
 
 

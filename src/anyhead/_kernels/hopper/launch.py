@@ -81,6 +81,7 @@ def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[
     section = 1
     if call.right < UNBOUNDED or call.mask is not None or call.packing is not None:
         # Like tiles run side by side, for as many heads as the cache holds. They then share a mask too.
+        keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
         section = max(_SECTION_BYTES // (keys * (call.k.dim + call.v.dim) * 2), 1) * call.group // plan.pack
         section = cdiv(planes, cdiv(planes, section))  # a small last one would start its long tiles too late
     share = cdiv(shared * PARTS.value, programs)

@@ -22,7 +22,7 @@ class Shape:
     v_dim: int
     dtype: gl.dtype
     stages: int
-    biased: bool
+    biased: bool  # the mask aside
     masked: bool
 
 
@@ -47,8 +47,7 @@ def attend(q, half, rest, k_scales, seqs, scoring, mask, output, grid, shape: gl
         first, end, unclear = survey(mask, tile, seqs.group, first, end)
     work = Work(seqs, grid, tile, first, end, unclear)
     load_rest(ring, work, first, shape)
-    for slot in gl.static_range(shape.stages - 1):
-        load_halves(ring, slot, work, first + slot, shape)
+    load_halves(ring, 0, work, first, shape)
     left, right = gl.to_tensor(0), gl.to_tensor(1)
     gl.warp_specialize(
         [

@@ -26,6 +26,6 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         masks.unclassified(call, use_alignment=True) if masked else None,
         output,
         grid,
-        kernel.Shape(call.k.dim, call.v.dim, row_launch.DTYPES[call.product_dtype], config.stages, call.biased, masked),
+        kernel.Shape(call.k.dim, call.v.dim, row_launch.DTYPES[call.product_dtype], config.stages, call.biased_without_mask, masked),
     )
     return [Launch(kernel.attend, programs, given, _OPTIONS), *after]

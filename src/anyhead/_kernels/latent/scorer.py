@@ -8,7 +8,7 @@ from anyhead._kernels.latent.ring import DECAYED, ENDED, WEIGHED, WEIGHTS_FREE, 
 from anyhead._kernels.parts.row_tiles import query_rows, rows_of
 from anyhead._kernels.parts.scores import apply_mask, bias, columns, hide_outside_band
 from anyhead._kernels.parts.sequences import whole_blocks
-from anyhead._kernels.parts.softmax import natural_peak, no_keys_yet, raise_level, weights_at
+from anyhead._kernels.parts.softmax import natural_peak, level_at, no_keys_yet, raise_level, weights_at
 
 
 @jit
@@ -29,6 +29,8 @@ def _load_queries(q, ring, work, shape: gl.constexpr):
         column = 64 * i + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
         ok = (column < shape.k_dim) & (work.first < work.end)
         loaded += (gl.load(starts + columns(q, column), ok, other=0.0).to(shape.dtype),)
+    for slot in gl.static_range(1, shape.stages - 1):  # after Q, which is needed sooner
+        load_halves(ring, slot, work, work.first + slot, shape)
     for i in gl.static_range(held + 2):
         to = _square(ring, shape.stages - 1, i, shape) if i < held else ring.q.index(i - held)
         to.store(loaded[i])
@@ -65,34 +67,54 @@ def _multiply(q, earlier_weights, ring, step, shape: gl.constexpr):
 
 
 @jit
-def score(queries, ring, work, scoring, mask, shape: gl.constexpr):
-    q = _load_queries(queries, ring, work, shape)
-    tile, seq = work.tile, work.tile.seq
-    rows = rows_of(tile, work.seqs, work.grid, row_numbers(64))
+def _with_options(scores, work, scoring, mask, block, is_partial, masked: gl.constexpr, shape: gl.constexpr):
+    seq, rows = work.tile.seq, rows_of(work.tile, work.seqs, work.grid, row_numbers(64))
     column = gl.arange(0, 64, gl.SliceLayout(0, product_layout(64)))
+    origin, step = block * 64 + (column & 6), column & ~6  # a thread's part, and constants that take no registers
+    if shape.biased or masked:
+        scores = bias(scores, work.tile.scale, seq, rows.token, rows.head, origin + step, scoring)
+    if masked:
+        key = block * 64 + column
+        scores = apply_mask(scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring)
+    if is_partial:
+        scores = hide_outside_band(scores, seq, rows.token, origin[None, :], step[None, :], scoring)
+    return scores
+
+
+@jit
+def _sweep(state, q, ring, work, scoring, mask, first, end, masked: gl.constexpr, shape: gl.constexpr):
+    fused: gl.constexpr = not (shape.biased or masked)
+    level, total, rounded = state
+    tile, seq = work.tile, work.tile.seq
     whole_first, whole_end = whole_blocks(seq, tile.first_token, tile.last_token, scoring, 64)
-    total = gl.zeros_like(rows.token, dtype=gl.float32)
-    level, rounded = no_keys_yet(total), rounded_pairs(zeros(64), shape.dtype)
-    for block in range(work.first, work.end):
+    for block in range(first, end):
         step = block - work.first
         scores = _multiply(q, rounded, ring, step, shape)
         barrier()
         load_rest(ring, work, block + 1, shape)
-        origin = block * 64 + (column & 6)  # the rest of a column is a constant, which takes no register
-        key = origin + (column & ~6)
-        if shape.biased:
-            scores = bias(scores, tile.scale, seq, rows.token, rows.head, key, scoring)
-        if shape.masked and block >= work.unclear:
-            scores = apply_mask(scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring)
-        if (block < whole_first) | (block >= whole_end):
-            scores = hide_outside_band(scores, seq, rows.token, origin[None, :], (column & ~6)[None, :], scoring)
-        level, decay = raise_level(scores, level, tile.scale, not shape.biased)
+        is_partial = (block < whole_first) | (block >= whole_end)
+        scores = _with_options(scores, work, scoring, mask, block, is_partial, masked, shape)
+        level, decay = raise_level(scores, level, tile.scale, fused)
         ring.per_row.index(step & 1).store(decay)
         signal(DECAYED + (step & 1))
-        weights = weights_at(scores, level, not shape.biased)
+        weights = weights_at(scores, level, fused)
         total, rounded = total * decay + gl.sum(weights, 1), rounded_pairs(weights, shape.dtype)
+    return level, total, rounded
+
+
+@jit
+def score(queries, ring, work, scoring, mask, shape: gl.constexpr):
+    q = _load_queries(queries, ring, work, shape)
+    total = gl.zeros_like(row_numbers(64), dtype=gl.float32)
+    state = (no_keys_yet(total), total, rounded_pairs(zeros(64), shape.dtype))
+    level, total, rounded = _sweep(state, q, ring, work, scoring, mask, work.first, work.unclear, False, shape)
+    peak = natural_peak(level, work.tile.scale, not shape.biased)
+    if shape.masked:  # a loop of its own, since it is short of registers
+        state = (level_at(peak, None, False), total, rounded)
+        level, total, rounded = _sweep(state, q, ring, work, scoring, mask, work.unclear, work.end, True, shape)
+        peak = natural_peak(level, None, False)
     if work.first < work.end:
         _hand_over(rounded, ring, shape)
-    ring.per_row.index(2).store(natural_peak(level, tile.scale, not shape.biased))
+    ring.per_row.index(2).store(peak)
     ring.per_row.index(3).store(total)
     signal(ENDED)

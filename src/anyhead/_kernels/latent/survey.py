@@ -5,7 +5,7 @@ from anyhead._kernels.masks.kernel import CLEAR, HIDDEN, states_of
 from anyhead._kernels.parts.scores import columns, mask_rows
 from anyhead._kernels.parts.sequences import divided
 
-_KEYS = gl.constexpr(1024)
+_KEYS = gl.constexpr(2048)
 
 
 @jit
@@ -19,11 +19,13 @@ def survey(mask, tile, group, first, end):
     for start in range(first * 64, end * 64, _KEYS):
         key = start + lane
         ok = (key < end * 64) & (key < mask.keys.to(gl.int32))
-        for first_row in range(0, rows, 8):
-            token, member = divided(gl.minimum(first_row + gl.arange(0, 8, gl.SliceLayout(1, layout)), rows - 1), heads)
+        for first_row in range(0, rows, 4):
+            token, member = divided(gl.minimum(first_row + gl.arange(0, 4, gl.SliceLayout(1, layout)), rows - 1), heads)
             starts = mask_rows(mask.entries, mask, tile.seq, tile.first_token + token, tile.kv_head * group + member)
-            states = states_of(gl.load(starts[:, None] + columns(mask.entries, key)[None, :], ok[None, :]))
-            visible = ok & (gl.max(states, 0) != HIDDEN)
+            entries = gl.load(starts[:, None] + columns(mask.entries, key)[None, :], ok[None, :])
+            least, most = [states_of(x.to(entries.dtype)) for x in (gl.min(entries, 0), gl.max(entries, 0))]
+            visible = ok & (most != HIDDEN)
             low, high = gl.where(visible, gl.minimum(low, key), low), gl.where(visible, key + 64, high)
-            unclear = gl.where(ok & (gl.max(states ^ CLEAR, 0) != 0), gl.minimum(unclear, key), unclear)
-    return gl.min(low, 0) // 64, gl.max(high, 0) // 64, gl.min(unclear, 0) // 64
+            unclear = gl.where(ok & ((least != CLEAR) | (most != CLEAR)), gl.minimum(unclear, key), unclear)
+    first, end = gl.min(low, 0) // 64, gl.max(high, 0) // 64
+    return first, end, gl.maximum(gl.minimum(gl.min(unclear, 0) // 64, end), first)

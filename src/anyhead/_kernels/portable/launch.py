@@ -39,7 +39,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         LOADERS[k.format.name],
         LOADERS[v.format.name],
     )
-    options = (("num_warps", config.warps), ("num_stages", config.stages), *row_launch.spread_options(plan, programs))
+    options = (("num_warps", config.warps), ("num_stages", config.stages), *row_launch.spread_options(plan))
     return [*before, Launch(kernel.attend, programs, given, options + _compiler_options(plan.multiply)), *after]
 
 

@@ -11,10 +11,10 @@ from anyhead._kernels.parts.softmax import LOWEST, finish
 @triton.jit
 def join_splits(
     partials, result, rows, q_len, q_heads, v_dim,
-    block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr, overlaps: tl.constexpr, admits: tl.constexpr,
+    block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr, overlaps: tl.constexpr,
 ):  # fmt: skip
     """A row's splits are always added in the same order."""
-    admit_next_kernel(admits)
+    admit_next_kernel(overlaps)
     slabs = tl.cdiv(v_dim.to(tl.int32), block_columns)
     first_row, slab = tl.program_id(0) // slabs * block_rows, tl.program_id(0) % slabs
     row = first_row + tl.arange(0, block_rows)

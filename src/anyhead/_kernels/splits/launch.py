@@ -7,10 +7,10 @@ from anyhead._kernels.runtime import Launch, Stride, overlap_options, stride_typ
 from anyhead._kernels.splits import kernel
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
-from anyhead._spec.plan import MAX_SPLITS, Plan
+from anyhead._spec.plan import Plan
 
-ADMITS = True
-_TILES = ((8, 4, 128), (2, 16, 128), (1, 64, 64), (1, MAX_SPLITS, 32))  # rows, splits, columns
+# Rows, splits and columns of a program. It is one warp, which needs no barrier.
+_TILES = ((2, 4, 128), (1, 16, 128), (1, 64, 32), (1, 128, 16))
 
 
 def shared_out(call: Call, plan: Plan, grid: Grid, result: Result) -> tuple[int, Partials, list[Launch]]:
@@ -41,14 +41,14 @@ def joined(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Partials,
         runs,
         min(call.k.length, call.left + call.right + q_len),
     )
-    expected = min(plan.splits * (4 if plan.balances else 1), MAX_SPLITS)
-    block_rows, _, block_columns = tile = next(tile for tile in _TILES if expected <= tile[1])
+    expected = plan.splits * (4 if plan.balances else 1)
+    block_rows, block_splits, block_columns = next((tile for tile in _TILES if expected <= tile[1]), _TILES[-1])
     width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
     join = Launch(
         kernel.join_splits,
         cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
-        (partials, result, rows, q_len, q_heads, width, *tile, plan.overlaps, plan.overlaps and ADMITS),
-        overlap_options(plan.overlaps),
+        (partials, result, rows, q_len, q_heads, width, block_rows, block_splits, block_columns, plan.overlaps),
+        (("num_warps", 1), *overlap_options(plan.overlaps)),
         scratch=tuple(x for x in (partials.sums, partials.levels, runs) if x.numel()),
     )
     return partials, join
