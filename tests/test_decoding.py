@@ -100,6 +100,15 @@ def test_latent_tiles_past_the_last_whole_wave_are_split(hopper, dtype):
     assert_replays_alike(q, k, v, causal=True, sinks=torch.randn(20, device=hopper))
 
 
+@pytest.mark.parametrize("page_size", [16, 48, 64])
+def test_latent_pages(hopper, page_size):
+    q, k, _ = qkv(hopper, 3, 2500, 576, 8, batch=4, heads=20, kv_heads=1)
+    k[1, 70:] = k[2] = math.nan
+    (k,) = paged((growing(k),), page_size)
+    k.table[0, 0], k.table[3, 7], k.table[1, 5:] = -1, 10**6, -7
+    assert_replays_alike(q, k, k[..., :512], causal=True, kv_lens=ints(hopper, [2500, 70, 0, 2001]))
+
+
 def test_latent_options(hopper):
     q, k, v = latent(hopper, 5, 5000, batch=3, heads=32, kv_heads=2, peak=0.5)
     for dtype, heads in [(torch.bool, 32), (torch.float16, 1)]:

@@ -66,7 +66,7 @@ def safe_config(problem: Problem, target: Gpu) -> DecodingConfig | None:
     configs = (
         DecodingConfig(_block_q(problem), min(keys_per_warp * count, 128), count, stages, programs)
         for count in (warps, 4, 2)
-        for keys_per_warp in ((16,) if _is_short(problem, target) else (32, 16))
+        for keys_per_warp in ((16,) if _is_short(problem, target) or problem.rows > 16 else (32, 16))
         for stages, programs in ((2, 8 // count), (3, 1), (2, 1))
     )
     return next((config for config in configs if _fits(config, problem, target)), None)

@@ -9,7 +9,7 @@ import torch
 
 from anyhead._planning import latent, table
 from anyhead._spec.chunks import cdiv, padded, tma_edges, tma_value_edges
-from anyhead._spec.plan import Config, HopperConfig, Plan, TableKey
+from anyhead._spec.plan import LEAST_PAGE, Config, HopperConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
@@ -26,6 +26,7 @@ _FREE_REGISTERS = {
 # Measured costs, in keys of one tile.
 _TILE_START_PER_QUERY = 0.75
 _CUT = 850
+_FEW_SEQUENCES = 30  # up to here, the spare slots of a packed batch come last
 _JOIN = 600
 _FEWEST_KEYS_OF_A_SPLIT = 256
 
@@ -46,7 +47,7 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
     elif any(dim % 8 or dim > _MAX_HEAD_DIM for dim in (problem.head_dim, problem.v_dim)):
         sizes = f"{problem.head_dim}/{problem.v_dim}"
         return f"hopper takes head sizes that are multiples of 8 up to {_MAX_HEAD_DIM}, not {sizes}"
-    if problem.paged or problem.gathered:
+    if problem.gathered or (problem.paged and not (latent.fits(problem) and problem.page_size % LEAST_PAGE == 0)):
         return "TMA cannot address paged or selected keys"
     if not (problem.aligned or problem.stageable):
         return "TMA needs contiguous heads that start on 16-byte boundaries"
@@ -80,7 +81,7 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
         pack=pack,
         resident_programs=target.processors,
         cuts_tiles=_saved_by_cuts(config, problem, target) > 0,
-        draws_tickets=problem.uneven,
+        draws_tickets=problem.uneven and not (problem.evenly_packed and problem.batch <= _FEW_SEQUENCES),
         streams_mask=with_mask is not None,
         staged_keys=_staged_keys(problem) if problem.stageable else 0,
     )  # fmt: skip

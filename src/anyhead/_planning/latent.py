@@ -7,7 +7,7 @@ from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
 CONFIG = LatentConfig(block_q=64, block_k=64, stages=3)
-FEWEST_ROWS = 33
+FEWEST_ROWS = 17
 
 
 def fits(problem: Problem) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 MAX_SPLITS = 256
 MAX_BALANCED_BATCH = 256
+LEAST_PAGE = 16  # the latent kernel takes pages of any multiple of this
 
 
 @dataclass(frozen=True)

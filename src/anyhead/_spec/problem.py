@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     packed: bool
     has_lengths: bool
     paged: bool
+    page_size: int  # of K; 0 without pages
     gathered: bool
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
@@ -41,6 +42,7 @@ class Problem(NamedTuple):
     causal: bool  # early queries see fewer keys
     windowed: bool
     uneven: bool  # tiles differ in their amount of work
+    evenly_packed: bool  # and yet only by a little, since nothing but packing sets them apart
 
     @property
     def rows(self) -> int:
@@ -58,7 +60,7 @@ def describe(call: Call) -> Problem:
         kv_len = min(packing.max_kv_len or even_share, kv_len)
     selected = call.max_visible if call.kv_indices is None else call.kv_indices.shape[-1]
     gathered = call.kv_indices is not None or call.max_visible > 0
-    banded = min(call.left, call.right) < UNBOUNDED
+    hides_keys = min(call.left, call.right) < UNBOUNDED or call.mask is not None or call.kv_lens is not None
     return Problem(
         batch=batch,
         tokens=tokens,
@@ -79,6 +81,7 @@ def describe(call: Call) -> Problem:
         packed=packing is not None,
         has_lengths=call.kv_lens is not None,
         paged=call.k.table is not None or call.v.table is not None,
+        page_size=0 if call.k.table is None else call.k.data.shape[1],
         gathered=gathered,
         selects_per_query=call.selects_per_query,
         mask_itemsize=0 if call.mask is None else call.mask.itemsize,
@@ -89,8 +92,14 @@ def describe(call: Call) -> Problem:
         stageable=_is_stageable(call),
         causal=call.right < UNBOUNDED == call.left,
         windowed=call.left < UNBOUNDED,
-        uneven=banded or packing is not None or call.mask is not None or call.kv_lens is not None,
+        uneven=hides_keys or packing is not None,
+        evenly_packed=not hides_keys and _has_alike_sequences(call),
     )
+
+
+def _has_alike_sequences(call: Call) -> bool:
+    longest = call.packing and call.packing.max_kv_len
+    return bool(longest and 16 * call.batch * longest <= 17 * call.k.length)
 
 
 def _has_steady_rows(source: Source, gathered: bool) -> bool:

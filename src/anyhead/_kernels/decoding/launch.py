@@ -26,7 +26,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         *(row_launch.cache(x, use_alignment=False) for x in (call.k, call.v)),
         arguments.sequences(call),
         arguments.scoring(call),
-        None if call.mask is None else masks.unclassified(call),
+        None if call.mask is None else masks.unclassified(call, use_alignment=selection is None),
         selection,
         output,
         grid,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.gluon import barrier, constexpr_function, gl, jit
+from anyhead._kernels.parts.arithmetic import anchored
 from anyhead._kernels.parts.keys import key_rows, listed_keys
 from anyhead._kernels.parts.sequences import clamp, visible_keys
 
@@ -91,12 +92,6 @@ def await_copies(pending: gl.constexpr):
 
 
 @jit
-def slot_start(ring, slot, shape: gl.constexpr):
-    """Reads are free to move wherever their address is known. Here it becomes known only now."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [ring.start + slot * shape.slot_bytes], gl.int32, False, 1)
-
-
-@jit
 def look_up(ring, slot, inputs, tile, block, end, shape: gl.constexpr):
     """One thread finds each key's rows, for those that copy them."""
     band_start, _ = visible_keys(tile.seq, tile.first_token, inputs.scoring)
@@ -120,12 +115,33 @@ def look_up(ring, slot, inputs, tile, block, end, shape: gl.constexpr):
 
 
 @jit
-def start_copies(ring, slot, is_needed, shape: gl.constexpr):
-    """Of the block last looked up. Past the barrier, no warp reads the slot's old rows."""
-    barrier()
+def start_copies(ring, slot, is_needed, of_v: gl.constexpr, shape: gl.constexpr):
+    """Of K or V, in the block last looked up. Each is a group of its own, so one is always under way."""
     if is_needed:
-        start = ring.start + slot * shape.slot_bytes
-        _copy(ring.rows.index(0), start, gl.constexpr(shape.k), shape)
-        if not shape.v_in_k:
-            _copy(ring.rows.index(1), start + shape.v_start, gl.constexpr(shape.v), shape)
+        start = ring.start + slot * shape.slot_bytes + of_v * shape.v_start
+        _copy(ring.rows.index(of_v), start, gl.constexpr(shape.v if of_v else shape.k), shape)
     gl.inline_asm_elementwise("cp.async.commit_group;", "=r", [], gl.int32, False, 1)
+
+
+@jit
+def advance(ring, slot, is_needed, of_v: gl.constexpr, shape: gl.constexpr):
+    """Waits for the slot's K or V and gives its address; and refills the slot before, which no warp now reads."""
+    await_copies(shape.stages - 2 if shape.v_in_k else 2 * shape.stages - 3)
+    barrier()
+    start_copies(ring, slot_before(slot, shape), is_needed, of_v, shape)
+    return anchored(ring.start + slot * shape.slot_bytes + of_v * shape.v_start)
+
+
+@jit
+def slot_before(slot, shape: gl.constexpr):
+    return gl.where(slot == 0, shape.stages, slot) - 1
+
+
+@jit
+def fill(ring, inputs, tile, first, end, shape: gl.constexpr):
+    """All the slots but the last."""
+    for slot in range(shape.stages - 1):
+        look_up(ring, slot, inputs, tile, first + slot, end, shape)
+        barrier()
+        for of_v in gl.static_range(gl.constexpr(1 if shape.v_in_k else 2)):
+            start_copies(ring, slot, first + slot < end, of_v, shape)

@@ -52,6 +52,11 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
     return _per_chunk(base, shape, [batch_stride, head_stride, token_stride, token_stride, 1], block_k, edges)
 
 
+def for_zeros(mapped: Tensor, rows: int, columns: int) -> Any:
+    """With the axes of `for_keys`, for blocks that lie wholly outside it."""
+    return _per_chunk(_Address(mapped), [1] * 5, [8, 8, 8, 8, 1], rows, (0, columns))[0]
+
+
 def for_mask(mask: Tensor, block_k: int) -> Any:
     """Axes: batch, head, token, key."""
     entries = mask.view(torch.uint8) if mask.dtype == torch.bool else mask

@@ -8,10 +8,10 @@ from anyhead._kernels.gluon import barrier, gl, jit
 from anyhead._kernels.latent.ring import load_halves, load_rest, make_ring
 from anyhead._kernels.latent.scorer import score
 from anyhead._kernels.latent.summer import sum_values
-from anyhead._kernels.latent.survey import survey
 from anyhead._kernels.parts.keys import blocks_to_visit
 from anyhead._kernels.parts.row_tiles import find_row_tile
 from anyhead._kernels.parts.shares import MAX_BALANCED
+from anyhead._kernels.parts.survey import survey
 
 SUMMER_REGISTERS = gl.constexpr(160)
 
@@ -22,6 +22,8 @@ class Shape:
     v_dim: int
     dtype: gl.dtype
     stages: int
+    run: int  # keys that lie together, and that one copy brings
+    paged: bool
     biased: bool  # the mask aside
     masked: bool
 
@@ -29,6 +31,7 @@ class Shape:
 class Work(NamedTuple):
     seqs: Value
     grid: Value
+    pages: Value
     tile: Value
     first: Value
     end: Value
@@ -36,16 +39,16 @@ class Work(NamedTuple):
 
 
 @jit
-def attend(q, half, rest, k_scales, seqs, scoring, mask, output, grid, shape: gl.constexpr):
+def attend(q, source, blank, pages, k_scales, seqs, scoring, mask, output, grid, shape: gl.constexpr):
     in_turn: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    ring = make_ring(half, rest, shape)
+    ring = make_ring(source, blank, shape)
     barrier()
     tile = find_row_tile(seqs, scoring, k_scales, output.partials, grid, gl.arange(0, MAX_BALANCED, in_turn), 64, 64, True)
     first, end = blocks_to_visit(tile, None, scoring, 64)
     unclear = end
     if shape.masked:
-        first, end, unclear = survey(mask, tile, seqs.group, first, end)
-    work = Work(seqs, grid, tile, first, end, unclear)
+        first, end, unclear = survey(mask, tile, seqs.group, first, end, 64, 4)
+    work = Work(seqs, grid, pages, tile, first, end, unclear)
     load_rest(ring, work, first, shape)
     load_halves(ring, 0, work, first, shape)
     left, right = gl.to_tensor(0), gl.to_tensor(1)

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from anyhead._kernels import arguments, row_launch
@@ -5,9 +6,10 @@ from anyhead._kernels.gluon import GluonASTSource
 from anyhead._kernels.hopper import descriptors
 from anyhead._kernels.latent import kernel
 from anyhead._kernels.masks import launch as masks
-from anyhead._kernels.runtime import Launch, overlap_options
+from anyhead._kernels.parts.keys import Pages
+from anyhead._kernels.runtime import Launch, Stride, overlap_options
 from anyhead._spec.call import Call
-from anyhead._spec.plan import LatentConfig, Plan
+from anyhead._spec.plan import LEAST_PAGE, LatentConfig, Plan
 
 _OPTIONS = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168), *overlap_options(True))
 
@@ -16,16 +18,20 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     config = plan.config
     assert isinstance(config, LatentConfig)
     programs, grid, output, after = row_launch.tiling(call, plan, out, lse)
-    half, masked = call.v.dim // 2, call.mask is not None
+    k, masked = row_launch.cache(call.k, use_alignment=False), call.mask is not None
+    data, paged = call.k.data, k.pages is not None
+    run = config.block_k if not paged or data.shape[1] % config.block_k == 0 else LEAST_PAGE
     given = (
         arguments.strided(call.q),
-        *descriptors.for_keys(call.k.data, call.batch, config.block_k, (0, half, half + 64))[:2],
-        row_launch.scales(call.k),
+        descriptors.for_keys(data, data.shape[0], run, (0, 64))[0],
+        descriptors.for_zeros(data, run, 64),
+        k.pages or Pages(arguments.null(torch.int32, data.device), Stride(0), 0, 1),
+        k.scales,
         arguments.sequences(call),
         arguments.scoring(call),
         masks.unclassified(call, use_alignment=True) if masked else None,
         output,
         grid,
-        kernel.Shape(call.k.dim, call.v.dim, row_launch.DTYPES[call.product_dtype], config.stages, call.biased_without_mask, masked),
+        kernel.Shape(call.k.dim, call.v.dim, row_launch.DTYPES[call.product_dtype], config.stages, run, paged, call.biased_without_mask, masked),
     )
     return [Launch(kernel.attend, programs, given, _OPTIONS), *after]

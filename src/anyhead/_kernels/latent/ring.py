@@ -8,14 +8,17 @@ from typing import NamedTuple
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.gluon import gl, jit, mbarrier, tma_load
 from anyhead._kernels.hopper.producer import block_origin
-from anyhead._kernels.hopper.ring import barriers, buffers
+from anyhead._kernels.hopper.ring import barriers
+from anyhead._kernels.parts.arithmetic import anchored
+from anyhead._kernels.parts.sequences import divided
 
 # Named barriers. DECAYED is one for even steps and one for odd.
 DECAYED, WEIGHED, WEIGHTS_FREE, SUMMED, ENDED = map(gl.constexpr, (8, 10, 11, 12, 13))
 
 
 class Ring(NamedTuple):
-    sources: Value  # a descriptor for a half, and one for the rest
+    source: Value  # K's descriptor, for 64 columns of a run of keys
+    blank: Value  # one that gives zeros, for a page that is not there
     halves: Value
     rest: Value
     q: Value  # the last 64 of V's columns, and the rest
@@ -25,34 +28,69 @@ class Ring(NamedTuple):
 
 
 @jit
-def make_ring(half, rest, shape: gl.constexpr):
-    square: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+def make_ring(source, blank, shape: gl.constexpr):
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     return Ring(
-        (half, rest),
-        buffers((half,), 2 * shape.stages),
-        buffers((rest,), 1),
-        gl.allocate_shared_memory(shape.dtype, [2, 64, 64], square),
-        gl.allocate_shared_memory(shape.dtype, [64, 64], square),
+        source,
+        blank,
+        gl.allocate_shared_memory(shape.dtype, [2 * shape.stages, 64, shape.v_dim // 2], swizzled),
+        gl.allocate_shared_memory(shape.dtype, [64, 64], swizzled),
+        gl.allocate_shared_memory(shape.dtype, [2, 64, 64], swizzled),
+        gl.allocate_shared_memory(shape.dtype, [64, 64], swizzled),
         gl.allocate_shared_memory(gl.float32, [4, 64], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         barriers(shape.stages + 1, 1),
     )
 
 
 @jit
+def page_of(pages, seq, key):
+    """The page that holds a key, the key's place in it, and whether there is such a page."""
+    entry, within = divided(key, pages.size)
+    page = gl.load(pages.table + seq.index * pages.batch_stride + entry, key < seq.kv_len, other=-1)
+    return page, within, (page >= 0) & (page < pages.count)
+
+
+@jit
+def _load_run(source, origin, run, first: gl.constexpr, to, filled):
+    runs: gl.constexpr = 64 // source.block_type.shape[3]
+    squares: gl.constexpr = to[0].shape[1] // 64
+    for i in gl.static_range(len(to)):
+        pieces = to[i]._reinterpret(source.dtype, [runs * squares] + source.block_type.shape, source.layout)
+        for j in gl.static_range(squares):
+            tma_load(source, origin + (first + 64 * (i * squares + j),), filled, pieces.index(j * runs + run))
+
+
+@jit
+def _load_columns(ring, work, block, first: gl.constexpr, to, filled, shape: gl.constexpr):
+    """Fills some buffers with the block's columns from `first` on."""
+    seq, kv_head = work.tile.seq, work.tile.kv_head
+    mbarrier.expect(filled, 2 * 64 * len(to) * to[0].shape[1])
+    if shape.paged:
+        run = anchored(0)
+        while run < 64 // shape.run:
+            key = block * 64 + run * shape.run
+            page, within, exists = page_of(work.pages, seq, key)
+            keys = gl.minimum(seq.kv_len - key, shape.run)
+            if exists:
+                _load_run(ring.source, (page, kv_head, within + keys, shape.run - keys), run, first, to, filled)
+            else:
+                _load_run(ring.blank, (run * 0 + 1,) * 4, run, first, to, filled)
+            run += 1
+    else:
+        _load_run(ring.source, block_origin(seq, kv_head, block, 0, 64), 0, first, to, filled)
+
+
+@jit
 def load_halves(ring, slot, work, block, shape: gl.constexpr):
     if block < work.end:
-        origin, filled = block_origin(work.tile.seq, work.tile.kv_head, block, 0, 64), ring.filled.index(slot)
-        mbarrier.expect(filled, 2 * 64 * shape.v_dim)
-        for i in gl.static_range(2):
-            tma_load(ring.sources[0], origin + (i * shape.v_dim // 2,), filled, ring.halves[0].index(2 * slot + i))
+        halves = (ring.halves.index(2 * slot), ring.halves.index(2 * slot + 1))
+        _load_columns(ring, work, block, 0, halves, ring.filled.index(slot), shape)
 
 
 @jit
 def load_rest(ring, work, block, shape: gl.constexpr):
     if shape.k_dim > shape.v_dim and block < work.end:
-        origin, filled = block_origin(work.tile.seq, work.tile.kv_head, block, 0, 64), ring.filled.index(shape.stages)
-        mbarrier.expect(filled, 2 * 64 * 64)
-        tma_load(ring.sources[1], origin + (shape.v_dim,), filled, ring.rest[0].index(0))
+        _load_columns(ring, work, block, shape.v_dim, (ring.rest,), ring.filled.index(shape.stages), shape)
 
 
 @jit

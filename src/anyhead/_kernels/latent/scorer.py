@@ -2,9 +2,9 @@
 
 from anyhead._kernels.gluon import barrier, fence_async_shared, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from anyhead._kernels.hopper.products import product_layout, row_numbers, zeros
-from anyhead._kernels.hopper.ring import matrices
 from anyhead._kernels.hopper.weights import rounded_pairs, unpaired
-from anyhead._kernels.latent.ring import DECAYED, ENDED, WEIGHED, WEIGHTS_FREE, load_halves, load_rest, meet, signal
+from anyhead._kernels.latent.ring import DECAYED, ENDED, WEIGHED, WEIGHTS_FREE, load_halves, load_rest, meet, page_of, signal
+from anyhead._kernels.parts.arithmetic import anchored
 from anyhead._kernels.parts.row_tiles import query_rows, rows_of
 from anyhead._kernels.parts.scores import apply_mask, bias, columns, hide_outside_band
 from anyhead._kernels.parts.sequences import whole_blocks
@@ -15,7 +15,7 @@ from anyhead._kernels.parts.softmax import natural_peak, level_at, no_keys_yet, 
 def _square(ring, slot, index: gl.constexpr, shape: gl.constexpr):
     """The slot's columns from 64 × `index` on."""
     half: gl.constexpr = shape.v_dim // 2
-    return matrices(ring.halves, 2 * slot + 64 * index // half)[0].slice(64 * index % half, 64, 1)
+    return ring.halves.index(2 * slot + 64 * index // half).slice(64 * index % half, 64, 1)
 
 
 @jit
@@ -60,7 +60,7 @@ def _multiply(q, earlier_weights, ring, step, shape: gl.constexpr):
     scores = warpgroup_mma(ring.q.index(0), _square(ring, slot, len(q), shape).permute([1, 0]), scores, is_async=True)
     if shape.k_dim > shape.v_dim:
         mbarrier.wait(ring.filled.index(shape.stages), step & 1)
-        scores = warpgroup_mma(ring.q.index(1), matrices(ring.rest, 0)[0].permute([1, 0]), scores, is_async=True)
+        scores = warpgroup_mma(ring.q.index(1), ring.rest.permute([1, 0]), scores, is_async=True)
     if step > 0:
         _hand_over(earlier_weights, ring, shape)
     return warpgroup_mma_wait(0, [scores])
@@ -76,6 +76,12 @@ def _with_options(scores, work, scoring, mask, block, is_partial, masked: gl.con
     if masked:
         key = block * 64 + column
         scores = apply_mask(scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring)
+    if shape.paged:
+        first = anchored(0)
+        while first < 64:
+            if not page_of(work.pages, seq, block * 64 + first)[2]:
+                scores = gl.where((step // shape.run * shape.run == first)[None, :], float("-inf"), scores)
+            first += shape.run
     if is_partial:
         scores = hide_outside_band(scores, seq, rows.token, origin[None, :], step[None, :], scoring)
     return scores

@@ -2,7 +2,6 @@
 
 from anyhead._kernels.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from anyhead._kernels.hopper.products import row_numbers, zeros
-from anyhead._kernels.hopper.ring import matrices
 from anyhead._kernels.latent.ring import DECAYED, ENDED, SUMMED, WEIGHED, WEIGHTS_FREE, load_halves, meet, signal
 from anyhead._kernels.parts.overlap import admit_next_kernel
 from anyhead._kernels.parts.row_tiles import rows_of, store_rows
@@ -20,7 +19,7 @@ def sum_values(ring, work, output, half, shape: gl.constexpr):
         sums *= ring.per_row.index(step & 1).load(number.type.layout)[:, None]
         mbarrier.wait(ring.filled.index(slot), step // shape.stages & 1)
         meet(WEIGHED)
-        v = matrices(ring.halves, 2 * slot + half)[0]
+        v = ring.halves.index(2 * slot + half)
         sums = warpgroup_mma_wait(0, [warpgroup_mma(ring.weights, v, sums, is_async=True)])
         meet(SUMMED, 2)
         if half == 0:

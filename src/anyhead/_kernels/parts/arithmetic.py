@@ -1,4 +1,4 @@
-"""Operations that Triton's interpreter does differently from its compiler."""
+"""Operations that need care with Triton's interpreter or its compiler."""
 
 import triton
 import triton.language as tl
@@ -41,3 +41,12 @@ def multiply_add(a, b, c):
 def flag(comparison):
     """A scalar comparison that can mask a tensor: the interpreter would broadcast it as an integer."""
     return tl.where(comparison, True, False) if INTERPRETED else comparison
+
+
+@triton.jit
+def anchored(number):
+    """The same int32, but what follows from it cannot be computed any earlier. NVIDIA only.
+
+    That keeps a read of shared memory behind its barrier, and a rare branch's work out of a loop's registers.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], tl.int32, False, 1)
