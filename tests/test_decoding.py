@@ -65,14 +65,20 @@ def gapped_mask(shape, dtype, device):
     mask = torch.zeros(shape, dtype=torch.bool, device=device)
     mask[..., keys // 4 : keys // 3] = mask[..., keys // 2 : keys // 2 + 700] = True
     mask[0, -1, -1, 130] = mask[-1, 0, 0, keys - 200] = mask[0, -1, 0, keys // 3 + 900] = True
-    return mask if dtype == torch.bool else torch.where(mask, torch.randn(shape, device=device), -math.inf).to(dtype)
+    return (
+        mask
+        if dtype == torch.bool
+        else torch.where(mask, torch.randn(shape, device=device), -math.inf).to(dtype)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16])
 @pytest.mark.parametrize(("batch", "mask_heads"), [(1, 1), (150, 4)])
 def test_hidden_runs_of_a_mask_are_skipped_and_nothing_else(cuda, dtype, batch, mask_heads):
     q, k, v = qkv(cuda, 3, 9000, 64, batch=batch, heads=4, kv_heads=2, peak=0.3)
-    check(q, stored_as(k, "q8_0"), stored_as(v, "q8_0"), mask=gapped_mask((1, mask_heads, 3, 9000), dtype, cuda))
+    check(
+        q, stored_as(k, "q8_0"), stored_as(v, "q8_0"), mask=gapped_mask((1, mask_heads, 3, 9000), dtype, cuda)
+    )
 
 
 @pytest.fixture
@@ -107,6 +113,29 @@ def test_latent_pages(hopper, page_size):
     (k,) = paged((growing(k),), page_size)
     k.table[0, 0], k.table[3, 7], k.table[1, 5:] = -1, 10**6, -7
     assert_replays_alike(q, k, k[..., :512], causal=True, kv_lens=ints(hopper, [2500, 70, 0, 2001]))
+
+
+def test_a_quantised_latent_cache_is_decoded_once_for_many_queries(hopper):
+    q, k, _ = qkv(hopper, 40, 3000, 576, 8, batch=2, heads=20, kv_heads=1)
+    k = stored_as(growing(k), "q8_0")
+    assert_replays_alike(q, k, k[..., :512], causal=True, kv_lens=ints(hopper, [3000, 1111]))
+
+
+@pytest.mark.parametrize("lengths", [None, [9000]])
+@pytest.mark.parametrize("format", [None, "q8_0"])
+def test_hopper_splits_the_keys_of_few_tiles(hopper, format, lengths):
+    q, k, v = qkv(hopper, 41, 70_000, 128, heads=16, kv_heads=2)
+    k, v = stored_as(growing(k), format), stored_as(v, format)
+    plan = anyhead.explain(q, k, v)
+    assert plan.splits > 1 and plan.staged_keys < 35_000
+    options = {"kv_lens": lengths and ints(hopper, lengths), "sinks": torch.randn(16, device=hopper)}
+    assert_replays_alike(q, k, v, causal=True, **options)
+
+
+def test_wide_rows_that_straddle_sectors_are_realigned(hopper):
+    q, k, v = qkv(hopper, 4100, 4100, 232, heads=5)
+    assert anyhead.explain(q, k, v).staged_keys
+    assert_replays_alike(q, amid_nan(k), amid_nan(v))
 
 
 def test_latent_options(hopper):

@@ -103,7 +103,8 @@ def test_v_within_k_is_read_once():
         q, k, other = meta(dim, q_len, heads=20, kv_heads=1)
         for v, shared in ((k[..., :v_dim], True), (other[..., :v_dim], False)):
             launch = planned_launches(dense_call(q, k, v, Options()), TARGETS["sm_90"])[0]
-            assert [shape.v_in_k for shape in launch.arguments if hasattr(shape, "v_in_k")] == [shared]
+            is_latent = "latent" in launch.kernel.fn.__module__  # that kernel is not given V at all
+            assert (is_latent or any(getattr(shape, "v_in_k", False) for shape in launch.arguments)) == shared
 
 
 def test_new_lengths_compile_only_a_few_kernels():

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from anyhead._interface.options import Options
+
 _CHECKED_QUERIES = 128
 LIMITS = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}
 
@@ -16,10 +18,9 @@ class WrongResult(ArithmeticError):
 class Exact:
     """Attention in float64 for queries spread evenly from the first to the last, on every head."""
 
-    def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, kv_indices: Tensor | None, mask: Tensor | None, kv_lens: Tensor | None = None
-    ) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         (batch, q_len, _, head_dim), (kv_len, kv_heads) = q.shape, k.shape[1:3]
+        kv_indices, kv_lens, mask = options.kv_indices, options.kv_lens, options.mask
         self.limit = LIMITS[q.dtype]
         self.queries = (
             torch.linspace(0, q_len - 1, min(q_len, _CHECKED_QUERIES), device=q.device).round().long()
@@ -28,8 +29,10 @@ class Exact:
         if kv_indices is not None:
             visible = torch.zeros_like(visible).scatter_(2, kv_indices[:, self.queries].long(), True)
         lengths = kv_len if kv_lens is None else kv_lens[:, None, None]
-        last = lengths - q_len + (self.queries[:, None] if causal else q_len - 1)
-        visible &= torch.arange(kv_len, device=q.device) <= last
+        key, position = torch.arange(kv_len, device=q.device), lengths - q_len + self.queries[:, None]
+        visible &= key <= (position if options.causal else lengths - 1)
+        if options.window and (left := options.window[0]) is not None:
+            visible &= key >= position - left
         added = q.new_zeros(())
         if mask is not None:
             entries = mask.expand(q_len, kv_len)[self.queries]

@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
         """The reference for the first set of K and V."""
         options = Options(**self.options)
         mask = options.mask if self.mask is None else self.mask
-        return Exact(self.q, *self.plain[0], options.causal, options.kv_indices, mask, options.kv_lens)
+        return Exact(self.q, *self.plain[0], options._replace(mask=mask))
 
 
 def _lengths(row: Row) -> list[int]:
@@ -86,7 +86,9 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
         if row.kv_format != "f16":
             values = anyhead.quantize(values, row.kv_format)
             plain = values.dequantize(dtype)
-        return (values, plain) if table is None else (anyhead.Paged(values, table), plain[table].flatten(1, 2))
+        return (
+            (values, plain) if table is None else (anyhead.Paged(values, table), plain[table].flatten(1, 2))
+        )
 
     stored, plain = [], []
     for _ in range(sets):
@@ -102,6 +104,8 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
         indices = ranks.topk(row.top_k).indices.int()
     q = activations(row.q_len, row.q_heads, row.head_dim)
     options: dict[str, Any] = {"causal": row.causal, "kv_indices": indices}
+    if row.window:
+        options["window"] = (row.window - 1, 0)
     if row.lengths or capacity != row.kv_len:
         options["kv_lens"] = torch.tensor(lengths, dtype=torch.int32, device=device)
     mask, packing = None, None

@@ -13,6 +13,7 @@ from anyhead._bench.peers import peers_for
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import beside_peers, ceilings, microseconds
 from anyhead._interface import dispatch
+from anyhead._interface.options import Options
 from anyhead._planning import planner
 from anyhead._spec.problem import describe
 from anyhead._spec.target import Gpu
@@ -60,8 +61,9 @@ def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned:
 
 
 def _pytorch(row: Row, inputs: Inputs) -> Rivals:
-    q, plain = inputs.q, [(k[:, : row.kv_len], v[:, : row.kv_len]) for k, v in inputs.plain]
-    exact_for = cache(lambda causal: Exact(q, *plain[0], causal, None, inputs.mask))
+    keys = slice(row.window or row.kv_len)  # of uneven lengths they get the mean
+    q, plain = inputs.q, [(k[:, keys], v[:, keys]) for k, v in inputs.plain]
+    exact_for = cache(lambda causal: Exact(q, *plain[0], Options(causal=causal, mask=inputs.mask)))
     calls: dict[str, Calls] = {}
     left_out = {}
     for peer in peers_for(row, inputs.mask, q.dtype, q.device):

@@ -27,16 +27,17 @@ class Row:
     v_in_k: bool = False
     top_k: int = 0  # if set, the keys that each query selects
     target: float | None = None  # the speed-up aimed for on an H100
-    pattern: str = ""  # "additive" for a mask of random numbers; "dense" for `causal` as a mask; or one of `patterns.RULES`
+    pattern: str = ""  # "additive" (a random mask), "dense" (`causal` as a mask), or one of `patterns.RULES`
     heads_first: bool = False  # in memory
     page_size: int = 0
     lengths: str = ""  # "even" or "uneven": `kv_lens`, whose mean is `kv_len`
+    window: int = 0  # if set, each query sees only this many keys, up to its own
 
     @property
     def scores(self) -> int:
         """Query-key pairs that count, over all heads."""
-        pairs = self.q_len * (self.top_k or self.kv_len)
-        if self.causal and not self.top_k:
+        pairs = self.q_len * (self.top_k or self.window or self.kv_len)
+        if self.causal and not (self.top_k or self.window):
             queries = min(self.q_len, self.kv_len)
             pairs = queries * self.kv_len - queries * (queries - 1) // 2
         if self.pattern in RULES:
@@ -49,7 +50,7 @@ class Row:
 
     def kv_bytes(self, dtype: torch.dtype) -> int:
         """The least that must be read of K and V."""
-        keys = min(self.q_len * self.top_k, self.kv_len) or self.kv_len
+        keys = min(self.q_len * self.top_k, self.kv_len) or self.window or self.kv_len
         elements = self.batch * keys * self.kv_heads * (self.head_dim + (0 if self.v_in_k else self.v_dim))
         stored = FORMATS[self.kv_format]
         return (
@@ -67,7 +68,13 @@ class Row:
         kv_len = min(self.kv_len, 256 if self.q_len == self.kv_len else 512)
         q_len = kv_len if self.q_len == self.kv_len else min(self.q_len, 32)
         return replace(
-            self, batch=min(self.batch, 2), q_len=q_len, kv_len=kv_len, top_k=min(self.top_k, 64), target=None
+            self,
+            batch=min(self.batch, 2),
+            q_len=q_len,
+            kv_len=kv_len,
+            top_k=min(self.top_k, 64),
+            window=min(self.window, 64),
+            target=None,
         )
 
 

@@ -34,7 +34,12 @@ recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", defaul
 _forced: ContextVar[str | None] = ContextVar("anyhead_forced_family", default=None)
 forced_family = _forced.get
 _INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2, runs_gluon=False)  # programs take turns, so few splits
-_KERNELS: dict[type, str] = {HopperConfig: "hopper", LatentConfig: "latent", DecodingConfig: "decoding", PortableConfig: "portable"}
+_KERNELS: dict[type, str] = {
+    HopperConfig: "hopper",
+    LatentConfig: "latent",
+    DecodingConfig: "decoding",
+    PortableConfig: "portable",
+}
 
 
 @contextmanager

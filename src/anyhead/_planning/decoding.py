@@ -24,6 +24,7 @@ def serves(problem: Problem, target: Gpu) -> bool:
         and ("f8_e4m3" not in formats or target.capability >= 89)
         and problem.granule >= (4 if formats & {"f16", "bf16"} else 2)
         and problem.steady_rows
+        and not problem.drops
         and safe_config(problem, target) is not None
     )
 
@@ -47,7 +48,12 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
 
 def _key(problem: Problem, target: Gpu) -> TableKey:
     sizes = ("head_dim", problem.head_dim), ("v_dim", problem.v_dim), ("v_in_k", problem.v_in_k)
-    return *sizes, ("storage", f"{problem.k_format.name}/{problem.v_format.name}"), ("rows", _block_q(problem)), ("short", _is_short(problem, target))
+    return (
+        *sizes,
+        ("storage", f"{problem.k_format.name}/{problem.v_format.name}"),
+        ("rows", _block_q(problem)),
+        ("short", _is_short(problem, target)),
+    )
 
 
 def _block_q(problem: Problem) -> int:
@@ -61,26 +67,39 @@ def _is_short(problem: Problem, target: Gpu) -> bool:
 
 
 def safe_config(problem: Problem, target: Gpu) -> DecodingConfig | None:
-    """A warp for each 32 of V's columns, long steps, and eight warps on a processor, as far as they fit."""
-    warps = 2 if _is_short(problem, target) else min(max(power_of_two_above(problem.v_dim) // 32, 2), 8)
+    """A warp for each 32 of V's columns, and eight warps on a processor, as far as they fit."""
+    is_short = _is_short(problem, target)
+    warps = 2 if is_short else min(max(power_of_two_above(problem.v_dim) // 32, 2), 8)
+    # More bytes in flight only make the programs end further apart.
+    keys_per_warp = 32 if _bytes_per_key(problem) <= 256 and problem.rows <= 16 and not is_short else 16
     configs = (
-        DecodingConfig(_block_q(problem), min(keys_per_warp * count, 128), count, stages, programs)
+        DecodingConfig(_block_q(problem), min(keys_per_warp * count, 128), count, 2, programs)
         for count in (warps, 4, 2)
-        for keys_per_warp in ((16,) if _is_short(problem, target) or problem.rows > 16 else (32, 16))
-        for stages, programs in ((2, 8 // count), (3, 1), (2, 1))
+        for programs in (8 // count, 1)
     )
     return next((config for config in configs if _fits(config, problem, target)), None)
+
+
+def _bytes_per_key(problem: Problem) -> int:
+    sources = [(problem.k_format, problem.head_dim)] + [(problem.v_format, problem.v_dim)] * (
+        not problem.v_in_k
+    )
+    return sum(
+        ring_pitch(lines_of(dim // stored.block * stored.block_bytes, problem.granule))
+        for stored, dim in sources
+    )
 
 
 def _fits(config: DecodingConfig, problem: Problem, target: Gpu) -> bool:
     sums = padded(problem.v_dim, 32 * config.warps) * config.block_q // (32 * config.warps)
     room = target.shared_bytes // config.programs_per_processor
-    return sums <= _MOST_SUMS and config.block_k >= 16 * config.warps and shared_bytes(config, problem) <= room
+    return (
+        sums <= _MOST_SUMS and config.block_k >= 16 * config.warps and shared_bytes(config, problem) <= room
+    )
 
 
 def shared_bytes(config: DecodingConfig, problem: Problem) -> int:
     """An upper estimate, which the compile tests hold against the compiler's figure."""
-    sources = [(problem.k_format, problem.head_dim)] + [(problem.v_format, problem.v_dim)] * (not problem.v_in_k)
-    per_key = sum(ring_pitch(lines_of(dim // stored.block * stored.block_bytes, problem.granule)) for stored, dim in sources)
+    per_key = _bytes_per_key(problem)
     queries = 2 * config.block_q * padded(problem.head_dim, 32)
     return config.block_k * (config.stages * (per_key + 4) + 2 * config.block_q + 16) + queries + 2048

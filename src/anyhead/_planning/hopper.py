@@ -34,6 +34,8 @@ _FEWEST_KEYS_OF_A_SPLIT = 256
 def refusal(problem: Problem, target: Gpu) -> str | None:
     if not (isinstance(target, Nvidia) and target.capability == 90):
         return f"hopper needs sm_90, not {target.name}"
+    if problem.drops:
+        return "hopper has no dropout"
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return f"hopper multiplies in float16 or bfloat16, not {problem.dtype}"
     if not (problem.stageable or problem.dtype == problem.k_format.dtype == problem.v_format.dtype):
@@ -41,13 +43,14 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
             f"hopper cannot convert {problem.k_format.name} K and {problem.v_format.name} V as it loads them"
         )
     if latent.fits(problem):
-        problem = problem._replace(stageable=False)
-        if problem.dtype != problem.k_format.dtype:
-            return f"hopper cannot convert a latent cache in {problem.k_format.name} as it loads it"
+        if problem.stageable and not latent.can_stage(problem):
+            return f"hopper cannot decode this latent cache in {problem.k_format.name} into its scratch space"
     elif any(dim % 8 or dim > _MAX_HEAD_DIM for dim in (problem.head_dim, problem.v_dim)):
         sizes = f"{problem.head_dim}/{problem.v_dim}"
         return f"hopper takes head sizes that are multiples of 8 up to {_MAX_HEAD_DIM}, not {sizes}"
-    if problem.gathered or (problem.paged and not (latent.fits(problem) and problem.page_size % LEAST_PAGE == 0)):
+    if problem.gathered or (
+        problem.paged and not (latent.fits(problem) and problem.page_size % LEAST_PAGE == 0)
+    ):
         return "TMA cannot address paged or selected keys"
     if not (problem.aligned or problem.stageable):
         return "TMA needs contiguous heads that start on 16-byte boundaries"
@@ -59,10 +62,11 @@ def drawback(problem: Problem, target: Gpu) -> str | None:
     is_latent = latent.fits(problem)
     if problem.rows < latent.FEWEST_ROWS if is_latent else problem.q_len * _widest_pack(problem) <= 64:
         return f"a query length of {problem.q_len} would leave hopper's tiles mostly empty"
-    if is_latent:
-        return None
     if problem.stageable and problem.rows < _FEWEST_ROWS_TO_STAGE:
         return "there are too few queries to pay for decoding K and V ahead"
+    tiles = cdiv(problem.tokens * problem.group, 128) * problem.kv_heads
+    if 2 * tiles <= target.processors and problem.kv_len <= 256 and problem.head_dim <= 128:
+        return "there is too little work to fill the GPU unless the tiles are small"
     return None
 
 
@@ -156,15 +160,18 @@ def _pack(config: HopperConfig, problem: Problem) -> int:
 
 def _rounds(config: HopperConfig, problem: Problem, target: Gpu) -> float:
     pack = _pack(config, problem)
-    tiles = problem.batch * problem.kv_heads * problem.group // pack * cdiv(problem.q_len * pack, config.block_q)
+    tiles = (
+        problem.batch * problem.kv_heads * problem.group // pack * cdiv(problem.q_len * pack, config.block_q)
+    )
     return tiles / target.processors
 
 
 def _splits(config: HopperConfig, problem: Problem, target: Gpu) -> int:
     rounds = _rounds(config, problem, target)
-    if not 0 < rounds <= 1 / 2 or _is_in_segments(problem):
+    if not 0 < rounds <= 1 / 2:
         return 1
-    splits = min(int(1 / rounds), cdiv(problem.kv_len, _FEWEST_KEYS_OF_A_SPLIT))
+    keys = min(problem.kv_len, _staged_keys(problem)) if problem.stageable else problem.kv_len
+    splits = min(int(1 / rounds), cdiv(keys, _FEWEST_KEYS_OF_A_SPLIT))
     return splits if problem.kv_len * (1 - 1 / max(splits, 1)) > _JOIN else 1
 
 
@@ -181,8 +188,14 @@ def _duration(config: Config, problem: Problem, target: Gpu) -> float:
     assert isinstance(config, HopperConfig)
     rounds = _rounds(config, problem, target)
     splits = _splits(config, problem, target)
-    longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START_PER_QUERY * config.block_q + _JOIN * (splits > 1)
-    spread = min(problem.q_len, problem.kv_len) if problem.causal and splits == 1 else 0  # short tiles fill the last round
+    longest = (
+        padded(cdiv(problem.kv_len, splits), config.block_k)
+        + _TILE_START_PER_QUERY * config.block_q
+        + _JOIN * (splits > 1)
+    )
+    spread = (
+        min(problem.q_len, problem.kv_len) if problem.causal and splits == 1 else 0
+    )  # short tiles fill the last round
     mean = longest - max(spread / 2 - config.block_q, 0)
     keys = max(rounds * mean + (ceil(rounds) - rounds) * (longest - spread), longest)
     # A narrow head is mostly softmax, which only more warpgroups hide.

@@ -45,7 +45,11 @@ def plan_on(family: str, problem: Problem, target: Target, reason: str, config: 
     if isinstance(target, Cpu):
         return Plan("cpu", None, reason, target.name)
     if family == "hopper":
-        return latent.plan(problem, target, reason) if latent.fits(problem) else hopper.plan(problem, target, reason, config)
+        return (
+            latent.plan(problem, target, reason)
+            if latent.fits(problem)
+            else hopper.plan(problem, target, reason, config)
+        )
     if isinstance(config, DecodingConfig) if config else _decodes(family, problem, target):
         return decoding.plan(problem, target, reason, config)
     return portable.plan(family, problem, target, reason, config)

@@ -35,7 +35,9 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
     assert isinstance(config, PortableConfig)
     multiply = _multiply(family, problem, target)
     config = fitted(config, problem, target, multiply)
-    unsplit = Plan(family, config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels, multiply=multiply)
+    unsplit = Plan(
+        family, config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels, multiply=multiply
+    )
     slices = cdiv(problem.v_dim, config.v_slice or problem.v_dim)
     return with_splits(unsplit, problem, target, config.programs_per_processor, slices)
 
@@ -86,6 +88,8 @@ def safe_config(family: str, problem: Problem) -> PortableConfig:
         return config if width <= 128 else sliced(config, problem, 64, 128)
     if width > 576 or problem.v_dim > 512:
         return sliced(PortableConfig(block_q, 64, 4, 2), problem, 128, 256)
+    if problem.kv_len <= 128 and width <= 128 and problem.batch * problem.kv_heads * rows <= _MANY_ROWS:
+        return PortableConfig(16, 128, 4, 1)  # one step, in as many programs as there can be
     if rows <= 16 and "blocks" in _storage(problem):  # these loads are not pipelined: many programs hide them
         warps = 2 if width <= 128 else 4 if width <= 256 else 8
         return PortableConfig(16, 32, warps, 1, programs_per_processor=8 // warps)
@@ -94,5 +98,3 @@ def safe_config(family: str, problem: Problem) -> PortableConfig:
     warps = 8 if block_q * problem.v_dim > 64 * 256 else 4
     resident = 2 if block_q == 16 and width <= 256 else 1
     return PortableConfig(block_q, 64 if width <= 128 else 32, warps, 3, programs_per_processor=resident)
-
-

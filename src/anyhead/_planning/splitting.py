@@ -27,7 +27,7 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
         return plan
     if _is_worth_balancing(problem, slots):
         most = problem.kv_len // _FEWEST_KEYS_TO_SPLIT
-        return replace(plan, splits=1 + min(cdiv(_BALANCED_WAVES * room, tiles), most), balances=True)
+        return replace(plan, splits=1 + min(max(_BALANCED_WAVES * room // tiles, 1), most), balances=True)
     has_even_rows = problem.kv_heads == slices == 1 and not problem.packed and not problem.selects_per_query
     whole = tiles // room * room if has_even_rows and problem.q_len * 4 <= problem.kv_len else 0
     if not 0 < tiles - whole < 2 * room:

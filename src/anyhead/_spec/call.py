@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyhead._spec.dropout import Dropout
 from anyhead._spec.formats import Format
 
 MAX_HEAD_DIM = 1024
@@ -41,9 +42,13 @@ class Source:
 
     @property
     def granule(self) -> int:
-        """The most bytes, up to 16, that every row can be copied in at a time; 0 unless rows are contiguous."""
+        """The most bytes, up to 16, that divide each row's start and length; 0 unless rows are contiguous."""
         data = self.data
-        steps = (stride * data.itemsize for size, stride in zip(data.shape[:3], data.stride(), strict=False) if size > 1)
+        steps = (
+            stride * data.itemsize
+            for size, stride in zip(data.shape[:3], data.stride(), strict=False)
+            if size > 1
+        )
         return gcd(16, data.data_ptr(), self.row_bytes, *steps) if data.stride(3) == 1 else 0
 
     def is_prefix_of(self, other: "Source") -> bool:
@@ -85,6 +90,7 @@ class Call:
     kv_lens: Tensor | None = None
     kv_indices: Tensor | None = None  # (batch, queries or 1, n), or (tokens, n) with `packing`
     packing: Packing | None = None
+    dropout: Dropout | None = None
     return_lse: bool = False
 
     @property

@@ -37,6 +37,7 @@ class Problem(NamedTuple):
     full_mask: bool  # with aligned rows, and an entry for each query and key
     mask_per_head: bool
     biased: bool
+    drops: bool
     scaled_kv: bool
     stageable: bool  # K and V are worth decoding ahead, if there are enough queries
     causal: bool  # early queries see fewer keys
@@ -88,6 +89,7 @@ def describe(call: Call) -> Problem:
         full_mask=call.mask is not None and min(call.mask.shape[2:]) > 1 and is_aligned(call.mask),
         mask_per_head=call.mask is not None and call.mask.shape[1] > 1,
         biased=call.biased,
+        drops=call.dropout is not None,
         scaled_kv=call.k.scale is not None or call.v.scale is not None,
         stageable=_is_stageable(call),
         causal=call.right < UNBOUNDED == call.left,
@@ -116,11 +118,16 @@ def _has_aligned_queries(call: Call) -> bool:
 def _straddles_sectors(source: Source, call: Call) -> bool:
     """Such rows double the requests to the L2 cache, which bounds wide heads that many queries read."""
     many_queries = call.q.shape[1] * call.group >= _FEWEST_ROWS_TO_REALIGN and call.packing is None
-    return source.dim > 128 and source.dim % 16 == 8 and many_queries and source.format.dtype == call.product_dtype
+    return (
+        128 < source.dim < 256
+        and source.dim % 16 == 8
+        and many_queries
+        and source.format.dtype == call.product_dtype
+    )
 
 
 def _is_stageable(call: Call) -> bool:
-    """Block formats or awkward rows, with each sequence in a row of its own, and no window that leaves most of it out."""
+    """Block formats or awkward rows; each sequence apart; and no window that leaves most of it out."""
     sources = (call.k, call.v)
     return (
         any(source.format.block > 1 or _straddles_sectors(source, call) for source in sources)

@@ -4,7 +4,15 @@ from itertools import product
 
 from anyhead._planning import planner
 from anyhead._spec.chunks import padded, power_of_two_above
-from anyhead._spec.plan import Config, DecodingConfig, HopperConfig, LatentConfig, Multiply, Plan, PortableConfig
+from anyhead._spec.plan import (
+    Config,
+    DecodingConfig,
+    HopperConfig,
+    LatentConfig,
+    Multiply,
+    Plan,
+    PortableConfig,
+)
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 

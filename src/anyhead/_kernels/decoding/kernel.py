@@ -2,17 +2,31 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
-from anyhead._kernels.decoding.products import add_values, as_rows, multiply_keys, product_layout
-from anyhead._kernels.decoding.ring import Stored, advance, await_copies, fill, leads_of, look_up, make_ring, slot_before
+from anyhead._kernels.decoding.products import (
+    add_values,
+    as_rows,
+    multiply_keys,
+    operand_buffers,
+    product_layout,
+)
+from anyhead._kernels.decoding.ring import (
+    Stored,
+    advance,
+    await_copies,
+    fill,
+    leads_of,
+    look_up,
+    make_ring,
+    slot_before,
+)
 from anyhead._kernels.gluon import gl, jit
-from anyhead._kernels.parts.arithmetic import anchored
 from anyhead._kernels.parts.keys import blocks_to_visit, find_key_list
 from anyhead._kernels.parts.overlap import admit_next_kernel
 from anyhead._kernels.parts.row_tiles import find_row_tile, query_rows, rows_of, store_rows
 from anyhead._kernels.parts.scores import apply_entries, bias, columns, hide_outside_band, load_entries
 from anyhead._kernels.parts.sequences import whole_blocks
 from anyhead._kernels.parts.shares import MAX_BALANCED
-from anyhead._kernels.parts.softmax import natural_peak, no_keys_yet, raise_level, weights_at
+from anyhead._kernels.parts.softmax import level_at, natural_peak, no_keys_yet, raise_level, weights_at
 from anyhead._kernels.parts.survey import next_visible, survey
 
 
@@ -32,11 +46,13 @@ class Shape:
     gathered: bool
     scattered: bool  # gathered or paged
     overlaps: bool
-    biased: bool
+    biased: bool  # the mask aside
     masked: bool
 
 
 class Inputs(NamedTuple):
+    q: Value  # these two are in shared memory
+    weights: Value
     k: Value
     v: Value
     scoring: Value
@@ -48,6 +64,8 @@ class State(NamedTuple):
     sums: Value
     level: Value
     totals: Value  # of the weights at each place in a block
+    block: Value  # the next one, and its slot in the ring
+    slot: Value
 
 
 @jit
@@ -67,50 +85,87 @@ def _load_queries(q, tile, seqs, grid, shape: gl.constexpr):
 
 
 @jit
-def _logits(like, ring, slot, q, inputs, tile, rows, block, end, unclear, shape: gl.constexpr, load_k: gl.constexpr):
-    """And where the block's K lies."""
-    seq, scoring, origin, step = tile.seq, inputs.scoring, block * shape.block_k, _range_along(like, 1)
-    key = ring.keys.index(slot).load(step.type.layout) if shape.scattered else origin + step
-    if shape.masked:  # ahead of the copies, behind which it would wait
-        entries = gl.zeros_like(like, dtype=inputs.mask.entries.data.dtype.element_ty)
-        if block >= unclear:
-            entries = load_entries(inputs.mask, seq, rows.token + anchored(0), rows.head + anchored(0), key, (key >= 0) & (key < seq.kv_len))
-    ahead = block + shape.stages - 1
-    look_up(ring, slot_before(slot, shape), inputs, tile, ahead, end, shape)
-    start = advance(ring, slot, ahead < end, 0, shape)
-    scores = multiply_keys(start, leads_of(inputs.k, tile), q, shape, load_k).permute(1, 0)
-    if shape.biased:
+def _with_options(
+    scores, key, entries, tile, rows, block, scoring, masked: gl.constexpr, shape: gl.constexpr
+):
+    seq = tile.seq
+    if shape.biased or masked:
         scores = bias(scores, tile.scale, seq, rows.token, rows.head, key, scoring)
-    if shape.masked and block >= unclear:
+    if masked:
         scores = apply_entries(scores, entries, rows.token, rows.head, scoring)
     whole_first, whole_end = whole_blocks(seq, tile.first_token, tile.last_token, scoring, shape.block_k)
     if shape.scattered:
         scores = hide_outside_band(scores, seq, rows.token, 0, key[None, :], scoring)
     elif (block < whole_first) | (block >= whole_end):
-        scores = hide_outside_band(scores, seq, rows.token, origin, step[None, :], scoring)
-    return scores, start
+        step = _range_along(scores, 1)[None, :]
+        scores = hide_outside_band(scores, seq, rows.token, block * shape.block_k, step, scoring)
+    return scores
 
 
 @jit
-def _weigh(state, scores, exchange, scale, shape: gl.constexpr):
-    """The weights go to shared memory, since each warp needs them all."""
-    level, decay = raise_level(scores, state.level, scale, not shape.biased)
-    weights = weights_at(scores, level, not shape.biased)
-    exchange.store(weights.to(shape.dtype).permute(1, 0))
+def _step(
+    state, ring, inputs, tile, rows, end,
+    masked: gl.constexpr, shape: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
+):  # fmt: skip
+    """The state with one more block folded in, and that block's scores."""
+    sums, level, totals, block, slot = state
+    fused: gl.constexpr = not (shape.biased or masked)
+    key, entries = block * shape.block_k + _range_along(totals, 1), None
+    if shape.scattered:
+        key = ring.keys.index(slot).load(key.type.layout)
+    if masked:  # ahead of the copies, behind which it would wait
+        entries = load_entries(
+            inputs.mask, tile.seq, rows.token, rows.head, key, (key >= 0) & (key < tile.seq.kv_len)
+        )
+    ahead = block + shape.stages - 1
+    look_up(ring, slot_before(slot, shape), inputs, tile, ahead, end, shape)
+    start = advance(ring, slot, ahead < end, 0, shape)
+    scores = multiply_keys(start, leads_of(inputs.k, tile), inputs.q, shape, load_k).permute(1, 0)
+    scores = _with_options(scores, key, entries, tile, rows, block, inputs.scoring, masked, shape)
+    level, decay = raise_level(scores, level, tile.scale, fused)
+    weights = weights_at(scores, level, fused)
+    inputs.weights.store(weights.to(shape.dtype).permute(1, 0))  # each warp needs them all
+    if not shape.v_in_k:
+        start = advance(ring, slot, ahead < end, 1, shape)
     per_column = gl.convert_layout(decay, gl.SliceLayout(0, product_layout(shape.warps)), assert_trivial=True)
-    return State([x * per_column[None, :] for x in state.sums], level, state.totals * decay[:, None] + weights)
+    sums = [chunk * per_column[None, :] for chunk in sums]
+    sums = add_values(sums, start, leads_of(inputs.v, tile), inputs.weights, shape, load_v)
+    slot = gl.where(slot == shape.stages - 1, 0, slot + 1)
+    return State(sums, level, totals * decay[:, None] + weights, block + 1, slot), scores
 
 
 @jit
-def _store(state, tile, seqs, grid, output, shape: gl.constexpr):
-    sums, places = (), ()
-    for i in gl.static_range(len(state.sums)):
-        sums += (as_rows(state.sums[i], shape),)
+def _past_hidden_blocks(state, ring, inputs, tile, group, end, shape: gl.constexpr):
+    block, slot = (
+        next_visible(inputs.mask, tile, group, state.block, end, shape.block_k, shape.warps),
+        state.slot,
+    )
+    if block > state.block:
+        await_copies(0)
+        fill(ring, inputs, tile, block, end, shape)
+        slot *= 0
+    return State(state.sums, state.level, state.totals, block, slot)
+
+
+@jit
+def _store(state, peak, tile, seqs, grid, output, shape: gl.constexpr):
+    sums, places = [as_rows(chunk, shape) for chunk in state.sums], ()
+    for i in gl.static_range(len(sums)):
         places += (32 * shape.warps * i + _range_along(sums[i], 1),)
     number = _range_along(sums[0], 0)
-    peak = gl.convert_layout(natural_peak(state.level, tile.scale, not shape.biased), number.type.layout)
-    total = gl.convert_layout(gl.sum(state.totals, 1), number.type.layout)
-    store_rows(sums, places, peak, total, True, tile, rows_of(tile, seqs, grid, number), seqs, output, shape.v.dim)
+    peak, total = [gl.convert_layout(x, number.type.layout) for x in (peak, gl.sum(state.totals, 1))]
+    store_rows(
+        sums, places, peak, total, True, tile, rows_of(tile, seqs, grid, number), seqs, output, shape.v.dim
+    )
+
+
+@jit
+def _no_blocks_yet(first, shape: gl.constexpr):
+    layout: gl.constexpr = product_layout(shape.warps)
+    totals = gl.full([shape.block_k, shape.block_q], 0, gl.float32, layout).permute(1, 0)
+    chunk = gl.full([32 * shape.warps, shape.block_q], 0, gl.float32, layout)
+    level = no_keys_yet(gl.zeros_like(_range_along(totals, 0), dtype=gl.float32))
+    return State((chunk,) * ((shape.v.dim - 1) // chunk.shape[0] + 1), level, totals, first, first * 0)
 
 
 @jit
@@ -118,41 +173,36 @@ def attend(
     q, k, v, seqs, scoring, mask, selection, output, grid,
     shape: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
 ):  # fmt: skip
-    layout: gl.constexpr = product_layout(shape.warps)
     sequence = gl.arange(0, MAX_BALANCED, gl.BlockedLayout([1], [32], [shape.warps], [0]))
-    tile = find_row_tile(seqs, scoring, k.scales, output.partials, grid, sequence, shape.block_q, shape.block_k, shape.overlaps)
-    block, end = blocks_to_visit(tile, selection, scoring, shape.block_k)
+    tile = find_row_tile(
+        seqs, scoring, k.scales, output.partials, grid, sequence, shape.block_q, shape.block_k, shape.overlaps
+    )
+    first, end = blocks_to_visit(tile, selection, scoring, shape.block_k)
     key_list = find_key_list(selection, tile.seq, tile.first_token) if shape.gathered else None
-    inputs, ring = Inputs(k, v, scoring, mask, key_list), make_ring(shape)
+    queries, weights = operand_buffers(shape)
+    inputs, ring = Inputs(queries, weights, k, v, scoring, mask, key_list), make_ring(shape)
     q_units = _load_queries(q, tile, seqs, grid, shape)
-    fill(ring, inputs, tile, block, end, shape)
-    queries = gl.allocate_shared_memory(shape.dtype, [len(q_units), shape.block_q, 32], gl.SwizzledSharedLayout(8, 2, 4, [1, 0]))
+    fill(ring, inputs, tile, first, end, shape)
     for i in gl.static_range(len(q_units)):
-        queries.index(i).store(q_units[i].to(shape.dtype))
-    exchange = gl.allocate_shared_memory(shape.dtype, [shape.block_k, shape.block_q], gl.SwizzledSharedLayout(8, 64 // shape.block_q, shape.block_q // 8, [1, 0]))
+        inputs.q.index(i).store(q_units[i].to(shape.dtype))
+    state = _no_blocks_yet(first, shape)
+    rows = rows_of(tile, seqs, grid, _range_along(state.totals, 0))
 
-    totals = gl.full([shape.block_k, shape.block_q], 0, gl.float32, layout).permute(1, 0)
-    rows = rows_of(tile, seqs, grid, _range_along(totals, 0))
-    sums = (gl.full([32 * shape.warps, shape.block_q], 0, gl.float32, layout),) * ((shape.v.dim - 1) // (32 * shape.warps) + 1)
-    state, slot = State(sums, no_keys_yet(gl.zeros_like(rows.token, dtype=gl.float32)), totals), gl.to_tensor(0)
-    unclear = block
-    if shape.masked and not shape.gathered:
-        visible, end, unclear = survey(mask, tile, seqs.group, block, end, shape.block_k, shape.warps)
-        unclear = gl.where(visible > block, block, unclear)
-    while block < end:
-        scores, start = _logits(totals, ring, slot, queries, inputs, tile, rows, block, end, unclear, shape, load_k)
-        sums, level, totals = _weigh(state, scores, exchange, tile.scale, shape)
-        if not shape.v_in_k:
-            start = advance(ring, slot, block + shape.stages - 1 < end, 1, shape)
-        state = State(add_values(sums, start, leads_of(v, tile), exchange, shape, load_v), level, totals)
-        block, slot = block + 1, gl.where(slot == shape.stages - 1, 0, slot + 1)
-        if shape.masked and not shape.gathered and block > unclear:
-            if gl.max(gl.max(scores, 1), 0) == float("-inf"):  # a hidden block is the sign to look for more
-                visible = next_visible(mask, tile, seqs.group, block, end, shape.block_k, shape.warps)
-                if visible > block:
-                    await_copies(0)
-                    block, slot = visible, slot * 0
-                    fill(ring, inputs, tile, block, end, shape)
+    unclear = first if shape.masked else end
+    if not (shape.masked and shape.gathered):
+        if shape.masked:
+            visible, end, unclear = survey(mask, tile, seqs.group, first, end, shape.block_k, shape.warps)
+            unclear = gl.where(visible > first, first, unclear)
+        while state.block < unclear:
+            state = _step(state, ring, inputs, tile, rows, end, False, shape, load_k, load_v)[0]
+    peak = natural_peak(state.level, tile.scale, not shape.biased)
+    if shape.masked:  # a loop of its own, since it is short of registers
+        state = State(state.sums, level_at(peak, None, False), state.totals, state.block, state.slot)
+        while state.block < end:
+            state, scores = _step(state, ring, inputs, tile, rows, end, True, shape, load_k, load_v)
+            if not shape.gathered and gl.max(gl.max(scores, 1), 0) == float("-inf"):
+                state = _past_hidden_blocks(state, ring, inputs, tile, seqs.group, end, shape)
+        peak = natural_peak(state.level, None, False)
     await_copies(0)
     admit_next_kernel(shape.overlaps)
-    _store(state, tile, seqs, grid, output, shape)
+    _store(state, peak, tile, seqs, grid, output, shape)

@@ -71,6 +71,6 @@ def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:
         gathered=gathered,
         scattered=gathered or call.k.table is not None or call.v.table is not None,
         overlaps=plan.overlaps,
-        biased=call.biased,
+        biased=call.biased_without_mask,
         masked=call.mask is not None,
     )

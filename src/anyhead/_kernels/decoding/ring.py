@@ -36,7 +36,7 @@ class Ring(NamedTuple):
 @jit
 def make_ring(shape: gl.constexpr):
     locate: gl.constexpr = (
-        "{ .reg .b32 start; mov.u32 start, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, start; }"
+        "{ .reg .b32 at; mov.u32 at, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, at; }"
     )
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return Ring(
@@ -65,7 +65,9 @@ def _copy(addresses, to, stored: gl.constexpr, shape: gl.constexpr):
 
 
 @jit
-def _copy_chunk(addresses, to, first: gl.constexpr, end: gl.constexpr, stored: gl.constexpr, shape: gl.constexpr):
+def _copy_chunk(
+    addresses, to, first: gl.constexpr, end: gl.constexpr, stored: gl.constexpr, shape: gl.constexpr
+):
     layout: gl.constexpr = _copy_layout(end - first, shape.warps)
     row = addresses.load(gl.SliceLayout(1, layout))[:, None]
     offset = (first + gl.arange(0, end - first, gl.SliceLayout(0, layout))[None, :]) * 16
@@ -125,7 +127,7 @@ def start_copies(ring, slot, is_needed, of_v: gl.constexpr, shape: gl.constexpr)
 
 @jit
 def advance(ring, slot, is_needed, of_v: gl.constexpr, shape: gl.constexpr):
-    """Waits for the slot's K or V and gives its address; and refills the slot before, which no warp now reads."""
+    """The address of the slot's K or V, once it is there. No warp then reads the last, so it is refilled."""
     await_copies(shape.stages - 2 if shape.v_in_k else 2 * shape.stages - 3)
     barrier()
     start_copies(ring, slot_before(slot, shape), is_needed, of_v, shape)

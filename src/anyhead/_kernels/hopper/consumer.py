@@ -26,10 +26,12 @@ def _next_tile(progress, result, work, earlier, order, has_begun, warpgroup, sha
     if has_begun:
         ended = tile_of(earlier)
         if ended.seq.kv_len == 0:  # its V was a stand-in, which may hold NaN: it begins only now
-            progress = begin_tile(progress, work, ended.takes_over, warpgroup, shape)
+            progress = begin_tile(progress, work, ended, ended.takes_over, warpgroup, shape)
         end_tile(progress, result, work, ended, warpgroup, shape)
     tile = tile_of(order)
-    return begin_tile(progress, work, gl.where(tile.seq.kv_len > 0, tile.takes_over, WHOLE), warpgroup, shape)
+    return begin_tile(
+        progress, work, tile, gl.where(tile.seq.kv_len > 0, tile.takes_over, WHOLE), warpgroup, shape
+    )
 
 
 @jit

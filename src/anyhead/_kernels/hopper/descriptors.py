@@ -35,7 +35,9 @@ class _Address:
 
 def for_queries(q: Tensor, pack: int, edges: tuple[int, ...]) -> list[Any]:
     """Axes: batch, token, head, column. A block is `pack` heads of as many tokens as make 64 rows."""
-    return _per_chunk(_Address(q, rows=(64 // pack, pack)), list(q.shape), [*used_strides(q)[:3], 1], 64, edges)
+    return _per_chunk(
+        _Address(q, rows=(64 // pack, pack)), list(q.shape), [*used_strides(q)[:3], 1], 64, edges
+    )
 
 
 def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> list[Any]:

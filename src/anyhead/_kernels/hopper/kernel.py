@@ -1,7 +1,7 @@
 """Warp-specialised attention: one warp loads through TMA, and two to four warpgroups compute."""
 
-from anyhead._kernels.hopper.consumer import consume
 from anyhead._kernels.gluon import gl, jit
+from anyhead._kernels.hopper.consumer import consume
 from anyhead._kernels.hopper.producer import Sources, produce
 from anyhead._kernels.hopper.ring import make_ring
 

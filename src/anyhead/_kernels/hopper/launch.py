@@ -1,12 +1,10 @@
-from dataclasses import astuple
-
 import torch
 from torch import Tensor
 
 from anyhead._kernels import arguments
 from anyhead._kernels.arguments import Head, null
-from anyhead._kernels.hopper import descriptors, kernel
 from anyhead._kernels.gluon import GluonASTSource
+from anyhead._kernels.hopper import descriptors, kernel
 from anyhead._kernels.hopper.narrowing import narrowing
 from anyhead._kernels.hopper.results import Handovers
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
@@ -30,7 +28,9 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     q = call.q.to(call.product_dtype, memory_format=torch.contiguous_format) if _is_rounded(call) else call.q
     mask, steps = None, []
     if call.mask is not None:
-        mask, classifying = masks.classified(call, config.block_q // plan.pack, config.block_k, True, plan.overlaps)
+        mask, classifying = masks.classified(
+            call, config.block_q // plan.pack, config.block_k, True, plan.overlaps
+        )
         steps.append(classifying)
     keys = min(plan.staged_keys or call.k.length, call.k.length)
     buffers = [staging.buffer_for(call, x, keys) if plan.staged_keys else x.data for x in (call.k, call.v)]
@@ -43,7 +43,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         None if streamed_mask is None else descriptors.for_mask(streamed_mask, config.block_k),
     )
     programs, schedule = _schedule(call, plan, config, keys)
-    handovers = _handovers(programs, schedule, keys < call.k.length, shape, q.device)
+    handovers = _handovers(programs, schedule, keys < call.k.length and plan.splits == 1, shape, q.device)
     result, after = arguments.result(call, out, lse), []
     own_scratch = tuple(x for x in (*handovers, schedule.tickets) if x.numel())
     if plan.splits > 1:
@@ -54,7 +54,9 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     options = (*_OPTIONS, ("maxnreg", registers))
     for first in range(0, call.k.length, keys):
         if plan.staged_keys:
-            steps += [staging.decoding(call, x, first, to) for x, to in zip((call.k, call.v), buffers, strict=True)]
+            steps += [
+                staging.decoding(call, x, first, to) for x, to in zip((call.k, call.v), buffers, strict=True)
+            ]
         end = (first + keys) // config.block_k if first + keys < call.k.length else UNBOUNDED
         work = Work(*common, Segment(first // config.block_k, end))
         given = (*sources, work, result, shape)
@@ -69,12 +71,26 @@ def _is_rounded(call: Call) -> bool:
 def _shape(call: Call, config: HopperConfig) -> Shape:
     k, v = Head(call.k.dim, tma_edges(call.k.dim)), Head(call.v.dim, tma_value_edges(call.v.dim))
     registers = _REGISTERS[config.warpgroups]
-    return Shape(k, v, binary_edges(v.dim), *astuple(config), *registers, call.biased, call.mask is not None)
+    return Shape(
+        k,
+        v,
+        binary_edges(v.dim),
+        config.block_k,
+        config.warpgroups,
+        config.stages,
+        config.q_stages,
+        *registers,
+        call.biased,
+        call.mask is not None,
+    )
 
 
 def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[int, Schedule]:
     """The count of programs, and their work."""
-    slots, planes = arguments.tile_slots(call, plan.pack, config.block_q), call.q.shape[0] * call.q.shape[2] // plan.pack
+    slots, planes = (
+        arguments.tile_slots(call, plan.pack, config.block_q),
+        call.q.shape[0] * call.q.shape[2] // plan.pack,
+    )
     tiles = slots * planes * plan.splits
     programs = min(plan.resident_programs, tiles)
     shared = programs + tiles % programs if plan.cuts_tiles and tiles % programs else 0
@@ -87,12 +103,23 @@ def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[
     share = cdiv(shared * PARTS.value, programs)
     draws = plan.draws_tickets and tiles > programs
     tickets = call.q.new_empty(2, dtype=torch.int64) if draws else null(torch.int64, call.q.device)
-    return programs, Schedule(plan.pack.bit_length() - 1, slots, planes, section, plan.splits, tiles - shared, share, tickets)
+    return programs, Schedule(
+        plan.pack.bit_length() - 1, slots, planes, section, plan.splits, tiles - shared, share, tickets
+    )
 
 
-def _handovers(programs: int, schedule: Schedule, in_segments: bool, shape: Shape, device: torch.device) -> Handovers:
+def _handovers(
+    programs: int, schedule: Schedule, in_segments: bool, shape: Shape, device: torch.device
+) -> Handovers:
     """One for each tile between segments, whose launches order them; or else one between any two programs."""
     count = schedule.dealt if in_segments else programs - 1 if schedule.share else 0
-    sums, levels = (torch.empty(count, shape.warpgroups, 64, width, dtype=torch.float32, device=device) for width in (shape.v.dim, 2))
-    flags = sums.new_empty(count, shape.warpgroups, dtype=torch.int64) if schedule.share else null(torch.int64, device)
+    sums, levels = (
+        torch.empty(count, shape.warpgroups, 64, width, dtype=torch.float32, device=device)
+        for width in (shape.v.dim, 2)
+    )
+    flags = (
+        sums.new_empty(count, shape.warpgroups, dtype=torch.int64)
+        if schedule.share
+        else null(torch.int64, device)
+    )
     return Handovers(sums, levels, flags)

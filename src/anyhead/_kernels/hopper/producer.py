@@ -4,7 +4,17 @@ from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.gluon import gl, jit, mbarrier, tma_load
-from anyhead._kernels.hopper.orders import DONE, FIRST, MASKED, PARTIAL, PAST_END, Tile, blank_order, for_step, for_tile
+from anyhead._kernels.hopper.orders import (
+    DONE,
+    FIRST,
+    MASKED,
+    PARTIAL,
+    PAST_END,
+    Tile,
+    blank_order,
+    for_step,
+    for_tile,
+)
 from anyhead._kernels.hopper.ring import await_release, open_slot
 from anyhead._kernels.hopper.tiles import (
     DEALT,
@@ -78,7 +88,9 @@ def _load_mask(sources, ring, slot, mask, tile, block, shape: gl.constexpr):
     plane = (tile.seq.index % mask.batches, tile.head % mask.heads)
     for i in gl.static_range(gl.constexpr(shape.warpgroups)):
         origin = plane + (tile.first_token + 64 * i, block * shape.block_k)
-        tma_load(sources.mask[0], origin, ring.filled.index(slot), ring.mask[0].index(slot * shape.warpgroups + i))
+        tma_load(
+            sources.mask[0], origin, ring.filled.index(slot), ring.mask[0].index(slot * shape.warpgroups + i)
+        )
 
 
 @jit

@@ -6,7 +6,7 @@ from anyhead._kernels.arguments import Value
 from anyhead._kernels.gluon import barrier, constexpr_function, gl, jit
 from anyhead._kernels.hopper.orders import WHOLE
 from anyhead._kernels.hopper.products import per_row, row_numbers
-from anyhead._kernels.hopper.tiles import RAISED, token_and_head
+from anyhead._kernels.hopper.tiles import RAISED, UNBOUNDED, token_and_head
 from anyhead._kernels.parts.sequences import given
 from anyhead._kernels.parts.softmax import finish, level_at, natural_peak, no_keys_yet
 
@@ -40,10 +40,20 @@ def _columns(sums, first: gl.constexpr):
 
 
 @jit
-def _handover(handovers, number, warpgroup, shape: gl.constexpr):
-    """The places of a warpgroup's rows, and a pointer to its flag."""
-    place = (number - 1).to(gl.int64) * shape.warpgroups + warpgroup
-    return place * 64 + row_numbers(shape.block_k), handovers.flags + place
+def _output_row(tile, number, work):
+    """Of a tile's row; and whether it exists."""
+    token, head = token_and_head(tile, number, work.schedule)
+    row = (tile.batch * work.seqs.q_len + tile.seq.q_start + token) * work.seqs.q_heads + head
+    return row.to(gl.int64), token < tile.seq.q_len
+
+
+@jit
+def _handover(work, tile, number, warpgroup, shape: gl.constexpr):
+    """The places of a warpgroup's rows, which of them exist, and a pointer to its flag."""
+    place, splits = (number - 1).to(gl.int64) * shape.warpgroups + warpgroup, work.schedule.splits
+    row, ok = _output_row(tile, 64 * warpgroup + row_numbers(shape.block_k), work)
+    places = gl.where(splits > 1, row * splits + number - 1, place * 64 + row_numbers(shape.block_k))
+    return places, ok, work.handovers.flags + place
 
 
 @jit
@@ -52,19 +62,22 @@ def _sums_at(handovers, places, like, first: gl.constexpr, shape: gl.constexpr):
 
 
 @jit
-def begin_tile(like, work, takes_over, warpgroup, shape: gl.constexpr):
+def begin_tile(like, work, tile, takes_over, warpgroup, shape: gl.constexpr):
     sums = [gl.zeros_like(chunk) for chunk in like.sums]
     totals, level = gl.zeros_like(like.totals), no_keys_yet(gl.zeros_like(like.level.peak))
     if takes_over != WHOLE:
-        places, flag = _handover(work.handovers, takes_over, warpgroup, shape)
+        places, ok, flag = _handover(work, tile, takes_over, warpgroup, shape)
         waiting = given(work.handovers.flags)
         while waiting:
             waiting = gl.atomic_xchg(flag, 0, sem="acquire") != RAISED
         sums = ()
         for i in gl.static_range(len(like.sums)):
             pointers = _sums_at(work.handovers, places, like.sums[i], shape.sum_edges[i], shape)
-            sums += (gl.load(pointers, cache_modifier=".cg"),)
-        peak, total = [gl.load(work.handovers.levels + 2 * places + i, cache_modifier=".cg") for i in (0, 1)]
+            sums += (gl.load(pointers, per_row(ok, pointers), other=0.0, cache_modifier=".cg"),)
+        peak, total = [
+            gl.load(work.handovers.levels + 2 * places + i, ok, other=0.0, cache_modifier=".cg")
+            for i in (0, 1)
+        ]
         level = level_at(peak, work.scoring.scale, not shape.biased)
         totals += per_row(total / 4, totals)
     return Progress(sums, totals, level)
@@ -81,24 +94,15 @@ def end_tile(progress, result, work, tile, warpgroup, shape: gl.constexpr):
 
 
 @jit
-def _output_row(tile, number, work):
-    """Of a tile's row; and whether it exists."""
-    token, head = token_and_head(tile, number, work.schedule)
-    row = (tile.batch * work.seqs.q_len + tile.seq.q_start + token) * work.seqs.q_heads + head
-    return row.to(gl.int64), token < tile.seq.q_len
-
-
-@jit
 def _hand_over(sums, total, level, work, tile, warpgroup, shape: gl.constexpr):
     handovers, peak = work.handovers, level.peak
-    places, flag = _handover(handovers, tile.hands_over, warpgroup, shape)
-    row, ok = _output_row(tile, 64 * warpgroup + row_numbers(shape.block_k), work)
-    ok |= work.schedule.splits == 1
-    if work.schedule.splits > 1:
-        places = row * work.schedule.splits + tile.hands_over - 1
+    places, ok, flag = _handover(work, tile, tile.hands_over, warpgroup, shape)
+    if (work.schedule.splits > 1) & (work.segment.end == UNBOUNDED):  # for the join
         peak = natural_peak(level, work.scoring.scale, not shape.biased)
     for i in gl.static_range(len(sums)):
-        gl.store(_sums_at(handovers, places, sums[i], shape.sum_edges[i], shape), sums[i], per_row(ok, sums[i]))
+        gl.store(
+            _sums_at(handovers, places, sums[i], shape.sum_edges[i], shape), sums[i], per_row(ok, sums[i])
+        )
     gl.store(handovers.levels + 2 * places, peak, ok)
     gl.store(handovers.levels + 2 * places + 1, total, ok)
     if given(handovers.flags):

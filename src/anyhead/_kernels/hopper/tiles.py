@@ -8,7 +8,7 @@ from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.hopper.orders import WHOLE, Tile, order_layout
 from anyhead._kernels.masks.kernel import HIDDEN, MIXED
 from anyhead._kernels.parts.scores import mask_rows
-from anyhead._kernels.parts.sequences import divided, find_tile, given, is_sized_in_memory, key_blocks, slot_among_few
+from anyhead._kernels.parts.sequences import divided, find_ranked_tile, given, is_sized_in_memory, key_blocks
 from anyhead._spec import call
 
 UNBOUNDED = gl.constexpr(call.UNBOUNDED)
@@ -34,7 +34,7 @@ class Shape:
 
 
 class Schedule(NamedTuple):
-    """A plane is one pack of heads of one batch entry. A section's planes advance together, longest tiles first."""
+    """A plane is a batch entry's pack of heads. A section's planes advance together, longest tiles first."""
 
     pack_bits: Value  # a tile's rows are (query, head) pairs, for 2**pack_bits heads of one group
     slots: Value
@@ -75,8 +75,10 @@ def piece_at(schedule, stage, index):
 
     The start comes first and the end last, so a tile has long been handed over when it is needed.
     """
-    tile, split = divided(index, schedule.splits)
-    start, end = [divided((split + i) * PARTS, schedule.splits)[0] for i in (0, 1)]
+    tile, split, start, end = index, index * 0, index * 0, index * 0 + PARTS
+    if schedule.splits > 1:
+        tile, split = divided(index, schedule.splits)
+        start, end = [divided((split + i) * PARTS, schedule.splits)[0] for i in (0, 1)]
     piece = Piece(tile, split, start, gl.where(index < schedule.dealt, end, 0))
     if stage != DEALT:
         program, shared = gl.program_id(0), (schedule.slots * schedule.planes - schedule.dealt) * PARTS
@@ -134,8 +136,10 @@ def tile_at(work, piece, shape: gl.constexpr):
     first_plane = section * schedule.section
     rank, plane = divided(place, gl.minimum(schedule.section, schedule.planes - first_plane))
     batch, head = divided(first_plane + plane << schedule.pack_bits, work.seqs.q_heads)
-    slot = slot_among_few(work.seqs, rank, schedule.slots, 1 << schedule.pack_bits, gl.arange(0, 32, order_layout(1)), block_q)
-    seq, first_row = find_tile(work.seqs, batch, slot, 1 << schedule.pack_bits, block_q)
+    lane = gl.arange(0, 32, order_layout(1))
+    seq, first_row = find_ranked_tile(
+        work.seqs, batch, rank, schedule.slots, 1 << schedule.pack_bits, lane, block_q
+    )
     first_token = first_row >> schedule.pack_bits
     last_token = last_token_of(seq, first_token, schedule, shape)
     first, end = key_blocks(seq, first_token, last_token, work.scoring, shape.block_k)
@@ -145,7 +149,9 @@ def tile_at(work, piece, shape: gl.constexpr):
     hands_over = gl.where(piece.end_part < PARTS, gl.program_id(0) + 1, WHOLE)
     takes_over = gl.where(work.segment.first > 0, piece.index + 1, takes_over)
     hands_over = gl.where(work.segment.end < UNBOUNDED, piece.index + 1, hands_over)
-    takes_over = gl.where(schedule.splits > 1, WHOLE, takes_over)
+    takes_over = gl.where(
+        schedule.splits > 1, gl.where(work.segment.first > 0, piece.split + 1, WHOLE), takes_over
+    )
     hands_over = gl.where(schedule.splits > 1, piece.split + 1, hands_over)
     return (
         Tile(seq, batch, head, first_token, takes_over, hands_over),

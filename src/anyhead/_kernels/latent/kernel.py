@@ -43,7 +43,9 @@ def attend(q, source, blank, pages, k_scales, seqs, scoring, mask, output, grid,
     in_turn: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     ring = make_ring(source, blank, shape)
     barrier()
-    tile = find_row_tile(seqs, scoring, k_scales, output.partials, grid, gl.arange(0, MAX_BALANCED, in_turn), 64, 64, True)
+    tile = find_row_tile(
+        seqs, scoring, k_scales, output.partials, grid, gl.arange(0, MAX_BALANCED, in_turn), 64, 64, True
+    )
     first, end = blocks_to_visit(tile, None, scoring, 64)
     unclear = end
     if shape.masked:

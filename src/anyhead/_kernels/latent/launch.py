@@ -8,6 +8,7 @@ from anyhead._kernels.latent import kernel
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.parts.keys import Pages
 from anyhead._kernels.runtime import Launch, Stride, overlap_options
+from anyhead._kernels.staging import launch as staging
 from anyhead._spec.call import Call
 from anyhead._spec.plan import LEAST_PAGE, LatentConfig, Plan
 
@@ -19,7 +20,10 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     assert isinstance(config, LatentConfig)
     programs, grid, output, after = row_launch.tiling(call, plan, out, lse)
     k, masked = row_launch.cache(call.k, use_alignment=False), call.mask is not None
-    data, paged = call.k.data, k.pages is not None
+    data, paged, before = call.k.data, k.pages is not None, []
+    if plan.staged_keys:
+        buffer = staging.buffer_for(call, call.k, plan.staged_keys)
+        data, before = buffer[..., : call.k.dim], [staging.decoding(call, call.k, 0, buffer)]
     run = config.block_k if not paged or data.shape[1] % config.block_k == 0 else LEAST_PAGE
     given = (
         arguments.strided(call.q),
@@ -32,6 +36,15 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         masks.unclassified(call, use_alignment=True) if masked else None,
         output,
         grid,
-        kernel.Shape(call.k.dim, call.v.dim, row_launch.DTYPES[call.product_dtype], config.stages, run, paged, call.biased_without_mask, masked),
+        kernel.Shape(
+            call.k.dim,
+            call.v.dim,
+            row_launch.DTYPES[call.product_dtype],
+            config.stages,
+            run,
+            paged,
+            call.biased_without_mask,
+            masked,
+        ),
     )
-    return [Launch(kernel.attend, programs, given, _OPTIONS), *after]
+    return [*before, Launch(kernel.attend, programs, given, _OPTIONS), *after]

@@ -1,6 +1,6 @@
 """The blocks of K in flight, and the signals between the warpgroups.
 
-A slot holds V's two halves until P·V has read them. K's other columns are done with sooner, and have one buffer.
+A slot holds V's two halves until P·V has read them. K's other columns need only one buffer.
 """
 
 from typing import NamedTuple
@@ -72,7 +72,9 @@ def _load_columns(ring, work, block, first: gl.constexpr, to, filled, shape: gl.
             page, within, exists = page_of(work.pages, seq, key)
             keys = gl.minimum(seq.kv_len - key, shape.run)
             if exists:
-                _load_run(ring.source, (page, kv_head, within + keys, shape.run - keys), run, first, to, filled)
+                _load_run(
+                    ring.source, (page, kv_head, within + keys, shape.run - keys), run, first, to, filled
+                )
             else:
                 _load_run(ring.blank, (run * 0 + 1,) * 4, run, first, to, filled)
             run += 1
@@ -100,4 +102,6 @@ def signal(name):
 
 @jit
 def meet(name, warpgroups: gl.constexpr = 3):
-    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,n,~{memory}", [name, 128 * warpgroups], gl.int32, False, 1)
+    gl.inline_asm_elementwise(
+        "bar.sync $1, $2;", "=r,r,n,~{memory}", [name, 128 * warpgroups], gl.int32, False, 1
+    )

@@ -1,14 +1,32 @@
 """The warpgroup that holds most of Q in its registers, and turns each block into weights."""
 
-from anyhead._kernels.gluon import barrier, fence_async_shared, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.gluon import (
+    barrier,
+    fence_async_shared,
+    gl,
+    jit,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from anyhead._kernels.hopper.products import product_layout, row_numbers, zeros
 from anyhead._kernels.hopper.weights import rounded_pairs, unpaired
-from anyhead._kernels.latent.ring import DECAYED, ENDED, WEIGHED, WEIGHTS_FREE, load_halves, load_rest, meet, page_of, signal
+from anyhead._kernels.latent.ring import (
+    DECAYED,
+    ENDED,
+    WEIGHED,
+    WEIGHTS_FREE,
+    load_halves,
+    load_rest,
+    meet,
+    page_of,
+    signal,
+)
 from anyhead._kernels.parts.arithmetic import anchored
 from anyhead._kernels.parts.row_tiles import query_rows, rows_of
 from anyhead._kernels.parts.scores import apply_mask, bias, columns, hide_outside_band
 from anyhead._kernels.parts.sequences import whole_blocks
-from anyhead._kernels.parts.softmax import natural_peak, level_at, no_keys_yet, raise_level, weights_at
+from anyhead._kernels.parts.softmax import level_at, natural_peak, no_keys_yet, raise_level, weights_at
 
 
 @jit
@@ -35,7 +53,9 @@ def _load_queries(q, ring, work, shape: gl.constexpr):
         to = _square(ring, shape.stages - 1, i, shape) if i < held else ring.q.index(i - held)
         to.store(loaded[i])
     for i in gl.static_range(held):
-        squares += (_square(ring, shape.stages - 1, i, shape).load(gl.DotOperandLayout(0, product_layout(64), 2)),)
+        squares += (
+            _square(ring, shape.stages - 1, i, shape).load(gl.DotOperandLayout(0, product_layout(64), 2)),
+        )
     fence_async_shared()
     barrier()
     load_halves(ring, shape.stages - 1, work, work.first + shape.stages - 1, shape)
@@ -56,8 +76,12 @@ def _multiply(q, earlier_weights, ring, step, shape: gl.constexpr):
     slot, scores = step % shape.stages, zeros(64)
     mbarrier.wait(ring.filled.index(slot), step // shape.stages & 1)
     for i in gl.static_range(len(q)):
-        scores = warpgroup_mma(q[i], _square(ring, slot, i, shape).permute([1, 0]), scores, use_acc=i > 0, is_async=True)
-    scores = warpgroup_mma(ring.q.index(0), _square(ring, slot, len(q), shape).permute([1, 0]), scores, is_async=True)
+        scores = warpgroup_mma(
+            q[i], _square(ring, slot, i, shape).permute([1, 0]), scores, use_acc=i > 0, is_async=True
+        )
+    scores = warpgroup_mma(
+        ring.q.index(0), _square(ring, slot, len(q), shape).permute([1, 0]), scores, is_async=True
+    )
     if shape.k_dim > shape.v_dim:
         mbarrier.wait(ring.filled.index(shape.stages), step & 1)
         scores = warpgroup_mma(ring.q.index(1), ring.rest.permute([1, 0]), scores, is_async=True)
@@ -70,12 +94,17 @@ def _multiply(q, earlier_weights, ring, step, shape: gl.constexpr):
 def _with_options(scores, work, scoring, mask, block, is_partial, masked: gl.constexpr, shape: gl.constexpr):
     seq, rows = work.tile.seq, rows_of(work.tile, work.seqs, work.grid, row_numbers(64))
     column = gl.arange(0, 64, gl.SliceLayout(0, product_layout(64)))
-    origin, step = block * 64 + (column & 6), column & ~6  # a thread's part, and constants that take no registers
+    origin, step = (
+        block * 64 + (column & 6),
+        column & ~6,
+    )  # a thread's part, and constants that take no registers
     if shape.biased or masked:
         scores = bias(scores, work.tile.scale, seq, rows.token, rows.head, origin + step, scoring)
     if masked:
         key = block * 64 + column
-        scores = apply_mask(scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring)
+        scores = apply_mask(
+            scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring
+        )
     if shape.paged:
         first = anchored(0)
         while first < 64:
@@ -113,11 +142,15 @@ def score(queries, ring, work, scoring, mask, shape: gl.constexpr):
     q = _load_queries(queries, ring, work, shape)
     total = gl.zeros_like(row_numbers(64), dtype=gl.float32)
     state = (no_keys_yet(total), total, rounded_pairs(zeros(64), shape.dtype))
-    level, total, rounded = _sweep(state, q, ring, work, scoring, mask, work.first, work.unclear, False, shape)
+    level, total, rounded = _sweep(
+        state, q, ring, work, scoring, mask, work.first, work.unclear, False, shape
+    )
     peak = natural_peak(level, work.tile.scale, not shape.biased)
     if shape.masked:  # a loop of its own, since it is short of registers
         state = (level_at(peak, None, False), total, rounded)
-        level, total, rounded = _sweep(state, q, ring, work, scoring, mask, work.unclear, work.end, True, shape)
+        level, total, rounded = _sweep(
+            state, q, ring, work, scoring, mask, work.unclear, work.end, True, shape
+        )
         peak = natural_peak(level, None, False)
     if work.first < work.end:
         _hand_over(rounded, ring, shape)

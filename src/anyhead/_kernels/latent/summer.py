@@ -2,7 +2,16 @@
 
 from anyhead._kernels.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from anyhead._kernels.hopper.products import row_numbers, zeros
-from anyhead._kernels.latent.ring import DECAYED, ENDED, SUMMED, WEIGHED, WEIGHTS_FREE, load_halves, meet, signal
+from anyhead._kernels.latent.ring import (
+    DECAYED,
+    ENDED,
+    SUMMED,
+    WEIGHED,
+    WEIGHTS_FREE,
+    load_halves,
+    meet,
+    signal,
+)
 from anyhead._kernels.parts.overlap import admit_next_kernel
 from anyhead._kernels.parts.row_tiles import rows_of, store_rows
 

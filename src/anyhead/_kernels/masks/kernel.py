@@ -20,7 +20,9 @@ def states_of(entries):
 
 
 @triton.jit
-def classify_blocks(mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.constexpr, overlaps: tl.constexpr):
+def classify_blocks(
+    mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.constexpr, overlaps: tl.constexpr
+):
     """One program a state, in the order in which they are stored."""
     admit_next_kernel(overlaps)
     await_earlier_kernels(overlaps)
@@ -53,9 +55,7 @@ def list_visible_keys(entries, heads, tokens, keys, indices, counts, capacity, b
         key = start + tl.arange(0, block_k)
         visible = tl.zeros([block_k], tl.int32)
         for head in range(heads):
-            states = states_of(
-                tl.load(base + head * entries.head_stride + columns(entries, key), key < keys)
-            )
+            states = states_of(tl.load(base + head * entries.head_stride + columns(entries, key), key < keys))
             visible |= ((states != HIDDEN) & (key < keys)).to(tl.int32)
         place = count + tl.cumsum(visible, 0) - 1
         tl.store(indices + row * capacity + place, key, (visible != 0) & (place < capacity))

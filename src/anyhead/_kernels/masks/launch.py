@@ -16,7 +16,9 @@ def unclassified(call: Call, use_alignment: bool = False) -> Mask:
     return Mask(entries, mask.shape[0], mask.shape[1], type(entries.token_stride)(keys), nothing, 1)
 
 
-def classified(call: Call, tokens_per_state: int, block_k: int, use_alignment: bool, overlaps: bool) -> tuple[Mask, Launch]:
+def classified(
+    call: Call, tokens_per_state: int, block_k: int, use_alignment: bool, overlaps: bool
+) -> tuple[Mask, Launch]:
     """The mask with a state for each of its blocks, and the launch that fills them in."""
     mask = call.mask
     assert mask is not None
@@ -28,7 +30,9 @@ def classified(call: Call, tokens_per_state: int, block_k: int, use_alignment: b
         states=Strided(states, batch, run, head, block), tokens_per_state=tokens_per_state
     )
     arguments = (described, tokens, cdiv(keys, block_k), 16, block_k, overlaps)
-    return described, Launch(kernel.classify_blocks, states.numel(), arguments, overlap_options(overlaps), (states,))
+    return described, Launch(
+        kernel.classify_blocks, states.numel(), arguments, overlap_options(overlaps), (states,)
+    )
 
 
 def visible_key_lists(mask: Tensor, max_visible: int) -> tuple[Tensor, Tensor, Launch]:

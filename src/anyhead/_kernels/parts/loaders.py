@@ -33,7 +33,9 @@ def word_at(units, index):
     if units.block.dtype.is_ptr():
         return tl.load(units.block + index, units.ok, other=0).to(tl.uint16, bitcast=True).to(tl.uint32)
     else:
-        return tl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [units.block + 2 * index], tl.uint32, True, 1)
+        return tl.inline_asm_elementwise(
+            "ld.shared.u16 $0, [$1];", "=r,r", [units.block + 2 * index], tl.uint32, True, 1
+        )
 
 
 @triton.jit
@@ -43,12 +45,14 @@ def _half(units, index: tl.constexpr, dtype: tl.constexpr):
         return word.to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
     else:  # Gluon broadcasts only within one layout
         word = tl.broadcast(word, units.pair)[0].to(tl.uint16)
-        return tl.interleave(in_order(word, word), in_order(word, word)).to(tl.float16, bitcast=True).to(dtype)
+        return (
+            tl.interleave(in_order(word, word), in_order(word, word)).to(tl.float16, bitcast=True).to(dtype)
+        )
 
 
 @triton.jit
 def _bytes(units, first: tl.constexpr):
-    """Each pair's two bytes, as two fp16 numbers 1024 + byte. That needs no integer conversion, which is slow."""
+    """Each pair's bytes as two fp16 numbers, 1024 + byte. That needs no integer conversion, which is slow."""
     word = word_at(units, first + units.pair)
     if units.block.dtype.is_ptr():
         return (word | word << 8) & 255 * BOTH | K1024
@@ -119,7 +123,8 @@ def _iq4_levels(units):
     else:  # four look-ups at a time, in each half of the table; a code's top bit then picks the half
         look_up: tl.constexpr = """{ .reg .b32 place, low, high; and.b32 place, $1, 0x7777;
             prmt.b32 low, $2, $3, place; prmt.b32 high, $4, $5, place;
-            shr.u32 place, $1, 1; lop3.b32 place, place, 0x4444, 0x3210, 0xEA; prmt.b32 $0, low, high, place; }"""
+            shr.u32 place, $1, 1; lop3.b32 place, place, 0x4444, 0x3210, 0xEA;
+            prmt.b32 $0, low, high, place; }"""
         given = [word_at(units, 1 + units.pair), IQ4_WORDS[0], IQ4_WORDS[1], IQ4_WORDS[2], IQ4_WORDS[3]]
         levels = tl.inline_asm_elementwise(look_up, "=r,r,r,r,r,r", given, tl.uint32, True, 1)
         return in_order(levels & 255 * BOTH, levels >> 8 & 255 * BOTH)
@@ -161,7 +166,9 @@ def q5_0(units, dtype: tl.constexpr):
 
 @triton.jit
 def q5_1(units, dtype: tl.constexpr):
-    return multiply_add(_half(units, 0, dtype), _minus(_five_bits(units, 2), 0, dtype), _half(units, 1, dtype))
+    return multiply_add(
+        _half(units, 0, dtype), _minus(_five_bits(units, 2), 0, dtype), _half(units, 1, dtype)
+    )
 
 
 @triton.jit

@@ -49,7 +49,15 @@ class Output(NamedTuple):
 
 @triton.jit
 def find_row_tile(
-    seqs, scoring, k_scales, partials, grid, sequence, block_q: tl.constexpr, block_k: tl.constexpr, overlaps: tl.constexpr
+    seqs,
+    scoring,
+    k_scales,
+    partials,
+    grid,
+    sequence,
+    block_q: tl.constexpr,
+    block_k: tl.constexpr,
+    overlaps: tl.constexpr,
 ):
     """This program's. `sequence` is as for `find_share`. It ends by waiting for the kernels before."""
     if is_sized_in_memory(seqs):

@@ -58,40 +58,62 @@ def _first_slot(seqs, index, rows_per_token, block_q: tl.constexpr):
 
 
 @triton.jit
-def slot_among_few(seqs, rank, slots, rows_per_token, lane, block_q: tl.constexpr):
-    """Slots in falling order. With no more packed sequences than lanes, the spare ones come last."""
-    slot = slots - 1 - rank
-    if given(seqs.q_starts) & (seqs.count + 2 <= lane.shape[0]):
-        start, end = [_boundary(seqs.q_starts, lane + i, seqs.count, seqs.q_len) for i in (-1, 0)]
-        tiles = (tl.maximum(end - start, 0) * rows_per_token + block_q - 1) // block_q
-        tile = tl.sum(tiles, 0) - 1 - rank - (tl.cumsum(tiles, 0) - tiles)
-        slot = tl.min(tl.where((tile >= 0) & (tile < tiles), start * rows_per_token // block_q + lane + tile, slots), 0)
-    return slot
+def _bisected(seqs, slot, rows_per_token, block_q: tl.constexpr):
+    """The packed sequence that owns a slot, and which of its tiles that is."""
+    low, high = slot * 0 - 1, seqs.count
+    while low < high:
+        middle = (low + high + 1) >> 1
+        reached = _first_slot(seqs, middle, rows_per_token, block_q) <= slot
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
+    return low, slot - _first_slot(seqs, low, rows_per_token, block_q)
+
+
+@triton.jit
+def _counted(seqs, rank, slots, rows_per_token, lane, block_q: tl.constexpr):
+    """Likewise with a lane for each sequence, counting back from the last tile. Spare slots come after."""
+    start, end = [_boundary(seqs.q_starts, lane + i, seqs.count, seqs.q_len) for i in (-1, 0)]
+    tiles = (tl.maximum(end - start, 0) * rows_per_token + block_q - 1) // block_q
+    tile = tl.sum(tiles, 0) - 1 - rank - (tl.cumsum(tiles, 0) - tiles)
+    owns = (tile >= 0) & (tile < tiles)
+    return tl.min(tl.where(owns, lane - 1, seqs.count), 0), tl.min(tl.where(owns, tile, slots), 0)
+
+
+@triton.jit
+def _sequence(seqs, owner):
+    index, q_start, q_len, kv_start, kv_len = owner, owner * 0, seqs.q_len, owner * 0, seqs.kv_len
+    if given(seqs.q_starts):
+        q_start = _boundary(seqs.q_starts, owner, seqs.count, seqs.q_len)
+        q_len = _boundary(seqs.q_starts, owner + 1, seqs.count, seqs.q_len) - q_start
+        index = clamp(owner, 0, seqs.count - 1)
+        if given(seqs.kv_starts):
+            kv_start = _boundary(seqs.kv_starts, index, seqs.count, seqs.kv_len)
+            kv_len = _boundary(seqs.kv_starts, index + 1, seqs.count, seqs.kv_len) - kv_start
+        kv_len = tl.where(index == owner, tl.maximum(kv_len, 0), 0)
+    kv_len = clamp(tl.load(seqs.kv_lens + index, given(seqs.kv_lens), other=MAX_OFFSET), 0, kv_len)
+    offset = clamp(tl.load(seqs.q_offsets + index, given(seqs.q_offsets), other=0), -MAX_OFFSET, MAX_OFFSET)
+    offset += seqs.q_offset + seqs.aligns_last * (kv_len - q_len)
+    return Sequence(index, q_start, q_len, kv_start, kv_len, offset)
 
 
 @triton.jit
 def find_tile(seqs, batch, slot, rows_per_token, block_q: tl.constexpr):
     """The sequence that owns a slot, and the tile's first row in it, which may lie past its end."""
-    index, tile = batch, slot
-    q_start, q_len, kv_start, kv_len = batch * 0, seqs.q_len, batch * 0, seqs.kv_len
+    owner, tile = batch, slot
     if given(seqs.q_starts):
-        low, high = batch * 0 - 1, seqs.count
-        while low < high:
-            middle = (low + high + 1) >> 1
-            reached = _first_slot(seqs, middle, rows_per_token, block_q) <= slot
-            low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
-        tile = slot - _first_slot(seqs, low, rows_per_token, block_q)
-        q_start = _boundary(seqs.q_starts, low, seqs.count, seqs.q_len)
-        q_len = _boundary(seqs.q_starts, low + 1, seqs.count, seqs.q_len) - q_start
-        index = clamp(low, 0, seqs.count - 1)
-        if given(seqs.kv_starts):
-            kv_start = _boundary(seqs.kv_starts, index, seqs.count, seqs.kv_len)
-            kv_len = _boundary(seqs.kv_starts, index + 1, seqs.count, seqs.kv_len) - kv_start
-        kv_len = tl.where(index == low, tl.maximum(kv_len, 0), 0)
-    kv_len = clamp(tl.load(seqs.kv_lens + index, given(seqs.kv_lens), other=MAX_OFFSET), 0, kv_len)
-    offset = clamp(tl.load(seqs.q_offsets + index, given(seqs.q_offsets), other=0), -MAX_OFFSET, MAX_OFFSET)
-    offset += seqs.q_offset + seqs.aligns_last * (kv_len - q_len)
-    return Sequence(index, q_start, q_len, kv_start, kv_len, offset), tile * block_q
+        owner, tile = _bisected(seqs, slot, rows_per_token, block_q)
+    return _sequence(seqs, owner), tile * block_q
+
+
+@triton.jit
+def find_ranked_tile(seqs, batch, rank, slots, rows_per_token, lane, block_q: tl.constexpr):
+    """Likewise for slots in falling order."""
+    owner, tile = batch, slots - 1 - rank
+    if given(seqs.q_starts):
+        if seqs.count + 2 <= lane.shape[0]:
+            owner, tile = _counted(seqs, rank, slots, rows_per_token, lane, block_q)
+        else:
+            owner, tile = _bisected(seqs, tile, rows_per_token, block_q)
+    return _sequence(seqs, owner), tile * block_q
 
 
 @triton.jit

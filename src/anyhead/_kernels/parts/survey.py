@@ -12,7 +12,7 @@ _ROWS_AT_ONCE = gl.constexpr(4)
 
 @jit
 def survey(mask, tile, group, first, end, block_k: gl.constexpr, warps: gl.constexpr):
-    """The range of blocks without the hidden ones at its ends, and the first block in it that is not clear."""
+    """The range of blocks without the hidden ones at its ends, and the first in it that is not clear."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [1, warps], [1, 0])
     heads = gl.where(mask.heads > 1, group, 1)
     rows = gl.where(mask.entries.token_stride != 0, tile.last_token - tile.first_token + 1, 1) * heads
@@ -24,7 +24,9 @@ def survey(mask, tile, group, first, end, block_k: gl.constexpr, warps: gl.const
         for first_row in range(0, rows, _ROWS_AT_ONCE):
             row = gl.minimum(first_row + gl.arange(0, _ROWS_AT_ONCE, gl.SliceLayout(1, layout)), rows - 1)
             token, member = divided(row, heads)
-            starts = mask_rows(mask.entries, mask, tile.seq, tile.first_token + token, tile.kv_head * group + member)
+            starts = mask_rows(
+                mask.entries, mask, tile.seq, tile.first_token + token, tile.kv_head * group + member
+            )
             entries = gl.load(starts[:, None] + columns(mask.entries, key)[None, :], ok[None, :])
             least, most = [states_of(x.to(entries.dtype)) for x in (gl.min(entries, 0), gl.max(entries, 0))]
             visible = ok & (most != HIDDEN)

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from anyhead._kernels.arguments import Head, Value
 from anyhead._kernels.parts.arithmetic import convert, dot
+from anyhead._kernels.parts.dropout import is_kept, row_seeds
 from anyhead._kernels.parts.heads import load_head
 from anyhead._kernels.parts.keys import blocks_to_visit, find_key_list, key_rows, listed_keys
 from anyhead._kernels.parts.loaders import plain
@@ -34,6 +35,7 @@ class Shape:
     overlaps: bool
     biased: bool
     masked: bool  # Triton 3.6 cannot compare a tuple that holds None with None
+    drops: bool
 
 
 class Inputs(NamedTuple):
@@ -44,6 +46,8 @@ class Inputs(NamedTuple):
     mask: Value
     key_list: Value
     rows: Value
+    dropout: Value
+    seeds: Value
 
 
 @triton.jit
@@ -113,6 +117,9 @@ def _sweep(
         level, decay = raise_level(scores, level, tile.scale, not shape.biased)
         weights = weights_at(scores, level, not shape.biased)
         total = total * decay + tl.sum(weights, 1)
+        if shape.drops:
+            kept = is_kept(inputs.dropout, inputs.seeds[0][:, None], inputs.seeds[1][:, None], key[None, :])
+            weights = tl.where(kept, weights, 0.0)
 
         if shape.v_in_k:
             v = k
@@ -128,12 +135,14 @@ def _sweep(
 
 @triton.jit
 def attend(
-    q, k, v, seqs, scoring, mask, selection, output, grid,
+    q, k, v, seqs, scoring, mask, selection, dropout, output, grid,
     shape: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr,
 ):  # fmt: skip
     q_shape: tl.constexpr = shape.q
     sequence = tl.arange(0, MAX_BALANCED)
-    tile = find_row_tile(seqs, scoring, k.scales, output.partials, grid, sequence, shape.block_q, shape.block_k, shape.overlaps)
+    tile = find_row_tile(
+        seqs, scoring, k.scales, output.partials, grid, sequence, shape.block_q, shape.block_k, shape.overlaps
+    )
     rows = rows_of(tile, seqs, grid, tl.arange(0, shape.block_q))
     q_chunks = load_head(q, query_rows(q, tile, rows), rows.ok, 0, q_shape, plain, shape.dtype)
     first, end = blocks_to_visit(tile, selection, scoring, shape.block_k)
@@ -147,7 +156,8 @@ def attend(
         columns += (_v_start(tile, shape) + tl.arange(shape.v.edges[i], shape.v.edges[i + 1]),)
     zeros = tl.full([shape.block_q], 0, tl.float32)
     state = (acc, no_keys_yet(zeros), zeros)
-    inputs = Inputs(q, k, v, scoring, mask, key_list, rows)
+    seeds = row_seeds(dropout, seqs, tile.batch, tile.seq, rows.token, rows.head) if shape.drops else None
+    inputs = Inputs(q, k, v, scoring, mask, key_list, rows, dropout, seeds)
     if not shape.masked or selection is not None:
         state = _sweep(state, inputs, tile, q_chunks, first, end, shape, load_k, load_v)
     else:
@@ -156,5 +166,7 @@ def attend(
             state = _sweep(state, inputs, tile, q_chunks, run_first, first, shape, load_k, load_v)
     admit_next_kernel(shape.overlaps)
     acc, level, total = state
+    if shape.drops:
+        acc = [chunk * dropout.gain for chunk in acc]
     peak = natural_peak(level, tile.scale, not shape.biased)
     store_rows(acc, columns, peak, total, tile.slice == 0, tile, rows, seqs, output, shape.v.dim)

@@ -23,16 +23,21 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     selection, before = row_launch.selected_keys(call)
     mask = None if call.mask is None else masks.unclassified(call)
     if mask is not None and selection is None:
-        aligned = config.block_q > 32  # a small tile reads too little of the mask for that to be worth a variant
+        aligned = (
+            config.block_q > 32
+        )  # a small tile reads too little of the mask for that to be worth a variant
         mask, classifying = masks.classified(call, _TOKENS_PER_STATE, config.block_k, aligned, plan.overlaps)
         before = [classifying]
     given = (
         strided(call.q),
-        *(row_launch.cache(x, use_alignment=x.format.block == 1) for x in (k, v)),  # blocks start on any even byte
+        *(
+            row_launch.cache(x, use_alignment=x.format.block == 1) for x in (k, v)
+        ),  # blocks start on any even byte
         arguments.sequences(call),
         arguments.scoring(call),
         mask,
         selection,
+        call.dropout,
         output,
         grid,
         shape,
@@ -40,7 +45,11 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         LOADERS[v.format.name],
     )
     options = (("num_warps", config.warps), ("num_stages", config.stages), *row_launch.spread_options(plan))
-    return [*before, Launch(kernel.attend, programs, given, options + _compiler_options(plan.multiply)), *after]
+    return [
+        *before,
+        Launch(kernel.attend, programs, given, options + _compiler_options(plan.multiply)),
+        *after,
+    ]
 
 
 def _compiler_options(multiply: Multiply) -> Options:
@@ -74,8 +83,7 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         narrow_steps=block_span < 2**31 and call.kv_indices is None and not call.max_visible,
         biased=call.biased,
         masked=call.mask is not None,
+        drops=call.dropout is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
         overlaps=plan.overlaps,
     )
-
-

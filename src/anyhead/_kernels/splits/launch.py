@@ -32,7 +32,11 @@ def shared_out(call: Call, plan: Plan, grid: Grid, result: Result) -> tuple[int,
 def joined(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Partials, Launch]:
     """Room for the partial results of the first rows, and the launch that joins them."""
     (batch, q_len, q_heads, v_dim), device = result.out.shape, result.out.device
-    runs = torch.empty(batch, 2, dtype=torch.int32, device=device) if plan.balances else null(torch.int32, device)
+    runs = (
+        torch.empty(batch, 2, dtype=torch.int32, device=device)
+        if plan.balances
+        else null(torch.int32, device)
+    )
     partials = Partials(
         torch.empty(1, rows, plan.splits, v_dim, dtype=torch.float32, device=device),
         torch.empty(rows, plan.splits, 2, dtype=torch.float32, device=device),
@@ -42,12 +46,25 @@ def joined(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Partials,
         min(call.k.length, call.left + call.right + q_len),
     )
     expected = plan.splits * (4 if plan.balances else 1)
-    block_rows, block_splits, block_columns = next((tile for tile in _TILES if expected <= tile[1]), _TILES[-1])
+    block_rows, block_splits, block_columns = next(
+        (tile for tile in _TILES if expected <= tile[1]), _TILES[-1]
+    )
     width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
     join = Launch(
         kernel.join_splits,
         cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
-        (partials, result, rows, q_len, q_heads, width, block_rows, block_splits, block_columns, plan.overlaps),
+        (
+            partials,
+            result,
+            rows,
+            q_len,
+            q_heads,
+            width,
+            block_rows,
+            block_splits,
+            block_columns,
+            plan.overlaps,
+        ),
         (("num_warps", 1), *overlap_options(plan.overlaps)),
         scratch=tuple(x for x in (partials.sums, partials.levels, runs) if x.numel()),
     )
