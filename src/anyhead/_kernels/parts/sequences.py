@@ -58,7 +58,7 @@ def _first_slot(seqs, index, rows_per_token, block_q: tl.constexpr):
 
 
 @triton.jit
-def _bisected(seqs, slot, rows_per_token, block_q: tl.constexpr):
+def bisected(seqs, slot, rows_per_token, block_q: tl.constexpr):
     """The packed sequence that owns a slot, and which of its tiles that is."""
     low, high = slot * 0 - 1, seqs.count
     while low < high:
@@ -79,7 +79,7 @@ def _counted(seqs, rank, slots, rows_per_token, lane, block_q: tl.constexpr):
 
 
 @triton.jit
-def _sequence(seqs, owner):
+def sequence_of(seqs, owner):
     index, q_start, q_len, kv_start, kv_len = owner, owner * 0, seqs.q_len, owner * 0, seqs.kv_len
     if given(seqs.q_starts):
         q_start = _boundary(seqs.q_starts, owner, seqs.count, seqs.q_len)
@@ -100,8 +100,8 @@ def find_tile(seqs, batch, slot, rows_per_token, block_q: tl.constexpr):
     """The sequence that owns a slot, and the tile's first row in it, which may lie past its end."""
     owner, tile = batch, slot
     if given(seqs.q_starts):
-        owner, tile = _bisected(seqs, slot, rows_per_token, block_q)
-    return _sequence(seqs, owner), tile * block_q
+        owner, tile = bisected(seqs, slot, rows_per_token, block_q)
+    return sequence_of(seqs, owner), tile * block_q
 
 
 @triton.jit
@@ -112,8 +112,8 @@ def find_ranked_tile(seqs, batch, rank, slots, rows_per_token, lane, block_q: tl
         if seqs.count + 2 <= lane.shape[0]:
             owner, tile = _counted(seqs, rank, slots, rows_per_token, lane, block_q)
         else:
-            owner, tile = _bisected(seqs, tile, rows_per_token, block_q)
-    return _sequence(seqs, owner), tile * block_q
+            owner, tile = bisected(seqs, tile, rows_per_token, block_q)
+    return sequence_of(seqs, owner), tile * block_q
 
 
 @triton.jit
