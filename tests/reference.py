@@ -1,6 +1,7 @@
 """Attention written plainly from its definition. It shares no code with the library."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -14,6 +15,7 @@ FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 2**-19, to
 def reference(
     q, k, v, dtype=torch.float64, product_dtype=None, *, scale=None, causal=False, window=None,
     q_offset=None, mask=None, softcap=None, alibi_slopes=None, sinks=None, kv_lens=None, kv_indices=None,
+    survival=1,
 ):  # fmt: skip
     """(out, lse), with the operands and the weights held in `dtype`, and by default the products too."""
     (k, k_exists), (v, v_exists) = as_dense(k), as_dense(v)
@@ -52,8 +54,11 @@ def reference(
     scores = (scores + repeats.to(wide).log()).where(repeats > 0, -math.inf)
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(wide)
     scores = torch.cat([scores, sink[:, None, None].expand(batch, heads, q_len, 1)], -1)
-    weights = scores.softmax(-1).where(scores.amax(-1, keepdim=True) != -math.inf, 0)[..., :-1]
-    return torch.einsum("bhqk,bkhd->bqhd", weights.to(dtype), v), scores.logsumexp(-1)
+    sees_some = scores.amax(-1, keepdim=True) != -math.inf
+    scores = scores.where(sees_some, 0)  # or the gradients would be NaN
+    weights = scores.softmax(-1).where(sees_some, 0)[..., :-1] * survival
+    lse = scores.logsumexp(-1).where(sees_some[..., 0], -math.inf)
+    return torch.einsum("bhqk,bkhd->bqhd", weights.to(dtype), v), lse
 
 
 def as_dense(x):
@@ -96,3 +101,39 @@ def check(q, k, v, **options):
     elif not options and anyhead.explain(q, k, v).family == "cpu":  # without lse it takes another path
         assert_right(anyhead.attention(q, k, v), None, q, k, v)
     return out
+
+
+def gradients(function, leaves, upstream, dtype=None):
+    """`function` takes the leaves by name and gives (out, lse). A leaf that it does not use gets zeros."""
+    leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in leaves.items()}
+    results = function(**leaves)[: len(upstream)]
+    upstream = [given.to(result.dtype) for given, result in zip(upstream, results, strict=True)]
+    return dict(zip(leaves, torch.autograd.grad(results, [*leaves.values()], upstream), strict=True))
+
+
+def assert_gradients_right(ours, plainly, leaves, upstream):
+    """`plainly` takes a dtype as well. The bound is that of `assert_right`."""
+    dtype = leaves["q"].dtype
+    found = gradients(ours, leaves, upstream)
+    exact = gradients(partial(plainly, dtype=torch.float64), leaves, upstream, torch.float64)
+    plain = gradients(partial(plainly, dtype=dtype), leaves, upstream)
+    for name, leaf in leaves.items():
+        assert (found[name].shape, found[name].dtype) == (leaf.shape, leaf.dtype)
+        if leaf.numel():
+            assert plain[name].isfinite().all(), "the plain computation overflowed, so it gives no bound"
+            error, plain_error = ((x[name] - exact[name]).abs().max() for x in (found, plain))
+            bound = 2 * plain_error + FLOOR[dtype] * exact[name].abs().max()
+            assert error <= bound, f"{name}: {error=}, {plain_error=}"
+    return found
+
+
+def check_gradients(q, k, v, upstream=None, **options):
+    """Through the result and lse, to Q, K, V, the sinks and an additive mask."""
+    leaves = {"q": q, "k": k, "v": v}
+    for name in ("mask", "sinks"):
+        if name in options and options[name].is_floating_point():
+            leaves[name] = options.pop(name)
+    if upstream is None:
+        upstream = [torch.randn(*q.shape[:3], v.shape[3]).to(q), torch.randn(q.shape[:3]).to(q.device).mT]
+    ours = partial(anyhead.attention, return_lse=True, **options)
+    return assert_gradients_right(ours, partial(reference, **options), leaves, upstream)

@@ -27,7 +27,7 @@ __all__ = [
     "write_cache",
 ]
 
-_ADAPTERS = ("flash_attn", "ggml", "transformers")
+_ADAPTERS = ("distributed", "flash_attn", "ggml", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -49,8 +49,8 @@ def flash_attn_ext(
         (batch, q_len, heads, v_dim) in fp32.
     """
     options = (mask, scale, max_bias, logit_softcap, sinks, n_kv_max, kv_rows)
+    checks.no_gradient(q=q, k=k, v=v, mask=mask, sinks=sinks)
     if is_traced(q):
-        checks.no_gradient(q=q, k=k, v=v, mask=mask, sinks=sinks)
         return _op(q, *PairParts.of(k, v), *options)
     return replayed(_run, q, k, v, *options)
 
@@ -147,7 +147,6 @@ def _tokens_first(name: str, x: Tensor | Quantized, kv_rows: Tensor | None) -> T
 
 def _check_mask(mask: Tensor, q: Tensor, kv_len: int) -> None:
     checks.tensor("mask", mask, dtypes=checks.FLOATS[:-1], device=q.device)
-    checks.no_gradient(mask=mask)
     checks.axes("mask", mask.shape, "batches", "heads", "q_len", "kv_len")
     batch, heads, q_len, _ = q.shape
     divides = all(size and not whole % size for size, whole in ((len(mask), batch), (mask.shape[1], heads)))

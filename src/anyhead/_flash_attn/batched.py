@@ -4,7 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from anyhead._flash_attn.conventions import WindowSize, score_options, unpacked, with_probabilities
+from anyhead._flash_attn.conventions import (
+    WindowSize,
+    dropout_options,
+    score_options,
+    unpacked,
+    with_probabilities,
+)
 from anyhead._interface.attention import attention
 
 
@@ -23,7 +29,7 @@ def flash_attn_func(
 ) -> Any:
     """Tensors are (batch, seq, heads, dim). With `return_attn_probs`, gives (out, lse, an empty tensor)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"dropout": dropout_p, "return_lse": return_attn_probs}
+    options |= dropout_options(dropout_p, return_attn_probs)
     return with_probabilities(attention(q, k, v, **options), deterministic)
 
 

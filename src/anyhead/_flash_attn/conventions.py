@@ -33,8 +33,16 @@ def flash_window(window_size: WindowSize) -> Window | None:
     return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
 
 
+def dropout_options(dropout_p: float, return_attn_probs: bool) -> dict[str, Any]:
+    if dropout_p and return_attn_probs:
+        raise NotImplementedError(
+            f"return_attn_probs=True with dropout_p={dropout_p} asks for every weight, and none is stored; pass False"
+        )
+    return {"dropout": dropout_p, "return_lse": return_attn_probs}
+
+
 def with_probabilities(result: Any, deterministic: bool) -> Any:
-    """flash-attn's third result is empty without dropout. A forward pass is deterministic either way."""
+    """flash-attn's third result is empty without dropout. Both passes are deterministic either way."""
     checks.flag("deterministic", deterministic)
     return (*result, result[0].new_empty(0)) if isinstance(result, tuple) else result
 

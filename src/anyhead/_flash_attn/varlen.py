@@ -4,7 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from anyhead._flash_attn.conventions import WindowSize, score_options, unpacked, with_probabilities
+from anyhead._flash_attn.conventions import (
+    WindowSize,
+    dropout_options,
+    score_options,
+    unpacked,
+    with_probabilities,
+)
 from anyhead._interface import checks
 from anyhead._interface.paged import Paged
 from anyhead._interface.varlen import varlen_attention
@@ -30,7 +36,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Tensors are (tokens, heads, dim). With `block_table`, `k` and `v` are (pages, tokens, heads, dim)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"dropout": dropout_p, "return_lse": return_attn_probs}
+    options |= dropout_options(dropout_p, return_attn_probs)
     # These only guide the plan, so one that is a tensor is not worth waiting for.
     for name, longest in (("max_q_len", max_seqlen_q), ("max_kv_len", max_seqlen_k)):
         options[name] = None if isinstance(longest, Tensor) else longest

@@ -56,7 +56,7 @@ def attention(  # type: ignore[misc]
         sinks: (q_heads,); one more logit, whose value is zero.
         kv_lens: (batch,) int32; the keys in use in each sequence.
         kv_indices: (batch, q_len or 1, n) int32; the only keys that each query sees. -1 is padding.
-        dropout: must be 0.
+        dropout: the share of the weights to drop, by PyTorch's generator. `lse` is that of them all.
         return_lse: also return each row's log-sum-exp, (batch, q_heads, q_len) in fp32.
 
     Returns:

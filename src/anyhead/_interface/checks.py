@@ -80,17 +80,21 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def no_gradient(**tensors: Any) -> None:
+def no_tangent(**tensors: Any) -> None:
     if forward_ad._current_level >= 0:
         for name, value in tensors.items():
             if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
                 raise NotImplementedError(
                     f"{name} has a tangent, and anyhead has no forward mode; detach {name}"
                 )
+
+
+def no_gradient(**tensors: Any) -> None:
+    no_tangent(**tensors)
     if torch.is_grad_enabled():
         for name, value in tensors.items():
             if isinstance(value, Tensor) and value.requires_grad:
                 raise NotImplementedError(
-                    f"{name} has requires_grad=True, and anyhead has no backward pass yet; "
+                    f"{name} has requires_grad=True, and anyhead gives it no gradient here; "
                     f"call it under torch.no_grad(), or detach {name}"
                 )

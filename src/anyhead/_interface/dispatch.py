@@ -97,14 +97,14 @@ def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
     return q.new_empty(batch, q_len, heads, call.v.dim), lse
 
 
-def target_for(device: torch.device) -> Target:
+def target_for(device: torch.device, family: str | None = None) -> Target:
     if device.type == "meta":
         device = (
             torch.device("cuda", torch.cuda.current_device())
             if torch.cuda.is_available()
             else torch.device("cpu")
         )
-    if device.type == "cpu" and forced_family() in planner.INTERPRETABLE:
+    if device.type == "cpu" and (family or forced_family()) in planner.INTERPRETABLE:
         from anyhead._kernels import runtime
 
         if runtime.INTERPRETED:

@@ -1,5 +1,7 @@
 """Checks the arguments of a batch, or of packed sequences, and describes them as a Call."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,22 @@ from anyhead._interface.operands import KeysOrValues, check_agreement, check_que
 from anyhead._interface.options import Options, build_call
 from anyhead._interface.paged import Paged
 from anyhead._spec.call import Call, Packing
+
+
+def checked_call(
+    q: Tensor,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    options: Options,
+    packing: Packing | None,
+    seed: Tensor | None,
+) -> Call:
+    call = dense_call(q, k, v, options) if packing is None else packed_call(q, k, v, options, packing)
+    return (
+        call
+        if call.dropout is None or seed is None
+        else replace(call, dropout=call.dropout._replace(seed=seed))
+    )
 
 
 def dense_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Call:

@@ -10,7 +10,13 @@ from torch.autograd import forward_ad
 _LIBRARY = torch.library.Library("anyhead", "DEF")
 
 
-def torch_op(schema: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., Any]:
+def torch_op(
+    schema: str,
+    function: Callable[..., Any],
+    shapes: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    save: Callable[..., None] | None = None,
+) -> Callable[..., Any]:
     """`shapes` gives the results without data. The checks are left to `function`, so that they add no guards.
 
     Exported programs hold the schema: it may only gain arguments, at its end and with defaults.
@@ -19,6 +25,8 @@ def torch_op(schema: str, function: Callable[..., Any], shapes: Callable[..., An
     name = _LIBRARY.define(schema, tags=tags)
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"anyhead::{name}", shapes, lib=_LIBRARY)
+    if backward is not None:
+        torch.library.register_autograd(f"anyhead::{name}", backward, setup_context=save, lib=_LIBRARY)
     return getattr(torch.ops.anyhead, name).default
 
 

@@ -19,14 +19,15 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     outs, lses = list(outs), list(lses)
     _check_parts(outs, lses)
     part_lses = torch.stack(lses).to(sum_dtype(outs[0]))
-    peak = part_lses.amax(0).clamp(min=torch.finfo(part_lses.dtype).min)
+    peak = part_lses.detach().amax(0).clamp(min=torch.finfo(part_lses.dtype).min)
     weights = (part_lses - peak).exp()
     total = weights.sum(0)
-    shares = (weights / total.where(total != 0, 1)).mT[..., None]
-    merged = torch.zeros_like(outs[0], dtype=shares.dtype, memory_format=torch.contiguous_format)
-    for out, lse, share in zip(outs, lses, shares, strict=True):
-        merged.addcmul_(out.where(lse.mT[..., None] != -math.inf, 0), share)
-    return merged.to(outs[0].dtype), peak + total.log()
+    is_empty = total == 0
+    total = total.masked_fill(is_empty, 1)
+    merged = torch.zeros_like(outs[0], dtype=total.dtype, memory_format=torch.contiguous_format)
+    for out, lse, share in zip(outs, lses, (weights / total).mT[..., None], strict=True):
+        merged = merged.addcmul(out.where(lse.mT[..., None] != -math.inf, 0), share)
+    return merged.to(outs[0].dtype), (peak + total.log()).masked_fill(is_empty, -math.inf)
 
 
 def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
@@ -44,4 +45,3 @@ def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
         checks.tensor(f"lses[{i}]", lse, dtypes=(torch.float32, torch.float64), device=first.device)
         checks.shape(f"outs[{i}]", out, "like outs[0]", tuple(first.shape))
         checks.shape(f"lses[{i}]", lse, "([batch,] heads, tokens)", (*batch, heads, tokens))
-        checks.no_gradient(**{f"outs[{i}]": out, f"lses[{i}]": lse})

@@ -18,7 +18,6 @@ KeysOrValues = Tensor | Quantized | Paged
 def check_queries(q: Any, *axes: str) -> None:
     checks.tensor("q", q, dtypes=checks.FLOATS)
     checks.axes("q", q.shape, *axes)
-    checks.no_gradient(q=q)
     if q.device.type not in ("cpu", "cuda", "meta"):
         raise ValueError(f"q is on {q.device}, where anyhead has no kernel; move it to the CPU or a GPU")
     if q.shape[:-1].numel() > MAX_ROWS or q.shape[-3] > MAX_LENGTH:
@@ -42,7 +41,6 @@ def source_of(name: str, value: Any, device: torch.device, *axes: str) -> Source
         scale = None if value.scale is None else value.scale.expand(value.shape[-2])
     else:
         checks.tensor(name, value, dtypes=FORMAT_OF_DTYPE, device=device)
-        checks.no_gradient(**{name: value})
         data, format = value, FORMAT_OF_DTYPE[value.dtype]
     return Source(data if data.ndim == 4 else data[None], format, value.shape[-1], scale=scale)
 

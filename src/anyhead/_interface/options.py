@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._spec.call import MAX_OFFSET, UNBOUNDED, Call, Packing, Source
+from anyhead._spec.dropout import Dropout, at_rate
 
 Window = tuple[int | None, int | None]
 
@@ -27,9 +28,6 @@ class Options(NamedTuple):
 
 
 def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None = None) -> Call:
-    if checks.finite_number("dropout", options.dropout) != 0:
-        raise NotImplementedError(f"dropout={options.dropout} is not built yet; pass 0.0")
-    checks.no_gradient(mask=options.mask, alibi_slopes=options.alibi_slopes, sinks=options.sinks)
     batch = q.shape[0] if packing is None else len(packing.q_starts) - 1
     left, right = _band(options.causal, options.window)
     return Call(
@@ -48,6 +46,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         kv_lens=per_sequence("kv_lens", options.kv_lens, batch, q.device),
         kv_indices=_kv_indices(options.kv_indices, batch, q, packing is not None),
         packing=packing,
+        dropout=_dropout(options.dropout),
         return_lse=checks.flag("return_lse", options.return_lse),
     )
 
@@ -101,6 +100,13 @@ def _mask(mask: Tensor | None, q: Tensor, kv_len: int) -> Tensor | None:
 def without_repeats(tensor: Tensor, axes: int = 4) -> Tensor:
     """Narrows to size 1 those of the first axes that were expanded, so that no work is done twice."""
     return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride()[:axes])]
+
+
+def _dropout(rate: Any) -> Dropout | None:
+    """Its seed is drawn apart from the checks, where a tracer can see that."""
+    if not 0 <= checks.finite_number("dropout", rate) <= 1:
+        raise ValueError(f"dropout={rate} is no probability; pass a number from 0 to 1")
+    return at_rate(float(rate), torch.empty(4, dtype=torch.int32, device="meta")) if rate else None
 
 
 def _softcap(softcap: float | None) -> float | None:

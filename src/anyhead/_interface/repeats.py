@@ -45,7 +45,7 @@ def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
     addresses: list[int] = []
     try:
         _describe(arguments, look, addresses)
-    except (TypeError, RuntimeError):  # an unusual argument, of which the checks can say more
+    except (TypeError, RuntimeError):  # an argument that rules out a replay
         look.clear()
     if not look:
         return function(*arguments)
@@ -97,8 +97,9 @@ def _describe(values: Iterable[Any], look: list[Any], addresses: list[int]) -> N
             look.append(None)
         elif kind is Tensor or kind is Parameter:
             addresses.append(address := value.data_ptr())
-            refused = value.is_neg() or (value.requires_grad and torch.is_grad_enabled())
-            look += (value.shape, value.stride(), value.dtype, value.device, address % 16, refused)
+            if value.requires_grad and torch.is_grad_enabled():
+                raise RuntimeError("autograd must see the call")
+            look += (value.shape, value.stride(), value.dtype, value.device, address % 16, value.is_neg())
         elif kind in _SCALARS:
             look += (kind, value)  # 1, 1.0 and True are equal, and not equally legal
         elif kind is Quantized or kind is Paged:

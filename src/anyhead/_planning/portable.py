@@ -10,6 +10,7 @@ from anyhead._spec.plan import Config, Multiply, Plan, PortableConfig, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Amd, Gpu, Nvidia
 
+FAMILIES = ("mma", "turing", "tile")  # the fastest first
 _MANY_ROWS = 1024
 
 
@@ -33,7 +34,7 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
     if config is None:
         config, tuning = table.lookup(target, family, key) or (safe_config(family, problem), table.NO_ROW)
     assert isinstance(config, PortableConfig)
-    multiply = _multiply(family, problem, target)
+    multiply = multiply_for(family, problem, target)
     config = fitted(config, problem, target, multiply)
     unsplit = Plan(
         family, config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels, multiply=multiply
@@ -42,7 +43,7 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
     return with_splits(unsplit, problem, target, config.programs_per_processor, slices)
 
 
-def _multiply(family: str, problem: Problem, target: Gpu) -> Multiply:
+def multiply_for(family: str, problem: Problem, target: Gpu) -> Multiply:
     if family == "turing":
         return Multiply.TURING
     if isinstance(target, Nvidia):

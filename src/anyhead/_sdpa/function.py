@@ -103,9 +103,11 @@ def _attend_broadcast(
     mask = options.mask
     if mask is not None:
         _check_mask(mask, (*shape[:-1], k.shape[-2])[-axes:])
-        mask = in_four_axes(mask[(None,) * (q.ndim - mask.ndim)])
+        mask = mask[(None,) * (q.ndim - mask.ndim)]
+        mask = mask if q.ndim == 4 else in_four_axes(mask)  # expanded, its gradient would be too
     if 0 in (heads, kv_heads, q.shape[-1], v.shape[-1]):
-        return query.new_zeros(shape[-axes:])
+        nothing = sum(x.flatten()[:0].sum() for x in (q, k, v))  # which autograd can follow
+        return query.new_zeros(shape[-axes:]) + nothing
     q, k, v = (in_four_axes(_with_heads(x, count)) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
     run = _attend_like_query if axes == 4 else _attend_contiguous
     return run(q, k, v, options._replace(mask=mask)).view(shape[-axes:])

@@ -91,6 +91,7 @@ class Call:
     kv_indices: Tensor | None = None  # (batch, queries or 1, n), or (tokens, n) with `packing`
     packing: Packing | None = None
     dropout: Dropout | None = None
+    first_row: int = 0  # for dropout, if these rows are a part of a larger call's
     return_lse: bool = False
 
     @property

@@ -98,6 +98,17 @@ class Plan:
         return "\n".join(lines)
 
 
+@dataclass(frozen=True)
+class BackwardPlan:
+    """A config for each of its kernels."""
+
+    queries: PortableConfig
+    keys: PortableConfig
+    mask: PortableConfig
+    keys_in_two_passes: bool  # one for K's gradient and one for V's
+    multiply: Multiply
+
+
 def in_words(config: Config) -> str:
     values = ((field, getattr(config, field.name)) for field in fields(config))
     return ", ".join(f"{field.name}={value}" for field, value in values if value != field.default)

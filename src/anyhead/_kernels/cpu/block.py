@@ -4,12 +4,18 @@
 """
 
 import math
+from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from anyhead._spec.call import MAX_OFFSET, Call, Source
+from anyhead._spec.dropout import is_kept
+
+_BLOCK_Q, _BLOCK_K = 256, 512
+_BLOCK_ELEMENTS = 2**22  # bounds a block's scores, and its keys
 
 
 class Queries(NamedTuple):
@@ -21,7 +27,31 @@ class Queries(NamedTuple):
     band_end: Tensor
 
 
-def queries_of(call: Call, batches: slice, tokens: slice) -> Queries:
+def query_blocks(call: Call) -> Iterator[tuple[slice, slice, Queries]]:
+    """With each one's batch entries and tokens."""
+    batch, q_len, q_heads, head_dim = call.q.shape
+    keys = min(_key_count(call), _BLOCK_K)
+    per_query = keys * (call.k.heads * head_dim if call.kv_indices is not None else q_heads)
+    block_q = min(max(_BLOCK_ELEMENTS // per_query, 1), _BLOCK_Q, q_len)
+    block_b = max(_BLOCK_ELEMENTS // max(block_q * per_query, keys * call.k.heads * head_dim), 1)
+    for first_batch, first_token in product(range(0, batch, block_b), range(0, q_len, block_q)):
+        batches, tokens = slice(first_batch, first_batch + block_b), slice(first_token, first_token + block_q)
+        yield batches, tokens, _queries_of(call, batches, tokens)
+
+
+def key_ranges(call: Call, queries: Queries) -> Iterator[tuple[int, int]]:
+    """Of positions, or of places in the lists of selected keys."""
+    first, end = 0, _key_count(call)
+    if call.kv_indices is None:
+        first, end = int(queries.band_start.min()), int(queries.band_end.max())
+    return ((start, min(start + _BLOCK_K, end)) for start in range(first, end, _BLOCK_K))
+
+
+def _key_count(call: Call) -> int:
+    return call.k.length if call.kv_indices is None else call.kv_indices.shape[-1]
+
+
+def _queries_of(call: Call, batches: slice, tokens: slice) -> Queries:
     batch = torch.arange(*batches.indices(call.q.shape[0])).view(-1, 1, 1)
     token = torch.arange(*tokens.indices(call.q.shape[1])).view(1, -1, 1)
     kv_len = torch.full_like(batch, call.k.length)
@@ -79,6 +109,16 @@ def logits(
     elif entries is not None:
         x += entries if call.mask_gains is None else entries * call.mask_gains[:, None]
     return x.masked_fill_(~visible, -math.inf).unflatten(2, products.shape[2:4])
+
+
+def survival(call: Call, queries: Queries, key: Tensor) -> Tensor | float:
+    """Dropout's factor for each of (batch, tokens, KV heads, group, keys)."""
+    if call.dropout is None:
+        return 1.0
+    _, q_len, heads, _ = call.q.shape
+    row = call.first_row + (queries.batch * q_len + queries.token) * heads + torch.arange(heads)
+    kept = is_kept(call.dropout, row[..., None], key[:, :, None])
+    return (kept.to(queries.q.dtype) * call.dropout.gain).unflatten(2, (call.k.heads, -1))
 
 
 def mask_entries(call: Call, queries: Queries, key: Tensor) -> Tensor | None:

@@ -47,12 +47,12 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     options = (("num_warps", config.warps), ("num_stages", config.stages), *row_launch.spread_options(plan))
     return [
         *before,
-        Launch(kernel.attend, programs, given, options + _compiler_options(plan.multiply)),
+        Launch(kernel.attend, programs, given, options + compiler_options(plan.multiply)),
         *after,
     ]
 
 
-def _compiler_options(multiply: Multiply) -> Options:
+def compiler_options(multiply: Multiply) -> Options:
     if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA):
         from anyhead._kernels.portable import relabelled  # it needs Gluon, which mma does not
 

@@ -1,0 +1,1 @@
+"""Context parallelism, behind `anyhead.distributed`."""

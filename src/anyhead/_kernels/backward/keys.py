@@ -1,0 +1,117 @@
+"""K's and V's gradients, a tile of keys at a time. Its blocks are (keys, queries)."""
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels.arguments import Sequences
+from anyhead._kernels.backward.blocks import (
+    add_products,
+    chunks_of,
+    level_with,
+    load_statistics,
+    multiply,
+    operand,
+    row_places,
+    scores_of,
+    slice_start,
+    survival,
+    through_softcap,
+    zeros_for,
+)
+from anyhead._kernels.parts.arithmetic import convert, flag
+from anyhead._kernels.parts.heads import store_head
+from anyhead._kernels.parts.sequences import bisected, clamp, divided, given, sequence_of
+from anyhead._kernels.parts.softmax import weights_at
+
+
+@triton.jit
+def _find_keys(seqs, batch, slot, block_k: tl.constexpr):
+    """The tile's sequence, and its first key there."""
+    owner, tile = batch, slot
+    if given(seqs.kv_starts):
+        by_keys = Sequences(seqs.count, seqs.kv_len, *seqs[2:5], seqs.kv_starts, *seqs[6:])
+        owner, tile = bisected(by_keys, slot, 1, block_k)
+    return sequence_of(seqs, owner), tile * block_k
+
+
+@triton.jit
+def _queries_that_see(seq, earlier, later, scoring):
+    """The range of those whose band ends at `earlier` or after, and starts at `later` or before."""
+    return earlier - scoring.right - seq.offset, later + scoring.left - seq.offset + 1
+
+
+@triton.jit
+def key_gradients(
+    inputs,
+    statistics,
+    k_grad,
+    v_grad,
+    slots,
+    slices,
+    shape: tl.constexpr,
+    of_k: tl.constexpr,
+    of_v: tl.constexpr,
+):
+    """Keys that no sequence uses are not written. Wide heads have no registers for both gradients at once."""
+    k_head: tl.constexpr = shape.k
+    v_head: tl.constexpr = shape.v
+    seqs, scoring = inputs.seqs, inputs.scoring
+    index, slot = divided(tl.program_id(0), slots)
+    index, slice = divided(index, slices)
+    kv_batch, kv_head = divided(index, seqs.q_heads // seqs.group)
+    seq, origin = _find_keys(seqs, kv_batch, slot, shape.block_k)
+    batch = tl.where(given(seqs.q_starts), 0, kv_batch)
+    number, step = tl.arange(0, shape.block_q), tl.arange(0, shape.block_k)
+    first_key, end_key = seq.kv_start + origin, seq.kv_start + seq.kv_len
+    k = operand(inputs.k, kv_batch, kv_head, first_key, step, end_key)
+    v = operand(inputs.v, kv_batch, kv_head, first_key, step, end_key)
+    k_chunks, v_chunks = chunks_of(k, 0, k_head, shape.dtype), chunks_of(v, 0, v_head, shape.dtype)
+    k_sums, v_sums = zeros_for(shape.block_k, k_head), zeros_for(shape.block_k, v_head)
+
+    last_key = tl.minimum(origin + shape.block_k, seq.kv_len) - 1
+    start, end = _queries_that_see(seq, origin, last_key, scoring)
+    whole_start, whole_end = _queries_that_see(seq, last_key, origin, scoring)
+    start, end = clamp(start, 0, seq.q_len) // shape.block_q * shape.block_q, clamp(end, 0, seq.q_len)
+    end = tl.where(origin < seq.kv_len, end, 0)
+    for head in tl.range(kv_head * seqs.group, (kv_head + 1) * seqs.group, num_stages=1):
+        for first_token in range(start, end, shape.block_q):
+            token, first_row, end_row = (
+                first_token + number,
+                seq.q_start + first_token,
+                seq.q_start + seq.q_len,
+            )
+            q = operand(inputs.q, batch, head, first_row, number, end_row)
+            out_grad = operand(inputs.out_grad, batch, head, first_row, number, end_row)
+            shift, factor, delta = load_statistics(
+                statistics, row_places(seqs, batch, seq, token, head), q.ok
+            )
+            products, q_chunks = multiply(k_chunks, k, q, slice, k_head, shape)
+            weight_grads, out_grad_chunks = multiply(v_chunks, v, out_grad, slice, v_head, shape)
+            is_partial = (first_token < whole_start) | (first_token + shape.block_q > whole_end)
+            scores = scores_of(products.T, inputs, seq, token, head, origin, is_partial, shape)
+            weights = (
+                weights_at(scores, level_with(shift, scoring.scale), not shape.biased) * factor[:, None]
+            ).T
+            kept = weights
+            if shape.drops:
+                survives = survival(inputs, batch, seq, token, head, origin + step).T
+                kept, weight_grads = weights * survives, weight_grads * survives
+            if of_v:
+                v_sums = add_products(v_sums, convert(kept, shape.dtype), out_grad_chunks, shape)
+            if of_k:
+                score_grads = through_softcap(weights * (weight_grads - delta[None, :]), products, scoring)
+                k_sums = add_products(k_sums, convert(score_grads, shape.dtype), q_chunks, shape)
+
+    ones = tl.full([shape.block_k], 1, tl.float32)
+    if of_k:
+        rows, ok = (
+            operand(k_grad, kv_batch, kv_head, first_key, step, end_key).rows,
+            k.ok & flag(slice * k_head.edges[-1] < k_head.dim),
+        )
+        store_head(rows, ok, slice_start(slice, k_head), k_sums, ones * scoring.scale, k_head)
+    if of_v:
+        rows, ok = (
+            operand(v_grad, kv_batch, kv_head, first_key, step, end_key).rows,
+            v.ok & flag(slice * v_head.edges[-1] < v_head.dim),
+        )
+        store_head(rows, ok, slice_start(slice, v_head), v_sums, ones, v_head)

@@ -1,0 +1,116 @@
+"""The gradients, block by block."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyhead._kernels.cpu.block import (
+    Queries,
+    key_ranges,
+    listed_keys,
+    logits,
+    mask_entries,
+    query_blocks,
+    read,
+    survival,
+)
+from anyhead._kernels.cpu.packed import sequences
+from anyhead._spec.call import Call
+from anyhead._spec.gradients import Gradients, Upstream
+
+
+class Block(NamedTuple):
+    keys: slice
+    k: Tensor  # (batch, keys, KV heads, dim)
+    v: Tensor
+    products: Tensor  # these are (batch, tokens, KV heads, group, keys)
+    logits: Tensor
+    survival: Tensor | float
+
+
+def differentiate(call: Call, upstream: Upstream, wanted: Gradients) -> None:
+    sums = [None if x is None else x.new_zeros(x.shape, dtype=upstream.lse.dtype) for x in wanted]
+    gradients = Gradients(*sums)  # type: ignore[arg-type]
+    if call.packing is None:
+        _add_gradients(call, upstream, gradients)
+    else:
+        _add_packed_gradients(call, upstream, gradients)
+    for result, summed in zip(wanted, sums, strict=True):
+        if result is not None and summed is not None:
+            result.copy_(summed)
+
+
+def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
+    out, lse, out_grad, lse_grad, is_part = upstream
+    to.deltas[:] = (
+        0 if lse_grad is None else -lse_grad.where(lse != -math.inf, 0)
+    )  # for tokens of no sequence
+    for sequence, tokens, keys in sequences(call):
+        own_lse_grad = None if lse_grad is None else lse_grad[..., tokens]
+        own = Upstream(out[:, tokens], lse[..., tokens], out_grad[:, tokens], own_lse_grad, is_part)
+        _add_gradients(
+            sequence, own, Gradients(to.q[:, tokens], to.k[keys], to.v[keys], None, to.deltas[..., tokens])
+        )
+
+
+def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
+    for batches, tokens, queries in query_blocks(call):
+        q, rows = queries.q, queries.q.shape[:-1]
+        out, out_grad = (
+            x[batches, tokens].to(q.dtype).unflatten(2, rows[2:]) for x in (upstream.out, upstream.out_grad)
+        )
+        lse, delta = upstream.lse[batches, :, tokens].mT.reshape(rows), (out * out_grad).sum(-1)
+        if upstream.lse_grad is not None:
+            delta -= upstream.lse_grad[batches, :, tokens].mT.reshape(rows)
+        delta = delta.where(lse != -math.inf, 0)
+        to.deltas[batches, :, tokens] = delta.flatten(2).mT
+        shift, total = (
+            (lse.where(lse != -math.inf, 0), 1) if upstream.is_part else _normalisers(call, queries)
+        )
+        for block in _blocks(call, queries):
+            weights = (block.logits - shift[..., None]).exp_().div_(torch.as_tensor(total)[..., None])
+            to.v[batches, block.keys] += torch.einsum("bqhgn,bqhgd->bnhd", weights * block.survival, out_grad)
+            weight_grads = torch.einsum("bqhgd,bnhd->bqhgn", out_grad, block.v) * block.survival
+            grads = weights * (weight_grads - delta[..., None])
+            if to.mask is not None:
+                part = to.mask[
+                    batches if len(to.mask) > 1 else slice(1),
+                    :,
+                    tokens if to.mask.shape[2] > 1 else slice(1),
+                    block.keys,
+                ]
+                part += grads.flatten(2, 3).transpose(1, 2).sum_to_size(part.shape)
+            if call.softcap is not None:
+                grads *= 1 - (block.products * (call.scale / call.softcap)).tanh().square()
+            to.q[batches, tokens] += call.scale * torch.einsum("bqhgn,bnhd->bqhgd", grads, block.k).flatten(
+                2, 3
+            )
+            to.k[batches, block.keys] += call.scale * torch.einsum("bqhgn,bqhgd->bnhd", grads, q)
+
+
+def _normalisers(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
+    """Each row's maximum and sum. The saved lse has lost the sum if the maximum is huge."""
+    q = queries.q
+    sinks = q.new_tensor(-math.inf) if call.sinks is None else call.sinks.view(call.k.heads, -1)
+    shift = sinks.clamp(min=torch.finfo(q.dtype).min).expand(q.shape[:-1])
+    total = (sinks - shift).exp()
+    for block in _blocks(call, queries):
+        raised = torch.maximum(shift, block.logits.amax(-1))
+        shift, total = (
+            raised,
+            total * (shift - raised).exp() + (block.logits - raised[..., None]).exp_().sum(-1),
+        )
+    return shift, total.where(total != 0, 1)
+
+
+def _blocks(call: Call, queries: Queries) -> Iterator[Block]:
+    for start, end in key_ranges(call, queries):
+        key = listed_keys(call, queries, start, end)
+        (k, stored), (v, _) = read(call.k, call, queries, key), read(call.v, call, queries, key)
+        k, v = (x.where(stored[..., None, None], 0)[:, 0] for x in (k, v))
+        products = torch.einsum("bqhgd,bnhd->bqhgn", queries.q, k)
+        x = logits(products.clone(), call, queries, key, stored, mask_entries(call, queries, key))
+        yield Block(slice(start, end), k, v, products, x, survival(call, queries, key))

@@ -1,0 +1,59 @@
+"""Packed sequences, one at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from anyhead._spec.call import Call
+
+
+def sequences(call: Call) -> Iterator[tuple[Call, slice, tuple[slice, slice]]]:
+    """Each that has queries and keys; with its tokens, and its place on K's first two axes."""
+    assert call.packing is not None
+    for index, bounds in enumerate(pairwise(call.packing.q_starts.clamp(0, call.q.shape[1]).tolist())):
+        tokens, keys = slice(*bounds), (slice(index, index + 1), slice(None))
+        if call.packing.kv_starts is not None:
+            keys = slice(None), slice(*call.packing.kv_starts[index : index + 2].clamp(min=0).tolist())
+        sequence = _sequence(call, index, tokens, keys)
+        if sequence.q.numel() and not sequence.sees_no_key:
+            yield sequence, tokens, keys
+
+
+def _sequence(call: Call, index: int, tokens: slice, keys: tuple[slice, slice]) -> Call:
+    """One of the packed sequences, as a call with a batch of 1."""
+    assert call.packing is not None
+
+    def own(tensor: Tensor | None) -> Tensor | None:
+        return tensor if tensor is None or len(tensor) == 1 else tensor[index : index + 1]
+
+    if call.packing.kv_starts is not None:
+        k, v = (replace(source, data=source.data[keys]) for source in (call.k, call.v))
+    else:
+        k, v = (
+            replace(source, data=source.data[index : index + 1])
+            if source.table is None
+            else replace(source, table=own(source.table))
+            for source in (call.k, call.v)
+        )
+    q, indices = call.q[:, tokens], call.kv_indices
+    if indices is not None:
+        indices = indices[None, tokens] if indices.ndim == 2 else own(indices)
+    if indices is not None and 1 < indices.shape[1] < q.shape[1]:  # queries past the lists select nothing
+        indices = torch.nn.functional.pad(indices, (0, 0, 0, q.shape[1] - indices.shape[1]), value=-1)
+    elif indices is not None:
+        indices = indices[:, : q.shape[1]]
+    return replace(
+        call,
+        q=q,
+        k=k,
+        v=v,
+        q_offset=own(call.q_offset) if isinstance(call.q_offset, Tensor) else call.q_offset,
+        slopes=own(call.slopes),
+        kv_lens=own(call.kv_lens),
+        kv_indices=indices,
+        packing=None,
+        first_row=tokens.start * q.shape[2],
+    )

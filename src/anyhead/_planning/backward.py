@@ -1,0 +1,70 @@
+"""Plans for the backward pass. It has one set of kernels, which multiply as the portable one does."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+
+from anyhead._planning import portable
+from anyhead._planning.fitting import sliced
+from anyhead._spec.chunks import padded
+from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
+from anyhead._spec.problem import Problem
+from anyhead._spec.target import Gpu, Nvidia
+
+_WIDEST_WHOLE_HEAD = 256
+_MOST_SUMS = 160  # of a thread
+
+
+@lru_cache(maxsize=1024)
+def plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
+    families = [forced] if forced in portable.FAMILIES else portable.FAMILIES
+    family = next(name for name in families if not portable.refusal(name, problem, target))
+    multiply = portable.multiply_for(family, problem, target)
+    queries = _fitted(_tiles(problem, target, multiply), problem, target, multiply)
+    keys = _fitted(_tiles(problem, target, multiply), problem, target, multiply)
+    keys = replace(keys, block_q=keys.block_k, block_k=keys.block_q)
+    widths = (keys.k_slice or padded(problem.head_dim)) + (keys.v_slice or padded(problem.v_dim))
+    in_two_passes = keys.block_k * widths > _MOST_SUMS * 32 * keys.warps
+    mask = sliced(PortableConfig(32, 32, 4, 1), problem, 64, 64)
+    return BackwardPlan(queries, keys, mask, in_two_passes, multiply)
+
+
+def _tiles(problem: Problem, target: Gpu, multiply: Multiply) -> list[PortableConfig]:
+    """The fastest first, as (rows that stay, rows of a step)."""
+    width = padded(max(problem.head_dim, problem.v_dim))
+    stages = 1 if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA) else 2
+    small = [PortableConfig(32, 32, 4, stages), PortableConfig(32, 32, 4, 1)]
+    in_slices = [sliced(config, problem, 64, 64) for config in (*small, PortableConfig(16, 16, 4, 1))]
+    if multiply.in_fp32 or problem.dtype == torch.float32:
+        return small * (width <= 128) + in_slices
+    if width > _WIDEST_WHOLE_HEAD:
+        return in_slices
+    capability = target.capability if isinstance(target, Nvidia) else 0
+    if capability == 90:
+        step = 64 if width <= 128 and not (problem.biased or problem.mask_itemsize or problem.drops) else 32
+        return [PortableConfig(128, step, 8, depth) for depth in (3, 2)] + small + in_slices
+    has_tensor_memory = 100 <= capability < 120  # too little of it for two products and two sums
+    large = [PortableConfig(64, step, 4, stages) for step in ((64, 32) if width <= 80 else (32,))]
+    return large * (not has_tensor_memory) + small + in_slices
+
+
+def _fitted(
+    configs: list[PortableConfig], problem: Problem, target: Gpu, multiply: Multiply
+) -> PortableConfig:
+    fitting = (config for config in configs if shared_bytes(config, problem, multiply) <= target.shared_bytes)
+    return next(fitting, configs[-1])
+
+
+def shared_bytes(config: PortableConfig, problem: Problem, multiply: Multiply) -> int:
+    """An upper estimate. The compile tests hold the kernels to the target's limit."""
+    stored = max(problem.k_format.block_bytes, problem.v_format.block_bytes, problem.dtype.itemsize)
+    size = 4 if multiply.in_fp32 else stored
+    width = (config.k_slice or padded(problem.head_dim)) + (config.v_slice or padded(problem.v_dim))
+    is_sliced = bool(config.k_slice or config.v_slice)
+    held = (
+        config.block_q * (config.stages if is_sliced else 1) * (2 if multiply is Multiply.SPLIT_FP32 else 1)
+    )
+    streamed = config.block_k * (config.stages + is_sliced + (config.block_q < 128))  # one may be transposed
+    scores = config.block_q * config.block_k * (2 * size + config.stages * problem.mask_itemsize)
+    return (held + streamed) * width * size + scores + 4096
