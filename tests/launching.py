@@ -109,8 +109,7 @@ def main(folder):
         attention(q, k, v, scale=True)
     with torch.no_grad():
         attention(q.requires_grad_(), k, v)
-    with pytest.raises(NotImplementedError, match="q has requires_grad"):
-        attention(q, k, v)
+    assert all(attention(q, k, v).requires_grad for _ in range(2))
 
 
 if __name__ == "__main__":

@@ -123,6 +123,7 @@ def main():
     check_decoding(rank, ranks)
     check_errors(rank)
     check_balance_and_overlap(ranks)
+    torch.manual_seed(0)
     half, _ = dist.new_subgroups(ranks // 2)
     check_ring(21, 21, half, causal=True)
     peaks = [peak_bytes(group) for group in (half, None)]

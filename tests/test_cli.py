@@ -125,6 +125,15 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch):
     assert "not timed" in result.output
 
 
+def test_bench_does_not_time_a_wrong_gradient(monkeypatch):
+    def wrong(q, *others, right=anyhead.attention, **options):
+        return right(q + (q - q.detach()) / 100, *others, **options)
+
+    assert run("bench", *SMALL_SHAPE, "--backward").exit_code == 0
+    monkeypatch.setattr(anyhead, "attention", wrong)
+    assert "not timed" in run("bench", *SMALL_SHAPE, "--backward").output
+
+
 def test_floors_on_an_h100():
     floors = {r.name: _H100.floor_us(r.flops, r.scores, r.bytes_moved(torch.float16)) for r in scoreboard()}
     expected = {

@@ -96,23 +96,17 @@ def test_the_rest_refuses(call, message):
     assert "; " in str(refusal.value)
 
 
-def test_dropout_is_not_built():
-    with pytest.raises(NotImplementedError, match=r"dropout=0\.1"):
-        attention(q, k, k, dropout=0.1)
+@pytest.mark.parametrize("rate", [-0.1, 1.5])
+def test_dropout_is_a_probability(rate):
+    with pytest.raises(ValueError, match=f"dropout={rate} is no probability"):
+        attention(q, k, k, dropout=rate)
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "mask", "sinks", "alibi_slopes"])
-def test_a_call_that_needs_gradients_raises(name):
-    arguments = {
-        "q": q,
-        "k": k,
-        "v": k,
-        "mask": torch.zeros(5),
-        "sinks": torch.zeros(4),
-        "alibi_slopes": torch.zeros(4),
-    }
-    arguments[name] = arguments[name].clone().requires_grad_()
-    with pytest.raises(NotImplementedError, match=f"{name} has requires_grad"):
-        attention(**arguments)
-    with torch.no_grad():
-        assert not attention(**arguments).requires_grad
+def test_a_call_that_needs_gradients_is_checked_like_any_other():
+    leaf = q.clone().requires_grad_()
+    with pytest.raises(TypeError, match="scale='big'"):
+        attention(leaf, k, k, scale="big")
+    with pytest.raises(TypeError, match="k is a list"):
+        attention(leaf, [], k)
+    with pytest.raises(TypeError, match="scale=True"):
+        attention(leaf, k, k, scale=True)

@@ -1,4 +1,4 @@
-"""The forward interface in brief, on the families that share mma's kernel, and on older targets' code.
+"""The interface in brief, on the families that share mma's kernel, and on older targets' code.
 
 With ANYHEAD_TEST_TRANSLATE=sm_75 (or sm_70, sm_80, sm_86), "planned" is the code made for that target.
 """
@@ -9,7 +9,7 @@ import pytest
 import torch
 from conftest import INTERPRETED, TRANSLATED, on_family
 from inputs import amid_nan, ints, paged, qkv, stored_as
-from reference import assert_right, check
+from reference import assert_right, check, check_gradients
 
 import anyhead
 
@@ -60,6 +60,13 @@ def test_the_widest_head(family_device):
 def test_formats(family_device, formats):
     q, k, v = qkv(family_device, 4, 100, 64)
     check(q, stored_as(k, formats[0]), stored_as(v, formats[1]))
+
+
+@pytest.mark.parametrize("dim", [40, 72])
+def test_gradients(family_device, dim):
+    q, k, v = map(amid_nan, qkv(family_device, 35, 70, dim, kv_heads=1))
+    mask = {"mask": torch.randn(35, 70).to(q), "softcap": 9.0} if dim == 40 else {}
+    check_gradients(q, k, v, causal=True, **mask)
 
 
 def test_packed_sequences(family_device):

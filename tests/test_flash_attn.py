@@ -61,8 +61,14 @@ def test_every_form_passes_every_option_on(varlen, packed):
         out, lse, q, k, v, scale=0.2, causal=True, window=(4, None), softcap=5.0, alibi_slopes=slopes
     )
     assert not probabilities.numel()
-    with pytest.raises(NotImplementedError, match="dropout"):
-        function(*tensors, 0.1)
+    assert not torch.equal(function(*tensors, 0.1), function(*tensors, 0.1))
+    with pytest.raises(NotImplementedError, match=r"return_attn_probs=True with dropout_p=0\.1"):
+        function(*tensors, 0.1, return_attn_probs=True)
+    leaves = [
+        x.detach().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in tensors
+    ]
+    function(*leaves).square().sum().backward()
+    assert all(x.grad.any() for x in leaves if getattr(x, "requires_grad", False))
 
 
 def test_packed_queries_over_a_block_table():

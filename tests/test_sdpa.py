@@ -8,9 +8,10 @@ import pytest
 import torch
 from conftest import DEVICE
 from inputs import DTYPES
-from reference import FLOOR
+from reference import FLOOR, assert_gradients_right
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
@@ -44,15 +45,56 @@ def check(*tensors, **options):
     assert_as_pytorch(ours(*tensors, **options), *tensors, **options)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_pytorchs_own_samples(dtype):
+def pytorchs_samples(dtype, with_dropout):
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
-    samples = [s for s in info.sample_inputs(DEVICE, dtype) if not s.kwargs.get("dropout_p")]
+    samples = info.sample_inputs(DEVICE, dtype)
+    return [
+        ((s.input, *s.args), s.kwargs) for s in samples if bool(s.kwargs.get("dropout_p")) == with_dropout
+    ]
+
+
+def check_gradients(q, k, v, **options):
+    def plainly(q, k, v, dtype):
+        mask = options.get("attn_mask")
+        mask = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # or it would compute in fp32
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                return (pytorchs(q, k, v, **options | {"attn_mask": mask}),)
+        finally:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+
+    upstream = [torch.randn_like(ours(q, k, v, **options))]
+    assert_gradients_right(
+        lambda q, k, v: (ours(q, k, v, **options),), plainly, {"q": q, "k": k, "v": v}, upstream
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pytorchs_own_samples(dtype):
+    samples = pytorchs_samples(dtype, with_dropout=False)
     assert len(samples) >= 13
-    for sample in samples:
-        check(sample.input, *sample.args, **sample.kwargs)
+    for tensors, options in samples:
+        check(*tensors, **options)
+        check_gradients(*tensors, **options)
+
+
+def test_pytorchs_own_samples_with_dropout_are_right_on_average():
+    samples = pytorchs_samples(torch.float32, with_dropout=True)
+    assert samples
+    for tensors, options in samples:
+        leaves = [x.requires_grad_() for x in tensors]
+
+        def result_and_gradient(function, leaves=leaves, options=options, **changes):
+            out = function(*leaves, **options | changes)
+            return torch.cat([out.detach().flatten(), torch.autograd.grad(out.sum(), leaves[2])[0].flatten()])
+
+        draws = torch.stack([result_and_gradient(ours) for _ in range(25)])
+        error = draws.mean(0) - result_and_gradient(pytorchs, dropout_p=0.0)
+        assert draws.std(0).any()
+        assert error.norm() < 2 * draws.std(0).norm() / 5
 
 
 @pytest.mark.parametrize(
@@ -77,6 +119,7 @@ def test_leading_axes_broadcast(q, k, v, mask):
     check(*tensors, is_causal=True)
     check(*tensors, bias)
     check(*tensors, bias[..., :1, :] > -1)
+    check_gradients(*tensors, attn_mask=bias)
 
 
 @pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (1, 1), (12, 12), (2, 3), (1, 4)])
@@ -249,10 +292,19 @@ def test_the_override_holds_while_a_checkpoint_is_recomputed(reentrant, calls):
 
 
 @pytest.mark.parametrize("function", [ours, pytorchs])
-def test_gradients_and_dropout_are_refused_not_handed_back(function):
+def test_gradients_and_dropout_are_not_handed_back(function, calls):
     x, mask = normal((1, 2, 7, 40), (7, 7))
     with anyhead.override_sdpa():
-        with pytest.raises(NotImplementedError, match="mask has requires_grad"):
-            function(x, x, x, mask.requires_grad_())
-        with pytest.raises(NotImplementedError, match=r"dropout=0\.1"):
-            function(x, x, x, dropout_p=0.1)
+        function(x, x, x, mask.requires_grad_(), dropout_p=0.1).sum().backward()
+    assert [call.dropout is not None for call in calls] == [True]
+    assert mask.grad.any()
+
+
+def test_gradients_of_nested_tensors():
+    (values,) = normal((12, 2, 40))
+    offsets = torch.tensor([0, 5, 12], device=DEVICE)
+    x = torch.nested.nested_tensor_from_jagged(values.requires_grad_(), offsets).transpose(1, 2)
+    (found,) = torch.autograd.grad(ours(x, x, x).values().square().sum(), values)
+    apart = [part.transpose(0, 1).double() for part in values.split([5, 7])]
+    (exact,) = torch.autograd.grad(sum(pytorchs(x, x, x).square().sum() for x in apart), values)
+    torch.testing.assert_close(found, exact, atol=1e-4, rtol=1e-4)

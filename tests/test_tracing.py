@@ -166,8 +166,17 @@ def test_a_compiled_call_is_checked_when_it_runs():
     q, k, v = inputs()
     with pytest.raises(ValueError, match="k has head size 8"):
         torch.compile(anyhead.attention, backend="aot_eager", fullgraph=True)(q, k[..., :8], v)
-    with pytest.raises(NotImplementedError, match="q has requires_grad"):
-        torch.compile(anyhead.attention, backend="aot_eager")(q.requires_grad_(), k, v)
+
+
+def test_a_program_exported_without_gradients_has_them():
+    class Block(torch.nn.Module):
+        def forward(self, q, k, v):
+            return anyhead.attention(q, k, v, causal=True)
+
+    q, k, v = inputs()
+    exported = torch.export.export(Block(), (q, k, v)).module()
+    found = [torch.autograd.grad(block(q.requires_grad_(), k, v).sum(), q) for block in (exported, Block())]
+    torch.testing.assert_close(*found, atol=0, rtol=0)
 
 
 def test_forward_mode_gradients_are_refused():

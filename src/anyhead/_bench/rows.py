@@ -32,6 +32,7 @@ class Row:
     page_size: int = 0
     lengths: str = ""  # "even" or "uneven": `kv_lens`, whose mean is `kv_len`
     window: int = 0  # if set, each query sees only this many keys, up to its own
+    backward: bool = False  # as well
 
     @property
     def scores(self) -> int:
@@ -46,7 +47,8 @@ class Row:
 
     @property
     def flops(self) -> int:
-        return 2 * self.scores * (self.head_dim + self.v_dim)
+        widths = 4 * self.head_dim + 3 * self.v_dim if self.backward else self.head_dim + self.v_dim
+        return 2 * self.scores * widths
 
     def kv_bytes(self, dtype: torch.dtype) -> int:
         """The least that must be read of K and V."""

@@ -13,6 +13,7 @@ from anyhead._bench.eager import EAGER_ROWS, EagerRow, measure_eager
 from anyhead._bench.measure import measure
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import device_name
+from anyhead._bench.training import measure_training
 from anyhead._cli.shapes import Family, Precision, forcing, takes_shapes
 from anyhead._cli.terminal import best_device, console, fail, print_table, with_progress
 
@@ -34,6 +35,8 @@ def bench(
     """
     _check_outputs(json, chart)
     _check_eager_rows([row for row in rows if isinstance(row, EagerRow)], against_untuned)
+    if against_untuned and any(isinstance(row, Row) and row.backward for row in rows):
+        fail("--against-untuned is given, but the backward pass has no tuning tables; name other rows")
     device = best_device()
     precision = dtype or (Precision.fp32 if device.type == "cpu" else Precision.fp16)
     if device.type == "cpu":
@@ -46,7 +49,12 @@ def bench(
                     eager.append(measure_eager(row, precision.dtype, device))
                 else:
                     shape = row.shrunk() if device.type == "cpu" else row
-                    kernels.append(measure(shape, precision.dtype, device, against_untuned))
+                    method = (
+                        measure_training
+                        if row.backward
+                        else partial(measure, against_untuned=against_untuned)
+                    )
+                    kernels.append(method(shape, precision.dtype, device))
             except WrongResult as wrong:
                 fail(f"{row.name}: {wrong}")
     console.print(f"{device_name(device)}, {precision}. Every result was checked before it was timed.")

@@ -46,6 +46,7 @@ def _shape_flags(
     top_k: Annotated[int | None, Option(min=1, help="Keys that each query selects.")] = None,
     causal: Annotated[bool, Option("--causal")] = False,
     v_in_k: Annotated[bool, Option("--v-in-k", help="V is the leading columns of K.")] = False,
+    backward: Annotated[bool, Option("--backward", help="Time the backward pass as well.")] = False,
     heads_first: Annotated[bool, Option("--heads-first", help="Stored as (batch, heads, seq, dim).")] = False,
 ) -> None: ...
 

@@ -34,7 +34,9 @@ def tune(
     ] = None,
 ) -> None:
     """Search for faster configs on this GPU, and save them where the planner finds them."""
-    folder = folder or table.user_folder()
+    if all(row.backward for row in rows):
+        fail("these rows time the backward pass, which has no tuning tables; name other rows")
+    rows, folder = [row for row in rows if not row.backward], folder or table.user_folder()
     target = target_named(derive_for) if derive_for else target_of(best_device())
     if not isinstance(target, Gpu):
         fail("tuning needs a GPU, and none was found; the cpu family has nothing to tune")

@@ -36,12 +36,9 @@ def attend(
     request = Request(
         q, k, v, options._replace(return_lse=True) if is_differentiated else options, packing, seed
     )
-    try:
-        out, lse = through_op(request)
-    except RuntimeError:
-        if not is_traced(q):  # the op's complaint about a type is less clear than that of the checks
-            checked_call(*request)
-        raise
+    if not is_traced(q):  # the op would convert some bad arguments, and be unclear about the others
+        checked_call(q, k, v, options, packing, seed)
+    out, lse = through_op(request)
     return out, lse if options.return_lse else None
 
 

@@ -99,8 +99,6 @@ def _result_shapes(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     out, lse, out_grad, lse_grad, is_part, of_mask, family = arguments[:7]
     q, k, v, mask, sinks = (arguments[7 + place] for place in _DIFFERENTIABLE)
-    if out_grad.stride(3) != 1:  # as a sum's is; the kernels would read it one element at a time
-        out_grad = out_grad.contiguous()
     upstream = Upstream(out, lse.contiguous(), out_grad, lse_grad, is_part)
     found, of_sinks = differentiate(
         checked_call(*_request(*arguments[7:])), upstream, mask.shape if of_mask else None, family

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyhead._kernels.arguments import Head, Value
+from anyhead._kernels.arguments import Head, Strided, Value
 from anyhead._kernels.parts.arithmetic import dot
 from anyhead._kernels.parts.dropout import is_kept, row_seeds
 from anyhead._kernels.parts.heads import load_head
@@ -48,9 +48,8 @@ class Statistics(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A block of rows of Q, K, V or the result's gradient."""
+    """A block of rows of Q, K, V or the result's gradient. Each row is contiguous."""
 
-    tensor: Value
     rows: Value
     ok: Value
 
@@ -59,13 +58,13 @@ class Operand(NamedTuple):
 def operand(tensor, batch, head, first, number, end):
     """Rows `first + number` of one head, as far as they come before `end`."""
     start = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride
-    start += first.to(tl.int64) * tensor.token_stride
-    return Operand(tensor, start + number.to(tl.int64) * tensor.token_stride, number < end - first)
+    start += first * tensor.token_stride
+    return Operand(start + number.to(tl.int64) * tensor.token_stride, number < end - first)
 
 
 @triton.jit
 def chunks_of(x, start, head: tl.constexpr, dtype: tl.constexpr):
-    return load_head(x.tensor, x.rows, x.ok, start, head, plain, dtype)
+    return load_head(Strided(x.rows, 0, 0, 0, None), x.rows, x.ok, start, head, plain, dtype)
 
 
 @triton.jit

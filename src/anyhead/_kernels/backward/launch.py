@@ -1,8 +1,9 @@
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from anyhead._kernels import arguments, row_launch
-from anyhead._kernels.arguments import Head, optional, strided
+from anyhead._kernels.arguments import Head, Strided, optional, strided
 from anyhead._kernels.backward.blocks import Inputs, Shape, Statistics
 from anyhead._kernels.backward.keys import key_gradients
 from anyhead._kernels.backward.mask import mask_gradients
@@ -19,7 +20,7 @@ from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
     device, (batch, _, heads, _) = call.q.device, call.q.shape
     inputs = Inputs(
-        *map(strided, (call.q, call.k.data, call.v.data, upstream.out_grad)),
+        *map(_in_rows, (call.q, call.k.data, call.v.data, upstream.out_grad)),
         arguments.sequences(call),
         arguments.scoring(call),
         None if call.mask is None else masks.unclassified(call, use_alignment=True),
@@ -32,7 +33,7 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     per_row = [optional(x, torch.float32, device) for x in (upstream.lse, upstream.lse_grad, call.sinks)]
     given = (
         inputs,
-        strided(upstream.out),
+        _in_rows(upstream.out),
         *per_row,
         int(upstream.is_part),
         statistics,
@@ -57,6 +58,12 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
         given = (inputs, statistics, wanted.mask, batches, mask_heads, tokens, shape)
         steps.append(Launch(mask_gradients, programs, given, options))
     return steps
+
+
+def _in_rows(tensor: Tensor) -> Strided:
+    """The kernels take only contiguous rows. The gradient of a sum, for one, has none."""
+    described = strided(tensor if tensor.stride(3) == 1 else tensor.contiguous())
+    return described._replace(column_stride=None)
 
 
 def _slices(head: Head) -> int:

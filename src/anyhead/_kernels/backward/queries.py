@@ -61,9 +61,10 @@ def query_gradients(
     lse = tl.load(lses + places, q.ok, other=float("-inf"))
     is_empty = lse == float("-inf")
     delta = _row_dots(operand(out, batch, head, first_row, number, end_row), out_grad, v_head)
-    delta = tl.where(is_empty, 0.0, delta - tl.load(lse_grads + places, q.ok & given(lse_grads), other=0.0))
+    lse_grad = tl.load(lse_grads + places, q.ok & given(lse_grads), other=0.0)
+    delta = tl.where(is_empty, 0.0, delta - lse_grad)
     lse = tl.where(is_empty, 0.0, lse)
-    total, sums = tl.zeros_like(lse), zeros_for(shape.block_q, k_head)
+    total, excess, sums = tl.zeros_like(lse), tl.zeros_like(lse), zeros_for(shape.block_q, k_head)
     # A bias may be so large that lse is no safe level.
     level = no_keys_yet(total) if shape.biased else level_with(lse * LOG2_E, scoring.scale)
 
@@ -80,17 +81,22 @@ def query_gradients(
         scores = scores_of(products, inputs, seq, token, head, origin, is_partial, shape)
         if shape.biased:
             level, decay = raise_level(scores, level, None, False)
-            total, sums = total * decay, [chunk * decay[:, None] for chunk in sums]
+            total, excess, sums = total * decay, excess * decay, [chunk * decay[:, None] for chunk in sums]
         weights = weights_at(scores, level, not shape.biased)
         total += tl.sum(weights, 1)
         if shape.drops:
             weight_grads *= survival(inputs, batch, seq, token, head, origin + step)
-        score_grads = through_softcap(weights * (weight_grads - delta[:, None]), products, scoring)
+        score_grads = weights * (weight_grads - delta[:, None])
+        excess += tl.sum(score_grads, 1)
+        score_grads = through_softcap(score_grads, products, scoring)
         sums = add_products(sums, convert(score_grads, shape.dtype), k_chunks, shape)
 
     peak = level.shift if shape.biased else lse
     factor = tl.where(flag(is_part != 0), tl.exp(peak - lse), finish(peak, total, sinks, head)[0])
     factor = tl.where(is_empty, 0.0, factor)
+    # A row's gradients, with the sink's, add up to that of lse. The rest is the rounding of `out`.
+    excess = excess * factor - (1 - total * factor) * delta - lse_grad
+    delta += tl.where(is_empty | flag(is_part != 0), 0.0, excess)
     leads = q.ok & flag(slice == 0)
     tl.store(statistics.shifts + places, level.shift, leads)
     tl.store(statistics.factors + places, factor, leads)

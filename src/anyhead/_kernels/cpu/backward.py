@@ -25,9 +25,9 @@ from anyhead._spec.gradients import Gradients, Upstream
 class Block(NamedTuple):
     keys: slice
     k: Tensor  # (batch, keys, KV heads, dim)
-    v: Tensor
     products: Tensor  # these are (batch, tokens, KV heads, group, keys)
     logits: Tensor
+    weight_grads: Tensor
     survival: Tensor | float
 
 
@@ -59,22 +59,21 @@ def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None
 def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
     for batches, tokens, queries in query_blocks(call):
         q, rows = queries.q, queries.q.shape[:-1]
-        out, out_grad = (
-            x[batches, tokens].to(q.dtype).unflatten(2, rows[2:]) for x in (upstream.out, upstream.out_grad)
-        )
-        lse, delta = upstream.lse[batches, :, tokens].mT.reshape(rows), (out * out_grad).sum(-1)
+        out_grad = upstream.out_grad[batches, tokens].to(q.dtype).unflatten(2, rows[2:])
+        lse = upstream.lse[batches, :, tokens].mT.reshape(rows)
+        if upstream.is_part:
+            shift, total = lse.where(lse != -math.inf, 0), torch.ones_like(lse)
+            delta = (upstream.out[batches, tokens].unflatten(2, rows[2:]) * out_grad).sum(-1)
+        else:
+            shift, total, delta = _statistics(call, queries, out_grad)
         if upstream.lse_grad is not None:
             delta -= upstream.lse_grad[batches, :, tokens].mT.reshape(rows)
         delta = delta.where(lse != -math.inf, 0)
         to.deltas[batches, :, tokens] = delta.flatten(2).mT
-        shift, total = (
-            (lse.where(lse != -math.inf, 0), 1) if upstream.is_part else _normalisers(call, queries)
-        )
-        for block in _blocks(call, queries):
-            weights = (block.logits - shift[..., None]).exp_().div_(torch.as_tensor(total)[..., None])
+        for block in _blocks(call, queries, out_grad):
+            weights = (block.logits - shift[..., None]).exp_().div_(total[..., None])
             to.v[batches, block.keys] += torch.einsum("bqhgn,bqhgd->bnhd", weights * block.survival, out_grad)
-            weight_grads = torch.einsum("bqhgd,bnhd->bqhgn", out_grad, block.v) * block.survival
-            grads = weights * (weight_grads - delta[..., None])
+            grads = weights * (block.weight_grads - delta[..., None])
             if to.mask is not None:
                 part = to.mask[
                     batches if len(to.mask) > 1 else slice(1),
@@ -91,26 +90,31 @@ def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
             to.k[batches, block.keys] += call.scale * torch.einsum("bqhgn,bqhgd->bnhd", grads, q)
 
 
-def _normalisers(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
-    """Each row's maximum and sum. The saved lse has lost the sum if the maximum is huge."""
+def _statistics(call: Call, queries: Queries, out_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's maximum, its sum, and its weights' mean gradient. `lse` and `out` have them less exactly."""
     q = queries.q
     sinks = q.new_tensor(-math.inf) if call.sinks is None else call.sinks.view(call.k.heads, -1)
     shift = sinks.clamp(min=torch.finfo(q.dtype).min).expand(q.shape[:-1])
-    total = (sinks - shift).exp()
-    for block in _blocks(call, queries):
+    total, weighted = (sinks - shift).exp(), q.new_zeros(shift.shape)
+    for block in _blocks(call, queries, out_grad):
         raised = torch.maximum(shift, block.logits.amax(-1))
-        shift, total = (
-            raised,
-            total * (shift - raised).exp() + (block.logits - raised[..., None]).exp_().sum(-1),
+        weights, decay, shift = (block.logits - raised[..., None]).exp_(), (shift - raised).exp(), raised
+        total, weighted = (
+            total * decay + weights.sum(-1),
+            weighted * decay + (weights * block.weight_grads).sum(-1),
         )
-    return shift, total.where(total != 0, 1)
+    total = total.where(total != 0, 1)
+    return shift, total, weighted / total
 
 
-def _blocks(call: Call, queries: Queries) -> Iterator[Block]:
+def _blocks(call: Call, queries: Queries, out_grad: Tensor) -> Iterator[Block]:
     for start, end in key_ranges(call, queries):
         key = listed_keys(call, queries, start, end)
         (k, stored), (v, _) = read(call.k, call, queries, key), read(call.v, call, queries, key)
         k, v = (x.where(stored[..., None, None], 0)[:, 0] for x in (k, v))
-        products = torch.einsum("bqhgd,bnhd->bqhgn", queries.q, k)
+        products, weight_grads = (
+            torch.einsum("bqhgd,bnhd->bqhgn", *pair) for pair in ((queries.q, k), (out_grad, v))
+        )
         x = logits(products.clone(), call, queries, key, stored, mask_entries(call, queries, key))
-        yield Block(slice(start, end), k, v, products, x, survival(call, queries, key))
+        factors = survival(call, queries, key)
+        yield Block(slice(start, end), k, products, x, weight_grads * factors, factors)
