@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from conftest import INTERPRETED
-from inputs import DTYPES, amid_nan, ints, paged, qkv, stored_as
+from inputs import DTYPES, HALVES, amid_nan, ints, paged, qkv, stored_as
 from reference import assert_gradients_right, assert_right, check_gradients, gradients, reference
 from torch.utils.checkpoint import checkpoint
 
@@ -15,8 +15,8 @@ import anyhead
 
 
 @pytest.mark.parametrize("dim", [40, 72, 104])
-def test_heads_sliced_from_nan(general_device, dim):
-    q, k, v = map(amid_nan, qkv(general_device, 70, 133, dim))
+def test_heads_sliced_from_nan(device, dim):
+    q, k, v = map(amid_nan, qkv(device, 70, 133, dim))
     check_gradients(q, k, v, [amid_nan(torch.randn_like(q))], causal=dim == 72)
 
 
@@ -43,9 +43,9 @@ def test_both_gradients_reach_a_k_that_holds_v(general_device):
 
 
 @pytest.mark.parametrize("window", [(20, 3), (0, None), (None, 70)], ids=str)
-def test_windows_and_offsets(general_device, window):
-    q, k, v = qkv(general_device, 140, 150, 40, batch=2, heads=1)
-    check_gradients(q, k, v, window=window, q_offset=ints(general_device, [-75, 33]))
+def test_windows_and_offsets(device, window):
+    q, k, v = qkv(device, 140, 150, 40, batch=2, heads=1)
+    check_gradients(q, k, v, window=window, q_offset=ints(device, [-75, 33]))
 
 
 def test_score_options(general_device):
@@ -63,8 +63,8 @@ def test_an_additive_masks_gradient_has_its_shape(general_device, shape):
     check_gradients(q, k, v, mask=torch.randn(shape).to(q), causal=True)
 
 
-def test_empty_rows_and_a_stale_cache_give_zeros(general_device):
-    q, k, v = qkv(general_device, 40, 70, 40, batch=3)
+def test_empty_rows_and_a_stale_cache_give_zeros(device):
+    q, k, v = qkv(device, 40, 70, 40, batch=3)
     k[1] = v[1] = k[2, 9:] = v[2, 9:] = math.nan
     mask = torch.rand(40, 70, device=q.device) < 0.7
     mask[5] = False
@@ -94,22 +94,28 @@ def test_a_row_masked_with_the_lowest_number_keeps_its_sum(general_device, dtype
     torch.testing.assert_close(found["v"], torch.ones_like(v))
 
 
-def test_equal_huge_scores(general_device):
-    q, k, v = qkv(general_device, 3, 70, 40)
+def test_rows_that_give_all_their_weight_to_one_key(device):
+    """Their gradients are far smaller than the rounding of the result would make them."""
+    q, k, v = qkv(device, 4, 9, 40, peak=300)
+    check_gradients(q, k, v, [torch.randn_like(q)])
+
+
+def test_equal_huge_scores(device):
+    q, k, v = qkv(device, 3, 70, 40)
     attend = partial(anyhead.attention, q.fill_(300), k.fill_(-300), return_lse=True)
     found = gradients(attend, {"v": v}, [torch.full_like(q, 70)])
     torch.testing.assert_close(found["v"], torch.full_like(v, 3))
 
 
-def test_any_layout_of_the_results_gradient(general_device):
-    q, k, v = qkv(general_device, 20, 30, 40, batch=2)
+def test_any_layout_of_the_results_gradient(device):
+    q, k, v = qkv(device, 20, 30, 40, batch=2)
     check_gradients(q, k, v, [torch.randn(40, 2, 20, 2).to(q).permute(3, 2, 1, 0)])
     check_gradients(q, k, v, [torch.randn(1, 1, 2, 40).to(q).expand_as(q)])
     check_gradients(q, k[:1].expand_as(k), v, [torch.ones(()).to(q).expand_as(q)])
 
 
-def test_packed_sequences(general_device):
-    q, k, v = (x[0] for x in qkv(general_device, 120, 200, 40, heads=4, kv_heads=2))
+def test_packed_sequences(device):
+    q, k, v = (x[0] for x in qkv(device, 120, 200, 40, heads=4, kv_heads=2))
     bounds = [(0, 2), (20, 9), (20, 50), (30, 50), (115, 190)]
     q_starts, kv_starts = (ints(q.device, starts) for starts in zip(*bounds, strict=True))
     k[190:] = v[:2] = math.nan
@@ -128,8 +134,8 @@ def test_packed_sequences(general_device):
     assert_gradients_right(ours, plainly, leaves, [torch.randn_like(q), torch.randn(4, 120, device=q.device)])
 
 
-def test_packed_queries_on_a_cache(general_device):
-    q, k, v = qkv(general_device, 6, 70, 40, batch=2)
+def test_packed_queries_on_a_cache(device):
+    q, k, v = qkv(device, 6, 70, 40, batch=2)
     lengths = ints(q.device, [70, 20])
 
     def ours(q, k, v):
@@ -167,8 +173,8 @@ def test_float64_passes_gradcheck():
     assert torch.autograd.gradcheck(attend, (q, k, v, mask, sinks))
 
 
-def test_an_overflow_reaches_the_gradients(general_device):
-    q, k, v = qkv(general_device, 20, 20, 40)
+def test_an_overflow_reaches_the_gradients(device):
+    q, k, v = qkv(device, 20, 20, 40)
     attend = partial(anyhead.attention, return_lse=True)
     upstream = torch.randn_like(q)
     upstream[0, 3, 1, 7] = math.inf
@@ -280,10 +286,14 @@ def test_checkpointing_and_compiling_change_no_gradient(way, overridden):
     assert all(map(torch.equal, *found))
 
 
-@pytest.mark.parametrize("dim", [40, 72, 128, 256])
-def test_large_gradients_are_right_and_the_same_every_time(cuda, dim):
-    q, k, v = qkv(cuda, 1100, 1300, dim, batch=2, heads=8, kv_heads=2)
-    upstream = [torch.randn_like(q)]
+@pytest.mark.parametrize(
+    "dims", [(8, 8), (40, 40), (72, 72), (112, 112), (128, 128), (192, 128), (256, 256)], ids=str
+)
+@pytest.mark.parametrize("dtype", HALVES)
+def test_large_gradients_are_right_and_the_same_every_time(cuda, dims, dtype):
+    q, k, v = qkv(cuda, 1100, 1300, *dims, batch=2, heads=8, kv_heads=2, dtype=dtype)
+    check_gradients(q, k, v, kv_lens=ints(cuda, [0, 777]), sinks=torch.randn(8, device=cuda))
+    upstream = [torch.randn_like(q[..., : dims[1]])]
     first = check_gradients(q, k, v, upstream, causal=True)
     attend = partial(anyhead.attention, causal=True, return_lse=True)
     torch.use_deterministic_algorithms(True)

@@ -52,7 +52,7 @@ def differentiate(
         for gradient in (wanted.q, wanted.k, wanted.v, wanted.mask):
             if gradient is not None:
                 gradient.zero_()
-        wanted.deltas[:] = 0 if upstream.lse_grad is None else -upstream.lse_grad
+        wanted.deltas[0] = 0 if upstream.lse_grad is None else -upstream.lse_grad
     elif isinstance(target, Gpu):
         from anyhead._kernels import launcher
 
@@ -60,7 +60,9 @@ def differentiate(
     else:
         with torch.autocast("cpu", enabled=False), call.q.device:
             cpu.differentiate(call, upstream, wanted)
-    return wanted, None if call.sinks is None else sink_gradient(call.sinks, upstream.lse, wanted.deltas)
+    return wanted, None if call.sinks is None else sink_gradient(
+        call.sinks, upstream.lse, wanted.deltas.sum(0)
+    )
 
 
 def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
@@ -106,4 +108,6 @@ def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None) -> 
         shape = (*(1, 1, 1, 1, *mask_shape)[-4:-1], call.k.length)
         is_summed_later = (1, *mask_shape)[-1] != call.k.length
         mask = call.mask.new_empty(shape, dtype=upstream.lse.dtype if is_summed_later else call.mask.dtype)
-    return Gradients(call.q.new_empty(call.q.shape), k, v, mask, torch.empty_like(upstream.lse))
+    return Gradients(
+        call.q.new_empty(call.q.shape), k, v, mask, upstream.lse.new_zeros(2, *upstream.lse.shape)
+    )

@@ -1,19 +1,19 @@
-"""Plans for the backward pass. It has one set of kernels, which multiply as the portable one does."""
+"""Plans for the backward pass. Its kernels multiply as the portable one does, or are hopper's own."""
 
 from dataclasses import replace
 from functools import lru_cache
 
 import torch
 
-from anyhead._planning import portable
+from anyhead._planning import hopper, portable
 from anyhead._planning.fitting import sliced
-from anyhead._spec.chunks import padded
-from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
+from anyhead._spec.chunks import padded, tma_edges
+from anyhead._spec.plan import BackwardPlan, HopperConfig, Multiply, PortableConfig
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
 _WIDEST_WHOLE_HEAD = 256
-_MOST_SUMS = 160  # of a thread
+_MOST_SUMS = 128  # of a thread
 
 
 @lru_cache(maxsize=1024)
@@ -22,12 +22,27 @@ def plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     family = next(name for name in families if not portable.refusal(name, problem, target))
     multiply = portable.multiply_for(family, problem, target)
     queries = _fitted(_tiles(problem, target, multiply), problem, target, multiply)
-    keys = _fitted(_tiles(problem, target, multiply), problem, target, multiply)
+    keys = _fitted(
+        [x for x in _tiles(problem, target, multiply) if x.block_k <= 32], problem, target, multiply
+    )
     keys = replace(keys, block_q=keys.block_k, block_k=keys.block_q)
+    on_hopper = _hopper_config(problem, target) if forced in (None, "hopper") else None
     widths = (keys.k_slice or padded(problem.head_dim)) + (keys.v_slice or padded(problem.v_dim))
-    in_two_passes = keys.block_k * widths > _MOST_SUMS * 32 * keys.warps
+    sums = widths // 2 if on_hopper else keys.block_k * widths // (32 * keys.warps)
     mask = sliced(PortableConfig(32, 32, 4, 1), problem, 64, 64)
-    return BackwardPlan(queries, keys, mask, in_two_passes, multiply)
+    return BackwardPlan(
+        queries, keys, mask, on_hopper, ("q", "k", "v") if sums > _MOST_SUMS else ("q", "kv"), multiply
+    )
+
+
+def _hopper_config(problem: Problem, target: Gpu) -> HopperConfig | None:
+    if hopper.refusal(problem._replace(stageable=False), target) or problem.biased or problem.mask_itemsize:
+        return None
+    if problem.head_dim > _WIDEST_WHOLE_HEAD:  # the latent kernel has no backward pass of its own
+        return None
+    row_bytes = 2 * (tma_edges(problem.head_dim)[-1] + tma_edges(problem.v_dim)[-1])
+    step = 64 if row_bytes <= 768 else 32
+    return HopperConfig(step, 2, min((target.shared_bytes - 3072 - 128 * row_bytes) // (step * row_bytes), 4))
 
 
 def _tiles(problem: Problem, target: Gpu, multiply: Multiply) -> list[PortableConfig]:
@@ -43,7 +58,8 @@ def _tiles(problem: Problem, target: Gpu, multiply: Multiply) -> list[PortableCo
     capability = target.capability if isinstance(target, Nvidia) else 0
     if capability == 90:
         step = 64 if width <= 128 and not (problem.biased or problem.mask_itemsize or problem.drops) else 32
-        return [PortableConfig(128, step, 8, depth) for depth in (3, 2)] + small + in_slices
+        rows = 64 if width <= 80 else 128
+        return [PortableConfig(rows, size, rows // 16, 3) for size in (step, 32)] + small + in_slices
     has_tensor_memory = 100 <= capability < 120  # too little of it for two products and two sums
     large = [PortableConfig(64, step, 4, stages) for step in ((64, 32) if width <= 80 else (32,))]
     return large * (not has_tensor_memory) + small + in_slices

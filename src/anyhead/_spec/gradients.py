@@ -18,4 +18,4 @@ class Gradients(NamedTuple):
     k: Tensor  # these two must hold zeros for any keys that no sequence uses
     v: Tensor
     mask: Tensor | None  # contiguous, with all the keys, and of size 1 on the other axes along which to sum
-    deltas: Tensor  # like lse: out · out_grad - lse_grad, or 0 for a row that sees nothing
+    deltas: Tensor  # two like lse, which add up to out · out_grad - lse_grad, or 0 for an empty row

@@ -105,7 +105,8 @@ class BackwardPlan:
     queries: PortableConfig
     keys: PortableConfig
     mask: PortableConfig
-    keys_in_two_passes: bool  # one for K's gradient and one for V's
+    hopper: HopperConfig | None  # if set, the first passes run on that kernel; `block_k` rows stream past
+    passes: tuple[str, ...]  # "q", and then "kv"; or "k" and "v", if the registers do not hold both
     multiply: Multiply
 
 

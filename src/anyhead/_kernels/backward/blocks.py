@@ -39,14 +39,6 @@ class Inputs(NamedTuple):
     dropout: Value
 
 
-class Statistics(NamedTuple):
-    """Laid out like lse. A weight is exp(score - shift) × factor: one lse could lose the factor."""
-
-    shifts: Value
-    factors: Value
-    deltas: Value  # the mean gradient of a row's weights, less that of its lse
-
-
 class Operand(NamedTuple):
     """A block of rows of Q, K, V or the result's gradient. Each row is contiguous."""
 
@@ -138,20 +130,5 @@ def survival(inputs, batch, seq, token, head, key):
 
 
 @triton.jit
-def row_places(seqs, batch, seq, token, head):
-    return (batch * seqs.q_heads + head) * seqs.q_len + seq.q_start + token
-
-
-@triton.jit
 def level_with(shift, scale):
-    return Level(shift, tl.zeros_like(shift) + scale * LOG2_E, shift)
-
-
-@triton.jit
-def load_statistics(statistics, places, ok):
-    """A row that does not exist gets no weights."""
-    return (
-        tl.load(statistics.shifts + places, ok, other=float("inf")),
-        tl.load(statistics.factors + places, ok, other=0.0),
-        tl.load(statistics.deltas + places, ok, other=0.0),
-    )
+    return Level(shift, tl.broadcast(scale * LOG2_E, shift)[0], shift)

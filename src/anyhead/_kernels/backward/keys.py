@@ -8,16 +8,15 @@ from anyhead._kernels.backward.blocks import (
     add_products,
     chunks_of,
     level_with,
-    load_statistics,
     multiply,
     operand,
-    row_places,
     scores_of,
     slice_start,
     survival,
     through_softcap,
     zeros_for,
 )
+from anyhead._kernels.backward.statistics import load_statistics, row_places
 from anyhead._kernels.parts.arithmetic import convert, flag
 from anyhead._kernels.parts.heads import store_head
 from anyhead._kernels.parts.sequences import bisected, clamp, divided, given, sequence_of
@@ -25,7 +24,7 @@ from anyhead._kernels.parts.softmax import weights_at
 
 
 @triton.jit
-def _find_keys(seqs, batch, slot, block_k: tl.constexpr):
+def find_keys(seqs, batch, slot, block_k: tl.constexpr):
     """The tile's sequence, and its first key there."""
     owner, tile = batch, slot
     if given(seqs.kv_starts):
@@ -35,9 +34,19 @@ def _find_keys(seqs, batch, slot, block_k: tl.constexpr):
 
 
 @triton.jit
-def _queries_that_see(seq, earlier, later, scoring):
-    """The range of those whose band ends at `earlier` or after, and starts at `later` or before."""
-    return earlier - scoring.right - seq.offset, later + scoring.left - seq.offset + 1
+def query_range(seq, first_key, scoring, block_q: tl.constexpr, block_k: tl.constexpr):
+    """The blocks of queries that see any of a tile's keys, and those that see them all, as two ranges."""
+    last_key = tl.minimum(first_key + block_k, seq.kv_len) - 1
+    behind, ahead = scoring.right + seq.offset, scoring.left - seq.offset + 1
+    start, end = clamp(first_key - behind, 0, seq.q_len), clamp(last_key + ahead, 0, seq.q_len)
+    end = tl.where((first_key <= last_key) & (start < end), end, 0)
+    whole_start, whole_end = tl.maximum(last_key - behind, 0), tl.maximum(first_key + ahead, 0)
+    return (
+        start // block_q,
+        (end + block_q - 1) // block_q,
+        (whole_start + block_q - 1) // block_q,
+        whole_end // block_q,
+    )
 
 
 @triton.jit
@@ -59,7 +68,7 @@ def key_gradients(
     index, slot = divided(tl.program_id(0), slots)
     index, slice = divided(index, slices)
     kv_batch, kv_head = divided(index, seqs.q_heads // seqs.group)
-    seq, origin = _find_keys(seqs, kv_batch, slot, shape.block_k)
+    seq, origin = find_keys(seqs, kv_batch, slot, shape.block_k)
     batch = tl.where(given(seqs.q_starts), 0, kv_batch)
     number, step = tl.arange(0, shape.block_q), tl.arange(0, shape.block_k)
     first_key, end_key = seq.kv_start + origin, seq.kv_start + seq.kv_len
@@ -68,13 +77,10 @@ def key_gradients(
     k_chunks, v_chunks = chunks_of(k, 0, k_head, shape.dtype), chunks_of(v, 0, v_head, shape.dtype)
     k_sums, v_sums = zeros_for(shape.block_k, k_head), zeros_for(shape.block_k, v_head)
 
-    last_key = tl.minimum(origin + shape.block_k, seq.kv_len) - 1
-    start, end = _queries_that_see(seq, origin, last_key, scoring)
-    whole_start, whole_end = _queries_that_see(seq, last_key, origin, scoring)
-    start, end = clamp(start, 0, seq.q_len) // shape.block_q * shape.block_q, clamp(end, 0, seq.q_len)
-    end = tl.where(origin < seq.kv_len, end, 0)
+    first, end, whole_first, whole_end = query_range(seq, origin, scoring, shape.block_q, shape.block_k)
     for head in tl.range(kv_head * seqs.group, (kv_head + 1) * seqs.group, num_stages=1):
-        for first_token in range(start, end, shape.block_q):
+        for block in range(first, end):
+            first_token = block * shape.block_q
             token, first_row, end_row = (
                 first_token + number,
                 seq.q_start + first_token,
@@ -87,7 +93,11 @@ def key_gradients(
             )
             products, q_chunks = multiply(k_chunks, k, q, slice, k_head, shape)
             weight_grads, out_grad_chunks = multiply(v_chunks, v, out_grad, slice, v_head, shape)
-            is_partial = (first_token < whole_start) | (first_token + shape.block_q > whole_end)
+            if shape.split_fp32:  # its rounding depends on the order, and must cancel that in the delta
+                weight_grads = multiply(
+                    chunks_of(out_grad, 0, v_head, shape.dtype), out_grad, v, 0, v_head, shape
+                )[0].T
+            is_partial = (block < whole_first) | (block >= whole_end)
             scores = scores_of(products.T, inputs, seq, token, head, origin, is_partial, shape)
             weights = (
                 weights_at(scores, level_with(shift, scoring.scale), not shape.biased) * factor[:, None]

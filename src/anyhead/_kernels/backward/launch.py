@@ -4,66 +4,148 @@ from torch import Tensor
 
 from anyhead._kernels import arguments, row_launch
 from anyhead._kernels.arguments import Head, Strided, optional, strided
-from anyhead._kernels.backward.blocks import Inputs, Shape, Statistics
+from anyhead._kernels.backward.blocks import Inputs, Shape
 from anyhead._kernels.backward.keys import key_gradients
 from anyhead._kernels.backward.mask import mask_gradients
 from anyhead._kernels.backward.queries import query_gradients
+from anyhead._kernels.backward.statistics import Statistics, estimate_deltas
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.portable.launch import compiler_options
 from anyhead._kernels.runtime import Launch, Options
-from anyhead._spec.call import Call
-from anyhead._spec.chunks import cdiv, chunk_edges
+from anyhead._spec.call import Call, is_aligned
+from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above, tma_edges
 from anyhead._spec.gradients import Gradients, Upstream
-from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
+from anyhead._spec.plan import BackwardPlan, HopperConfig, Multiply, PortableConfig
+
+_ROWS_OF_A_DELTA_PROGRAM = 32
 
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
-    device, (batch, _, heads, _) = call.q.device, call.q.shape
+    device, (batch, q_len, heads, _) = call.q.device, call.q.shape
+    out_grad = (
+        upstream.out_grad
+        if is_aligned(upstream.out_grad)
+        else upstream.out_grad.clone(memory_format=torch.contiguous_format)
+    )
     inputs = Inputs(
-        *map(_in_rows, (call.q, call.k.data, call.v.data, upstream.out_grad)),
+        *map(_in_rows, (call.q, call.k.data, call.v.data, out_grad)),
         arguments.sequences(call),
         arguments.scoring(call),
         None if call.mask is None else masks.unclassified(call, use_alignment=True),
         call.dropout,
     )
-    statistics = Statistics(*(torch.empty_like(upstream.lse) for _ in range(2)), wanted.deltas)
-
-    shape, options = _compiled_as(call, plan.queries, plan.multiply)
-    slots = arguments.tile_slots(call, 1, shape.block_q)
     per_row = [optional(x, torch.float32, device) for x in (upstream.lse, upstream.lse_grad, call.sinks)]
+    shifts, factors, spreads = upstream.lse.new_empty(3, upstream.lse.numel())
+    statistics = Statistics(*per_row, int(upstream.is_part), shifts, factors, *wanted.deltas, spreads)
+    head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
+    estimating = Launch(
+        estimate_deltas,
+        batch * heads * cdiv(q_len, _ROWS_OF_A_DELTA_PROGRAM),
+        (_in_rows(upstream.out), inputs.out_grad, statistics, q_len, heads, head, _ROWS_OF_A_DELTA_PROGRAM),
+    )
+    repairing = _for_queries(call, plan, inputs, statistics, wanted, 2 * torch.finfo(call.q.dtype).eps)
+    if plan.hopper:
+        main = [_on_hopper(call, plan.hopper, inputs, statistics, wanted, which) for which in plan.passes]
+    else:
+        main = [_for_queries(call, plan, inputs, statistics, wanted, 0.0)]
+        main += [_for_keys(call, plan, inputs, statistics, wanted, which) for which in plan.passes[1:]]
+    rest = [] if wanted.mask is None else [_for_mask(call, plan, inputs, statistics, wanted.mask)]
+    return [estimating, *main, repairing, *rest]
+
+
+def _for_queries(
+    call: Call,
+    plan: BackwardPlan,
+    inputs: Inputs,
+    statistics: Statistics,
+    wanted: Gradients,
+    tolerance: float,
+) -> Launch:
+    shape, options = _compiled_as(call, plan.queries, plan.multiply)
+    slots, planes = _query_tiles(call, shape.block_q)
+    given = (inputs, statistics, strided(wanted.q), slots, tolerance, shape)
+    return Launch(query_gradients, slots * planes * _slices(shape.k), given, options)
+
+
+def _for_keys(
+    call: Call, plan: BackwardPlan, inputs: Inputs, statistics: Statistics, wanted: Gradients, which: str
+) -> Launch:
+    shape, options = _compiled_as(call, plan.keys, plan.multiply)
+    (slots, planes), slices = _key_tiles(call, shape.block_k), max(_slices(shape.k), _slices(shape.v))
     given = (
         inputs,
-        _in_rows(upstream.out),
-        *per_row,
-        int(upstream.is_part),
         statistics,
-        strided(wanted.q),
+        strided(wanted.k),
+        strided(wanted.v),
         slots,
+        slices,
+        shape,
+        "k" in which,
+        "v" in which,
     )
-    steps = [Launch(query_gradients, slots * _slices(shape.k) * heads * batch, (*given, shape), options)]
+    return Launch(key_gradients, slots * planes * slices, given, options)
 
-    shape, options = _compiled_as(call, plan.keys, plan.multiply)
-    kv_batch, keys, kv_heads, _ = call.k.data.shape
+
+def _for_mask(
+    call: Call, plan: BackwardPlan, inputs: Inputs, statistics: Statistics, gradient: Tensor
+) -> Launch:
+    shape, options = _compiled_as(call, plan.mask, plan.multiply)
+    batches, heads, tokens, keys = gradient.shape
+    programs = batches * heads * cdiv(tokens, shape.block_q) * cdiv(keys, shape.block_k)
+    return Launch(
+        mask_gradients, programs, (inputs, statistics, gradient, batches, heads, tokens, shape), options
+    )
+
+
+def _on_hopper(
+    call: Call, config: HopperConfig, inputs: Inputs, statistics: Statistics, wanted: Gradients, which: str
+) -> Launch:
+    from anyhead._kernels.backward import hopper, hopper_producer  # they need Gluon, which the others do not
+    from anyhead._kernels.gluon import GluonASTSource
+    from anyhead._kernels.hopper.descriptors import for_keys
+
+    heads = [Head(x.dim, tma_edges(x.dim)) for x in (call.k, call.v)]
+    held, streamed = (inputs.q, inputs.out_grad), (inputs.k, inputs.v)
+    gradients, (slots, planes) = (wanted.q, wanted.q), _query_tiles(call, config.block_q)
+    if which != "q":
+        held, streamed = streamed, held
+        gradients, (slots, planes) = (wanted.k, wanted.v), _key_tiles(call, config.block_q)
+    descriptors = [
+        descriptor
+        for pair, rows in ((held, 64), (streamed, config.block_k))
+        for x, head in zip(pair, heads, strict=True)
+        for descriptor in for_keys(x.data, len(x.data), rows, head.edges)
+    ]
+    shape = hopper_producer.Shape(
+        heads[0], heads[1], config.block_k, config.stages, "q" in which, "k" in which, "v" in which
+    )
+    given = (
+        *descriptors,
+        inputs.seqs,
+        inputs.scoring,
+        statistics,
+        hopper_producer.Pair(*map(strided, gradients)),
+        slots,
+        shape,
+    )
+    options = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168))
+    return Launch(hopper.hopper_gradients, slots * planes, given, options)
+
+
+def _query_tiles(call: Call, block: int) -> tuple[int, int]:
+    """The slots of one head of one batch entry, and the count of those planes."""
+    return arguments.tile_slots(call, 1, block), call.q.shape[0] * call.q.shape[2]
+
+
+def _key_tiles(call: Call, block: int) -> tuple[int, int]:
+    batch, keys, heads, _ = call.k.data.shape
     is_packed = call.packing is not None and call.packing.kv_starts is not None
-    slots = keys // shape.block_k + call.batch + 2 if is_packed else cdiv(keys, shape.block_k)
-    slices = max(_slices(shape.k), _slices(shape.v))
-    for which in [(True, False), (False, True)] if plan.keys_in_two_passes else [(True, True)]:
-        given = (inputs, statistics, strided(wanted.k), strided(wanted.v), slots, slices, shape, *which)
-        steps.append(Launch(key_gradients, slots * slices * kv_heads * kv_batch, given, options))
-
-    if wanted.mask is not None:
-        shape, options = _compiled_as(call, plan.mask, plan.multiply)
-        batches, mask_heads, tokens, _ = wanted.mask.shape
-        programs = batches * mask_heads * cdiv(tokens, shape.block_q) * cdiv(keys, shape.block_k)
-        given = (inputs, statistics, wanted.mask, batches, mask_heads, tokens, shape)
-        steps.append(Launch(mask_gradients, programs, given, options))
-    return steps
+    return keys // block + call.batch + 2 if is_packed else cdiv(keys, block), batch * heads
 
 
 def _in_rows(tensor: Tensor) -> Strided:
-    """The kernels take only contiguous rows. The gradient of a sum, for one, has none."""
-    described = strided(tensor if tensor.stride(3) == 1 else tensor.contiguous())
-    return described._replace(column_stride=None)
+    """The kernels take only contiguous rows."""
+    return strided(tensor if tensor.stride(3) == 1 else tensor.contiguous())._replace(column_stride=None)
 
 
 def _slices(head: Head) -> int:

@@ -6,13 +6,12 @@ import triton.language as tl
 from anyhead._kernels.backward.blocks import (
     chunks_of,
     level_with,
-    load_statistics,
     multiply,
     operand,
-    row_places,
     scores_of,
     survival,
 )
+from anyhead._kernels.backward.statistics import load_statistics, row_places
 from anyhead._kernels.parts.arithmetic import convert
 from anyhead._kernels.parts.sequences import divided, sequence_of
 from anyhead._kernels.parts.softmax import weights_at
@@ -36,7 +35,9 @@ def _score_gradients(inputs, statistics, batch, head, first_token, origin, shape
     shift, factor, delta = load_statistics(statistics, row_places(inputs.seqs, batch, seq, token, head), q.ok)
     scores = scores_of(products, inputs, seq, token, head, origin, True, shape)
     return (
-        weights_at(scores, level_with(shift, 0.0), False) * factor[:, None] * (weight_grads - delta[:, None])
+        weights_at(scores, level_with(shift, inputs.scoring.scale), False)
+        * factor[:, None]
+        * (weight_grads - delta[:, None])
     )
 
 

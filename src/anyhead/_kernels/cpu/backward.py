@@ -45,7 +45,7 @@ def differentiate(call: Call, upstream: Upstream, wanted: Gradients) -> None:
 
 def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
     out, lse, out_grad, lse_grad, is_part = upstream
-    to.deltas[:] = (
+    to.deltas[0] = (
         0 if lse_grad is None else -lse_grad.where(lse != -math.inf, 0)
     )  # for tokens of no sequence
     for sequence, tokens, keys in sequences(call):
@@ -69,7 +69,7 @@ def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
         if upstream.lse_grad is not None:
             delta -= upstream.lse_grad[batches, :, tokens].mT.reshape(rows)
         delta = delta.where(lse != -math.inf, 0)
-        to.deltas[batches, :, tokens] = delta.flatten(2).mT
+        to.deltas[0, batches, :, tokens] = delta.flatten(2).mT
         for block in _blocks(call, queries, out_grad):
             weights = (block.logits - shift[..., None]).exp_().div_(total[..., None])
             to.v[batches, block.keys] += torch.einsum("bqhgn,bqhgd->bnhd", weights * block.survival, out_grad)

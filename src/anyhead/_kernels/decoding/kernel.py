@@ -20,6 +20,7 @@ from anyhead._kernels.decoding.ring import (
     slot_before,
 )
 from anyhead._kernels.gluon import gl, jit
+from anyhead._kernels.masks.kernel import HIDDEN, states_of
 from anyhead._kernels.parts.keys import blocks_to_visit, find_key_list
 from anyhead._kernels.parts.overlap import admit_next_kernel
 from anyhead._kernels.parts.row_tiles import find_row_tile, query_rows, rows_of, store_rows
@@ -103,20 +104,24 @@ def _with_options(
 
 
 @jit
+def _keys_at(state, ring, shape: gl.constexpr):
+    step = _range_along(state.totals, 1)
+    return (
+        ring.keys.index(state.slot).load(step.type.layout)
+        if shape.scattered
+        else state.block * shape.block_k + step
+    )
+
+
+@jit
 def _step(
-    state, ring, inputs, tile, rows, end,
+    state, ring, inputs, tile, rows, end, entries,
     masked: gl.constexpr, shape: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
 ):  # fmt: skip
-    """The state with one more block folded in, and that block's scores."""
+    """The state with one more block folded in."""
     sums, level, totals, block, slot = state
     fused: gl.constexpr = not (shape.biased or masked)
-    key, entries = block * shape.block_k + _range_along(totals, 1), None
-    if shape.scattered:
-        key = ring.keys.index(slot).load(key.type.layout)
-    if masked:  # ahead of the copies, behind which it would wait
-        entries = load_entries(
-            inputs.mask, tile.seq, rows.token, rows.head, key, (key >= 0) & (key < tile.seq.kv_len)
-        )
+    key = _keys_at(state, ring, shape)
     ahead = block + shape.stages - 1
     look_up(ring, slot_before(slot, shape), inputs, tile, ahead, end, shape)
     start = advance(ring, slot, ahead < end, 0, shape)
@@ -131,20 +136,15 @@ def _step(
     sums = [chunk * per_column[None, :] for chunk in sums]
     sums = add_values(sums, start, leads_of(inputs.v, tile), inputs.weights, shape, load_v)
     slot = gl.where(slot == shape.stages - 1, 0, slot + 1)
-    return State(sums, level, totals * decay[:, None] + weights, block + 1, slot), scores
+    return State(sums, level, totals * decay[:, None] + weights, block + 1, slot)
 
 
 @jit
 def _past_hidden_blocks(state, ring, inputs, tile, group, end, shape: gl.constexpr):
-    block, slot = (
-        next_visible(inputs.mask, tile, group, state.block, end, shape.block_k, shape.warps),
-        state.slot,
-    )
-    if block > state.block:
-        await_copies(0)
-        fill(ring, inputs, tile, block, end, shape)
-        slot *= 0
-    return State(state.sums, state.level, state.totals, block, slot)
+    block = next_visible(inputs.mask, tile, group, state.block + 1, end, shape.block_k, shape.warps)
+    await_copies(0)
+    fill(ring, inputs, tile, block, end, shape)
+    return State(state.sums, state.level, state.totals, block, block * 0)
 
 
 @jit
@@ -194,13 +194,19 @@ def attend(
             visible, end, unclear = survey(mask, tile, seqs.group, first, end, shape.block_k, shape.warps)
             unclear = gl.where(visible > first, first, unclear)
         while state.block < unclear:
-            state = _step(state, ring, inputs, tile, rows, end, False, shape, load_k, load_v)[0]
+            state = _step(state, ring, inputs, tile, rows, end, None, False, shape, load_k, load_v)
     peak = natural_peak(state.level, tile.scale, not shape.biased)
     if shape.masked:  # a loop of its own, since it is short of registers
         state = State(state.sums, level_at(peak, None, False), state.totals, state.block, state.slot)
         while state.block < end:
-            state, scores = _step(state, ring, inputs, tile, rows, end, True, shape, load_k, load_v)
-            if not shape.gathered and gl.max(gl.max(scores, 1), 0) == float("-inf"):
+            key = _keys_at(state, ring, shape)
+            entries = load_entries(
+                mask, tile.seq, rows.token, rows.head, key, (key >= 0) & (key < tile.seq.kv_len)
+            )
+            is_live = (states_of(entries) != HIDDEN) & (key < tile.seq.kv_len)[None, :]
+            if shape.gathered or gl.max(gl.max(is_live.to(gl.int32), 1), 0) > 0:
+                state = _step(state, ring, inputs, tile, rows, end, entries, True, shape, load_k, load_v)
+            else:
                 state = _past_hidden_blocks(state, ring, inputs, tile, seqs.group, end, shape)
         peak = natural_peak(state.level, None, False)
     await_copies(0)

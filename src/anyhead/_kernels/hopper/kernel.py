@@ -7,7 +7,7 @@ from anyhead._kernels.hopper.ring import make_ring
 
 
 @jit
-def _used(first, second, third):
+def used(first, second, third):
     if first is None:
         return ()
     elif second is None:
@@ -22,7 +22,7 @@ def _used(first, second, third):
 def attend(q0, q1, q2, k0, k1, k2, v0, v1, mask, work, result, shape: gl.constexpr):
     """A descriptor for each chunk of Q, K and V: they cannot be launched in a tuple."""
     sources = Sources(
-        _used(q0, q1, q2), _used(k0, k1, k2), _used(v0, v1, None), (mask,) if mask is not None else ()
+        used(q0, q1, q2), used(k0, k1, k2), used(v0, v1, None), (mask,) if mask is not None else ()
     )
     ring = make_ring(*sources, shape)
     # A partition's arguments must stand in the call itself, so each count has its own.

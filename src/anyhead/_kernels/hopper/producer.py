@@ -49,7 +49,7 @@ class Stream(NamedTuple):
 
 
 @jit
-def _load(descriptors, origin, head: gl.constexpr, buffers, index, filled):
+def load_chunks(descriptors, origin, head: gl.constexpr, buffers, index, filled):
     for i in gl.static_range(len(descriptors)):
         tma_load(descriptors[i], origin + (head.edges[i],), filled, buffers[i].index(index))
 
@@ -70,8 +70,8 @@ def _start_step(sources, ring, step, order, flags, keys, values, shape: gl.const
                 + (shape.warpgroups * sources.mask[0].block_type.nbytes if masked else 0),
                 flags & (FIRST + MASKED * len(sources.mask)) == first * FIRST + masked * MASKED,
             )
-    _load(sources.k, keys, gl.constexpr(shape.k), ring.k, slot, filled)
-    _load(sources.v, values, gl.constexpr(shape.v), ring.v, slot, filled)
+    load_chunks(sources.k, keys, gl.constexpr(shape.k), ring.k, slot, filled)
+    load_chunks(sources.v, values, gl.constexpr(shape.v), ring.v, slot, filled)
     return slot
 
 
@@ -98,7 +98,7 @@ def _load_queries(sources, ring, slot, tile, visits, pack_bits, shape: gl.conste
     for i in gl.static_range(gl.constexpr(shape.warpgroups)):
         origin = (tile.batch, tile.seq.q_start + tile.first_token + (64 * i >> pack_bits), tile.head)
         buffer = (visits & shape.q_stages - 1) * shape.warpgroups + i
-        _load(sources.q, origin, gl.constexpr(shape.k), ring.q, buffer, ring.filled.index(slot))
+        load_chunks(sources.q, origin, gl.constexpr(shape.k), ring.q, buffer, ring.filled.index(slot))
 
 
 @jit

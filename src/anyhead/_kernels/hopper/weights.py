@@ -11,7 +11,7 @@ WEIGHT_LIMIT = gl.constexpr(2.0**15)  # of a thread's sum in one step, and so of
 
 
 @jit
-def _lane_sums(weights):
+def lane_sums(weights):
     """Each thread's share of its rows' sums. The four threads of a row add theirs once, at the end."""
     return gl.sum(gl.sum(weights.reshape(64, weights.shape[1] // 8, 4, 2), 3), 1)
 
@@ -36,11 +36,11 @@ def unpaired(pairs, dtype: gl.constexpr):
 def weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
     """The weights in pairs of 16 bits, and their sums."""
     weights = weights_at(scores, level, not shape.biased)
-    return rounded_pairs(weights, dtype), _lane_sums(weights)
+    return rounded_pairs(weights, dtype), lane_sums(weights)
 
 
 @jit
-def outgrows_level(lane_sums):
+def outgrows_level(sums):
     """Whether a weight may be too large: a flag for each warp, so that they need not meet.
 
     Triton has no way from a tensor to such a scalar, so one PTX scope spans the two statements.
@@ -48,8 +48,6 @@ def outgrows_level(lane_sums):
     compare: gl.constexpr = (
         "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
     )
-    gl.inline_asm_elementwise(
-        compare, "=r,=r,r,r,r,r", [lane_sums, WEIGHT_LIMIT], gl.int32, is_pure=False, pack=2
-    )
+    gl.inline_asm_elementwise(compare, "=r,=r,r,r,r,r", [sums, WEIGHT_LIMIT], gl.int32, is_pure=False, pack=2)
     vote: gl.constexpr = "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }"
     return gl.inline_asm_elementwise(vote, "=r", [], gl.int32, is_pure=False, pack=1) != 0

@@ -1,0 +1,91 @@
+"""The numbers for each row that the kernels hand to one another. All are laid out like lse."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels.arguments import Value
+from anyhead._kernels.backward.blocks import chunks_of, operand
+from anyhead._kernels.parts.arithmetic import flag
+from anyhead._kernels.parts.sequences import divided, given
+from anyhead._kernels.parts.softmax import finish
+
+
+class Statistics(NamedTuple):
+    lses: Value  # these four are given
+    lse_grads: Value
+    sinks: Value
+    is_part: Value  # lse covers more keys than these, so no sum over them corrects anything
+    shifts: Value  # a weight is exp(score - shift) × factor: lse alone could lose the factor
+    factors: Value
+    deltas: Value  # the mean gradient of a row's weights, less that of its lse
+    corrections: Value  # how far the rounding of `out` had put the delta off
+    spreads: Value  # the sum of the sizes of the scores' gradients
+
+
+class RowSums(NamedTuple):
+    total: Value  # of the weights
+    excess: Value  # of the scores' gradients
+    spread: Value
+
+
+@triton.jit
+def row_places(seqs, batch, seq, token, head):
+    return (batch * seqs.q_heads + head) * seqs.q_len + seq.q_start + token
+
+
+@triton.jit
+def estimate_deltas(out, out_grad, statistics, tokens, heads, head: tl.constexpr, block: tl.constexpr):
+    """From the result, which spares a pass over the keys."""
+    plane, run = divided(tl.program_id(0), tl.cdiv(tokens, block))
+    number, dots = tl.arange(0, block), tl.full([block], 0, tl.float32)
+    left, right = (
+        operand(out, plane // heads, plane % heads, run * block, number, tokens),
+        operand(out_grad, plane // heads, plane % heads, run * block, number, tokens),
+    )
+    for start in tl.range(0, head.dim, head.edges[-1], num_stages=1):
+        dots += tl.sum(
+            chunks_of(left, start, head, tl.float32)[0] * chunks_of(right, start, head, tl.float32)[0], 1
+        )
+    places = plane * tokens + run * block + number
+    dots -= tl.load(statistics.lse_grads + places, left.ok & given(statistics.lse_grads), other=0.0)
+    is_empty = tl.load(statistics.lses + places, left.ok) == float("-inf")
+    tl.store(statistics.deltas + places, tl.where(is_empty, 0.0, dots), left.ok)
+
+
+@triton.jit
+def begin_rows(statistics, places, ok):
+    """Their lse, or 0 if they see nothing; and their delta."""
+    lse = tl.load(statistics.lses + places, ok, other=0.0)
+    return tl.where(lse == float("-inf"), 0.0, lse), tl.load(statistics.deltas + places, ok, other=0.0)
+
+
+@triton.jit
+def finish_rows(statistics, places, ok, leads, head, peak, shift, delta, sums):
+    """The factor that normalises their weights. If this program `leads`, it stores what it found."""
+    lse = tl.load(statistics.lses + places, ok, other=float("-inf"))
+    is_part, is_empty = flag(statistics.is_part != 0), lse == float("-inf")
+    factor = tl.where(is_part, tl.exp(peak - lse), finish(peak, sums.total, statistics.sinks, head)[0])
+    factor = tl.where(is_empty, 0.0, factor)
+    # The gradients of a row's scores and of its sink must add up to that of its lse.
+    sink_weight = tl.exp(tl.load(statistics.sinks + head, given(statistics.sinks), other=float("-inf")) - lse)
+    lse_grad = tl.load(statistics.lse_grads + places, ok & given(statistics.lse_grads), other=0.0)
+    correction = tl.where(is_empty | is_part, 0.0, sums.excess * factor - sink_weight * delta - lse_grad)
+    leads = ok & flag(leads)
+    tl.store(statistics.shifts + places, shift, leads)
+    tl.store(statistics.factors + places, factor, leads)
+    tl.store(statistics.corrections + places, correction, leads)
+    tl.store(statistics.spreads + places, sums.spread * factor, leads)
+    return factor
+
+
+@triton.jit
+def load_statistics(statistics, places, ok):
+    """Shift, factor and corrected delta. A row that does not exist gets no weights."""
+    return (
+        tl.load(statistics.shifts + places, ok, other=float("inf")),
+        tl.load(statistics.factors + places, ok, other=0.0),
+        tl.load(statistics.deltas + places, ok, other=0.0)
+        + tl.load(statistics.corrections + places, ok, other=0.0),
+    )
