@@ -6,6 +6,7 @@ It runs in a process of its own, since the interpreter and the compiler cannot s
 import contextlib
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,17 +18,21 @@ import triton
 from triton.backends.nvidia import driver
 
 import anyhead
+from anyhead._interface import gradients
 from anyhead._interface.dispatch import plan_for, planned_launches
 from anyhead._interface.layouts import dense_call
 from anyhead._interface.options import Options
 from anyhead._kernels.launcher import flat_signature
 from anyhead._kernels.runtime import compile_variant
 from anyhead._kernels.scatter import launch as scatter
-from anyhead._planning.fitting import shared_bytes
+from anyhead._planning import decoding, fitting
+from anyhead._spec.plan import DecodingConfig
 from anyhead._spec.problem import describe
 from anyhead._spec.target import target_named
 
 INSTRUCTIONS = r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|cp\.async\.bulk\.tensor|HMMA|v_mfma|v_wmma"
+LIKE_ANOTHER = {"sm_89", "sm_120", "sm_121", "gfx1201", "gfx90a", "gfx950"}  # which gets all the shapes
+EVERYTHING = "ANYHEAD_TEST_EVERY_SHAPE" in os.environ
 
 
 def meta(*shape, dtype=torch.float16):
@@ -60,9 +65,13 @@ def calls(target):
     is_oldest = triton.__version__.startswith("3.6")
     if not is_oldest and target.name != "sm_90":  # the slowest to compile
         del chosen["d1024"], chosen["latent"]
+    if target.name in LIKE_ANOTHER and not EVERYTHING:
+        return {name: chosen[name] for name in ("d72", "latent")}
     if target.name == "sm_90":
         chosen |= {"forced tile": (call(72), "tile"), "forced turing": (call(40), "turing")}
         chosen["d128 bias"] = call(128, mask=meta(4096, 4096), softcap=30.0), None
+        if not is_oldest:
+            del chosen["forced tile"], chosen["forced turing"], chosen["d1024"], chosen["d40"]
     if target.name in ("sm_80", "sm_90") and is_oldest:
         more = {
             "d112 bf16": call(112, dtype=torch.bfloat16),
@@ -79,6 +88,18 @@ def calls(target):
                 **{name: call(64, 1, format=name) for name in ("q5_1", "iq4_nl", "q2_0")},
             }
         chosen |= {name: (checked, None) for name, checked in more.items()}
+    return chosen
+
+
+def backward_calls(target):
+    """Name: call."""
+    chosen = {"d72": call(72, causal=True)}
+    if EVERYTHING or (target.name == "sm_75" and triton.__version__.startswith("3.6")):
+        options = {"mask": meta(4096, 4096), "softcap": 30.0, "dropout": 0.1}
+        chosen |= {"d256 options": call(256, **options), "d1024": call(1024)}
+    if EVERYTHING:
+        chosen |= {"d128": call(128), "d256": call(256), "d128 options": call(128, **options)}
+        chosen["d128 fp32"] = call(128, dtype=torch.float32)
     return chosen
 
 
@@ -116,12 +137,21 @@ def main(target):
             plan = plan_for(checked, target)
         launches = planned_launches(checked, target, plan)
         built = {launch.kernel.__name__: build(launch, target) for launch in launches}
-        estimate = (
-            None if plan.family == "hopper" else shared_bytes(plan.config, describe(checked), plan.multiply)
-        )
+        estimate = None
+        if isinstance(plan.config, DecodingConfig):
+            estimate = max(decoding.shared_bytes(plan.config, describe(checked)), plan.least_shared + 128)
+        elif plan.family != "hopper":
+            estimate = max(
+                fitting.shared_bytes(plan.config, describe(checked), plan.multiply), plan.least_shared + 128
+            )
         report[name] = built["attend"] | {"family": plan.family, "estimated_bytes": estimate}
+    backward = {
+        f"{name} {index}": build(launch, target)
+        for name, checked in backward_calls(target).items()
+        for index, launch in enumerate(gradients.planned_launches(checked, target)[1:])
+    }
     build(*scatter.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
-    json.dump({"triton": triton.__version__, "kernels": report}, sys.stdout)
+    json.dump({"triton": triton.__version__, "kernels": report, "backward": backward}, sys.stdout)
 
 
 if __name__ == "__main__":

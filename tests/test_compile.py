@@ -1,7 +1,7 @@
 """The planned kernels compile, with no GPU, to the instructions that they are meant to use.
 
 ANYHEAD_TEST_TRITONS lists folders that hold releases of Triton, the oldest first. That one compiles for
-every target, and the others for one target of each kind.
+every target, and the others for one target of each kind. ANYHEAD_TEST_EVERY_SHAPE adds slower shapes.
 """
 
 import json
@@ -29,7 +29,7 @@ MMA_INSTRUCTIONS = {
     **{name: {"v_mfma"} for name in ("gfx90a", "gfx942", "gfx950")},
 }
 ONE_OF_EACH_KIND = ["sm_70", "sm_75", "sm_80", "sm_90", "gfx942"]  # Triton 3.9 has dropped gfx1030
-ON_HOPPER = {"d40", "d72", "d112 bf16", "d256", "d72 padding", "d128 bias", "192/128"}
+ON_HOPPER = {"d40", "d72", "d112 bf16", "d256", "d72 padding", "d128 bias", "192/128", "latent"}
 
 
 def expected_family(name, target):
@@ -46,6 +46,10 @@ def run_script(name, argument, triton, cache):
     """With a fresh cache, since ptxas's log is not kept in it."""
     search_path = os.pathsep.join(filter(None, [triton, os.environ.get("PYTHONPATH")]))
     changes = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": search_path}
+    changes |= {
+        "TRITON_DISABLE_LINE_INFO": "1",
+        "DISABLE_PTXAS_OPT": str(int(argument != "sm_90")),
+    }  # quicker
     command = [sys.executable, Path(__file__).with_name(name), argument]
     done = subprocess.run(command, env=os.environ | changes, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr.partition("nanobind:")[0][-4000:]
@@ -74,6 +78,11 @@ def test_every_target_is_compiled():
 def test_kernels_compile(triton, target, tmp_path):
     report = json.loads(run_script("compiling.py", target, triton, tmp_path))
     assert not triton or list(Path(triton).glob(f"triton-{report['triton']}*.dist-info"))
+    expected = {"mma.sync", "HMMA"} if target == "sm_75" else MMA_INSTRUCTIONS[target]
+    for name, kernel in report["backward"].items():
+        assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes, name
+        assert bool(expected & {*kernel["instructions"]}) == bool(expected) or "fp32" in name, name
+        assert not kernel["serialised"] or name not in ("d72 0", "d72 1"), name
     for name, kernel in report["kernels"].items():
         family, instructions = kernel["family"], set(kernel["instructions"])
         assert kernel["target"] == target
