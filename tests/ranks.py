@@ -36,7 +36,7 @@ def check_ring(q_len, kv_len, group=None, **options):
 
 def check_shards_of_any_lengths(rank, ranks):
     q, k, v = qkv("cpu", 50, 50, 40)
-    cuts = [0, 0, 7, 30][:ranks] + [50]
+    cuts = [*[0, 0, 7, 30][:ranks], 50]
     own = slice(cuts[rank], cuts[rank + 1])
     out = ring_attention(q[:, own], k[:, own], v[:, own])
     torch.testing.assert_close(out.double(), reference(q, k, v)[0][:, own], atol=4e-3, rtol=0)

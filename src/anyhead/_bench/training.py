@@ -24,7 +24,8 @@ _CALLS = 4
 def measure_training(row: Row, dtype: torch.dtype, device: torch.device) -> Measurement:
     if row.kv_format != "f16" or row.top_k or row.v_in_k or (row.causal and row.q_len != row.kv_len):
         raise ValueError(
-            "--backward compares plain attention; leave out --kv-format, --top-k and --v-in-k, and with --causal --kv-len too"
+            "--backward compares plain attention; leave out --kv-format, --top-k and --v-in-k, "
+            "and with --causal --kv-len too"
         )
     inputs = make_inputs(row, dtype, device)
     sets = [(inputs.q, k, v) for k, v in inputs.plain]
@@ -65,7 +66,7 @@ def _gradients(attend: Attend, tensors: tuple[Tensor, ...], upstream: Tensor) ->
 def _checker(
     tensors: tuple[Tensor, ...], upstream: Tensor, causal: bool
 ) -> tuple[Callable[[Attend], float], float]:
-    """The largest relative error of the three gradients, from the queries that `Exact` checks; and its limit."""
+    """The gradients' largest relative error, from the queries that `Exact` checks; and its limit."""
     q, k, v = (x.detach().requires_grad_() for x in tensors)
     exact = Exact(q, k, v, Options(causal=causal))
     checked = torch.zeros_like(upstream).index_copy_(1, exact.queries, upstream[:, exact.queries])

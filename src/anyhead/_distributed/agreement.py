@@ -29,7 +29,8 @@ def agree(describe: Callable[[], tuple[dict[str, Any], Any]], group: Group) -> l
     for rank, ((shared, _), _) in enumerate(reports):
         for name in (name for name in first if shared.get(name) != first[name]):
             raise ValueError(
-                f"{name} is {first[name]} on rank 0 and {shared.get(name)} on rank {rank}; make it the same on all"
+                f"{name} is {first[name]} on rank 0 and {shared.get(name)} on rank {rank}; "
+                "make it the same on all"
             )
     return [own for (_, own), _ in reports]
 

@@ -38,8 +38,8 @@ def sharded_attention(
 ) -> Any:
     """`attention` over all the ranks' keys. Each gets the whole result, and there are no gradients.
 
-    `mask`, `kv_lens`, `kv_indices` and `q_offset` refer to this rank's keys. Where positions matter and there is
-    no `q_offset`, K and V must come from `shard`, and the last query lies on the last key of all.
+    `mask`, `kv_lens`, `kv_indices` and `q_offset` refer to this rank's keys. Where positions matter and
+    there is no `q_offset`, K and V must come from `shard`, and the last query lies on the last key of all.
     """
     q, k, v = autocast(q, k, v)
     options = Options(

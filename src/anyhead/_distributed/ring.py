@@ -87,7 +87,7 @@ def ring_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`attention` over whole sequences, of which each rank passes its `shard` and gets its shard of the result.
+    """`attention` over whole sequences, of which each rank passes its `shard` and gets that of the result.
 
     Every rank of the group must call it, and run its backward pass. The gradient of `sinks` is that from this
     rank's queries: sum it over the ranks, like any other parameter's.
@@ -155,8 +155,8 @@ class _RingAttention(torch.autograd.Function):
                 totals = (q_grad[:, tokens], sums[0][:, keys], sums[1][:, keys])
                 for total, part in zip(totals, gradients_of(request, upstream, ctx.family), strict=True):
                     total += part
-            for total, earlier in zip(sums, arrival() if arrival else (), strict=False):
-                total += earlier
+            if arrival is not None:
+                sums = [own.add_(earlier) for own, earlier in zip(sums, arrival(), strict=True)]
             arrival = ctx.ring.pass_on(sums, holder)
         assert arrival is not None
         k_grad, v_grad = arrival()

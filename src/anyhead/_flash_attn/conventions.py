@@ -36,7 +36,7 @@ def flash_window(window_size: WindowSize) -> Window | None:
 def dropout_options(dropout_p: float, return_attn_probs: bool) -> dict[str, Any]:
     if dropout_p and return_attn_probs:
         raise NotImplementedError(
-            f"return_attn_probs=True with dropout_p={dropout_p} asks for every weight, and none is stored; pass False"
+            f"return_attn_probs=True with dropout_p={dropout_p} needs all the weights; pass False"
         )
     return {"dropout": dropout_p, "return_lse": return_attn_probs}
 

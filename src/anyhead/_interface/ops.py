@@ -160,8 +160,8 @@ _attention = torch_op(
     f"attention({_SCHEMA}) -> (Tensor, Tensor)", _run_forward, _result_shapes, _differentiate, _save
 )
 _backward = torch_op(
-    "attention_backward(Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad, bool is_part, bool of_mask, "
-    f"str? family, {_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "attention_backward(Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad, bool is_part, "
+    f"bool of_mask, str? family, {_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     _gradient_shapes,
     _refuse_second_derivative,

@@ -26,23 +26,35 @@ def plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
         [x for x in _tiles(problem, target, multiply) if x.block_k <= 32], problem, target, multiply
     )
     keys = replace(keys, block_q=keys.block_k, block_k=keys.block_q)
-    on_hopper = _hopper_config(problem, target) if forced in (None, "hopper") else None
-    widths = (keys.k_slice or padded(problem.head_dim)) + (keys.v_slice or padded(problem.v_dim))
-    sums = widths // 2 if on_hopper else keys.block_k * widths // (32 * keys.warps)
+    on_hopper = forced in (None, "hopper") and _suits_hopper(problem, target)
+    dims = (problem.head_dim, problem.v_dim)
+    if on_hopper:
+        sums = sum(tma_edges(dim)[-1] for dim in dims) // 2
+    else:
+        sums = (
+            keys.block_k
+            * ((keys.k_slice or padded(dims[0])) + (keys.v_slice or padded(dims[1])))
+            // (32 * keys.warps)
+        )
     mask = sliced(PortableConfig(32, 32, 4, 1), problem, 64, 64)
-    return BackwardPlan(
-        queries, keys, mask, on_hopper, ("q", "k", "v") if sums > _MOST_SUMS else ("q", "kv"), multiply
-    )
+    passes = ("q", "k", "v") if sums > _MOST_SUMS else ("q", "kv")
+    configs = tuple(_hopper_config(problem, target, which) for which in passes if on_hopper)
+    return BackwardPlan(queries, keys, mask, configs, passes, multiply)
 
 
-def _hopper_config(problem: Problem, target: Gpu) -> HopperConfig | None:
-    if hopper.refusal(problem._replace(stageable=False), target) or problem.biased or problem.mask_itemsize:
-        return None
-    if problem.head_dim > _WIDEST_WHOLE_HEAD:  # the latent kernel has no backward pass of its own
-        return None
-    row_bytes = 2 * (tma_edges(problem.head_dim)[-1] + tma_edges(problem.v_dim)[-1])
-    step = 64 if row_bytes <= 768 else 32
-    return HopperConfig(step, 2, min((target.shared_bytes - 3072 - 128 * row_bytes) // (step * row_bytes), 4))
+def _suits_hopper(problem: Problem, target: Gpu) -> bool:
+    is_plain = not (problem.biased or problem.mask_itemsize) and problem.head_dim <= _WIDEST_WHOLE_HEAD
+    return is_plain and not hopper.refusal(problem._replace(stageable=False), target)
+
+
+def _hopper_config(problem: Problem, target: Gpu, which: str) -> HopperConfig:
+    """Three warpgroups, if their registers hold the sums; and long steps, if two fit shared memory."""
+    k, v = tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1]
+    warpgroups = 3 if (max(k, v) <= 128 if which == "q" else k + v <= 96) else 2
+    room = target.shared_bytes - 1024 - 2 * 64 * warpgroups * (k if which == "v" else k + v)
+    rows = room // (2 * (k + v) + 12)  # with their three statistics
+    step = 64 if rows >= 128 else 32
+    return HopperConfig(step, warpgroups, min(rows // step, 4))
 
 
 def _tiles(problem: Problem, target: Gpu, multiply: Multiply) -> list[PortableConfig]:

@@ -105,7 +105,7 @@ class BackwardPlan:
     queries: PortableConfig
     keys: PortableConfig
     mask: PortableConfig
-    hopper: HopperConfig | None  # if set, the first passes run on that kernel; `block_k` rows stream past
+    hopper: tuple[HopperConfig, ...]  # if any, one for each pass, which then runs on the kernel for sm_90
     passes: tuple[str, ...]  # "q", and then "kv"; or "k" and "v", if the registers do not hold both
     multiply: Multiply
 

@@ -1,4 +1,4 @@
-"""The same passes for sm_90, without score options: one warp loads, and two warpgroups compute.
+"""The same passes for sm_90, without score options: one warp loads, and the warpgroups compute.
 
 Each holds 64 rows of Q and of the result's gradient while K and V stream past; or, for K's and V's
 gradients, the other way round.
@@ -13,26 +13,40 @@ from anyhead._kernels.hopper.ring import barriers, buffers
 
 @jit
 def hopper_gradients(
-    a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2, seqs, scoring, statistics, gradients, slots, shape: gl.constexpr
+    a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2,
+    seqs, scoring, statistics, gradients, slots, shape: gl.constexpr
 ):  # fmt: skip
     """Descriptors for the chunks of the two tensors that are held, and of the two that stream past."""
     held, streamed = Pair(used(a0, a1, a2), used(b0, b1, b2)), Pair(used(c0, c1, c2), used(d0, d1, d2))
     ring = Ring(
-        Pair(buffers(held.k, 2), buffers(held.v, 2)),
+        Pair(buffers(held.k, shape.warpgroups), buffers(held.v, shape.warpgroups)),
         Pair(buffers(streamed.k, shape.stages), buffers(streamed.v, shape.stages)),
         gl.allocate_shared_memory(
             gl.float32, [3 * shape.stages, shape.step], gl.SwizzledSharedLayout(1, 1, 1, [0])
         ),
         barriers(shape.stages + 1, 1),
-        barriers(shape.stages, 2),
+        barriers(shape.stages, shape.warpgroups),
     )
-    work, first, second = find_work(seqs, scoring, slots, shape), gl.to_tensor(0), gl.to_tensor(1)
-    gl.warp_specialize(
-        [
-            (consume, (ring, work, seqs, scoring, statistics, gradients, first, shape)),
-            (consume, (ring, work, seqs, scoring, statistics, gradients, second, shape)),
-            (produce, (held, streamed, ring, work, seqs, statistics, shape)),
-        ],
-        [4, 1],
-        [232, 40],
-    )
+    work = find_work(seqs, scoring, slots, shape)
+    first, second, third = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2)
+    if shape.warpgroups == 2:
+        gl.warp_specialize(
+            [
+                (consume, (ring, work, seqs, scoring, statistics, gradients, first, shape)),
+                (consume, (ring, work, seqs, scoring, statistics, gradients, second, shape)),
+                (produce, (held, streamed, ring, work, seqs, statistics, shape)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (ring, work, seqs, scoring, statistics, gradients, first, shape)),
+                (consume, (ring, work, seqs, scoring, statistics, gradients, second, shape)),
+                (consume, (ring, work, seqs, scoring, statistics, gradients, third, shape)),
+                (produce, (held, streamed, ring, work, seqs, statistics, shape)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

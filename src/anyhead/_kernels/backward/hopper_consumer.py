@@ -4,7 +4,7 @@ from anyhead._kernels.backward.blocks import level_with
 from anyhead._kernels.backward.statistics import RowSums, begin_rows, finish_rows, row_places
 from anyhead._kernels.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from anyhead._kernels.hopper.products import per_row, product_layout, row_numbers, zeros
-from anyhead._kernels.hopper.ring import matrices
+from anyhead._kernels.hopper.ring import await_turn, matrices, pass_turn
 from anyhead._kernels.hopper.weights import lane_sums, rounded_pairs, unpaired
 from anyhead._kernels.parts.sequences import visible_keys
 from anyhead._kernels.parts.softmax import LOG2_E, weights_at
@@ -94,10 +94,12 @@ def _for_queries(ring, work, seqs, scoring, statistics, gradients, warpgroup, sh
         slot = count % shape.stages
         mbarrier.wait(ring.filled.index(slot), count // shape.stages & 1)
         k = matrices(ring.streamed.k, slot)
+        await_turn(warpgroup)
         products = _start_product(matrices(ring.held.k, warpgroup), k, shape)
         weight_grads = _start_product(
             matrices(ring.held.v, warpgroup), matrices(ring.streamed.v, slot), shape
         )
+        pass_turn(warpgroup, shape)
         scores = warpgroup_mma_wait(len(ring.held.v), [products])
         weights = weights_at(_within_band(scores, work, token, step, scoring, shape), level, True)
         score_grads = weights * (warpgroup_mma_wait(0, [weight_grads]) - delta[:, None])
@@ -157,7 +159,11 @@ def _for_keys(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape
 
 @jit
 def consume(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape: gl.constexpr):
-    if shape.of_q:
+    if shape.of_q:  # only this pass gains by taking turns
+        if warpgroup == shape.warpgroups - 1:
+            pass_turn(warpgroup, shape)
         _for_queries(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape)
+        if warpgroup == 0:
+            await_turn(warpgroup)
     else:
         _for_keys(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape)

@@ -17,6 +17,7 @@ class Shape:
     k: Head
     v: Head
     step: int  # rows that stream past at a time
+    warpgroups: int
     stages: int
     of_q: bool
     of_k: bool
@@ -64,8 +65,8 @@ def find_work(seqs, scoring, slots, shape: gl.constexpr):
     plane, slot = divided(gl.program_id(0), slots)
     if shape.of_q:
         batch, head = divided(plane, seqs.q_heads)
-        seq, token = find_tile(seqs, batch, slots - 1 - slot, 1, 128)
-        last = gl.minimum(token + 128, seq.q_len) - 1
+        seq, token = find_tile(seqs, batch, slots - 1 - slot, 1, 64 * shape.warpgroups)
+        last = gl.minimum(token + 64 * shape.warpgroups, seq.q_len) - 1
         steps = key_blocks(seq, token, last, scoring, shape.step) + whole_blocks(
             seq, token, last, scoring, shape.step
         )
@@ -73,9 +74,9 @@ def find_work(seqs, scoring, slots, shape: gl.constexpr):
         return Work(seq, Rows(batch, head, seq.q_start, seq.q_len), token, keys, plane * 0 + 1, *steps)
     else:
         batch, head = divided(plane, seqs.q_heads // seqs.group)
-        seq, key = find_keys(seqs, batch, slot, 128)
+        seq, key = find_keys(seqs, batch, slot, 64 * shape.warpgroups)
         queries = Rows(gl.where(given(seqs.q_starts), 0, batch), head * seqs.group, seq.q_start, seq.q_len)
-        steps = query_range(seq, key, scoring, shape.step, 128)
+        steps = query_range(seq, key, scoring, shape.step, 64 * shape.warpgroups)
         return Work(seq, Rows(batch, head, seq.kv_start, seq.kv_len), key, queries, seqs.group, *steps)
 
 
@@ -94,8 +95,10 @@ def produce(held, streamed, ring, work, seqs, statistics, shape: gl.constexpr):
     row_bytes: gl.constexpr = 2 * (shape.k.edges[-1] + shape.v.edges[-1])
     if work.first < work.end:
         filled = ring.filled.index(shape.stages)
-        mbarrier.expect(filled, 128 * row_bytes)
-        for i in gl.static_range(2):
+        mbarrier.expect(
+            filled, 64 * shape.warpgroups * (row_bytes if len(held.v) > 0 else 2 * shape.k.edges[-1])
+        )
+        for i in gl.static_range(gl.constexpr(shape.warpgroups)):
             _load(held, work.held, work.held.head, work.first_row + 64 * i, 64, ring.held, i, filled, shape)
     count, rows = work.first * 0, work.streamed
     for head in range(rows.head, rows.head + work.heads):

@@ -28,7 +28,7 @@ def find_keys(seqs, batch, slot, block_k: tl.constexpr):
     """The tile's sequence, and its first key there."""
     owner, tile = batch, slot
     if given(seqs.kv_starts):
-        by_keys = Sequences(seqs.count, seqs.kv_len, *seqs[2:5], seqs.kv_starts, *seqs[6:])
+        by_keys = Sequences(seqs.count, seqs.kv_len, *seqs[2:5], seqs.kv_starts, *seqs[6:])  # type: ignore[call-arg]
         owner, tile = bisected(by_keys, slot, 1, block_k)
     return sequence_of(seqs, owner), tile * block_k
 

@@ -28,15 +28,23 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
         else upstream.out_grad.clone(memory_format=torch.contiguous_format)
     )
     inputs = Inputs(
-        *map(_in_rows, (call.q, call.k.data, call.v.data, out_grad)),
+        _in_rows(call.q),
+        _in_rows(call.k.data),
+        _in_rows(call.v.data),
+        _in_rows(out_grad),
         arguments.sequences(call),
         arguments.scoring(call),
         None if call.mask is None else masks.unclassified(call, use_alignment=True),
         call.dropout,
     )
-    per_row = [optional(x, torch.float32, device) for x in (upstream.lse, upstream.lse_grad, call.sinks)]
+    lse, lse_grad, sinks = (
+        optional(x, torch.float32, device) for x in (upstream.lse, upstream.lse_grad, call.sinks)
+    )
     shifts, factors, spreads = upstream.lse.new_empty(3, upstream.lse.numel())
-    statistics = Statistics(*per_row, int(upstream.is_part), shifts, factors, *wanted.deltas, spreads)
+    deltas, corrections = wanted.deltas
+    statistics = Statistics(
+        lse, lse_grad, sinks, int(upstream.is_part), shifts, factors, deltas, corrections, spreads
+    )
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
     estimating = Launch(
         estimate_deltas,
@@ -45,7 +53,10 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     )
     repairing = _for_queries(call, plan, inputs, statistics, wanted, 2 * torch.finfo(call.q.dtype).eps)
     if plan.hopper:
-        main = [_on_hopper(call, plan.hopper, inputs, statistics, wanted, which) for which in plan.passes]
+        main = [
+            _on_hopper(call, config, inputs, statistics, wanted, which)
+            for config, which in zip(plan.hopper, plan.passes, strict=True)
+        ]
     else:
         main = [_for_queries(call, plan, inputs, statistics, wanted, 0.0)]
         main += [_for_keys(call, plan, inputs, statistics, wanted, which) for which in plan.passes[1:]]
@@ -114,10 +125,19 @@ def _on_hopper(
         descriptor
         for pair, rows in ((held, 64), (streamed, config.block_k))
         for x, head in zip(pair, heads, strict=True)
-        for descriptor in for_keys(x.data, len(x.data), rows, head.edges)
+        for descriptor in for_keys(x.data, max(len(x.data), call.batch), rows, head.edges)
     ]
+    if which == "v":  # its gradient does not depend on V
+        descriptors[3:6] = [None] * 3
     shape = hopper_producer.Shape(
-        heads[0], heads[1], config.block_k, config.stages, "q" in which, "k" in which, "v" in which
+        heads[0],
+        heads[1],
+        config.block_k,
+        config.warpgroups,
+        config.stages,
+        "q" in which,
+        "k" in which,
+        "v" in which,
     )
     given = (
         *descriptors,
@@ -128,7 +148,11 @@ def _on_hopper(
         slots,
         shape,
     )
-    options = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168))
+    options = (
+        ("source", GluonASTSource),
+        ("num_warps", 4),
+        ("maxnreg", 168 if config.warpgroups == 2 else 128),
+    )
     return Launch(hopper.hopper_gradients, slots * planes, given, options)
 
 

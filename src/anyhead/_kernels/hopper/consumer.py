@@ -73,15 +73,15 @@ def consume(ring, work, result, warpgroup, shape: gl.constexpr):
             flags = flags_of(order)
             step, visits = step + 1, visits + (flags & FIRST)
             scores, sums = _multiply(weights, sums, ring, slot, visits, work, order, flags, warpgroup, shape)
-            if flags >= PAST_END:
-                scores = without_last_keys(scores, flags // PAST_END, shape)
-            is_usual = flags & (FIRST | DONE | rare_options) == 0
+            is_usual = flags & (FIRST | DONE | rare_options | -PAST_END) == 0
             if is_usual:
                 weights, added = weigh(scores, level, dtype, shape)
                 is_usual = not outgrows_level(added)
 
         if flags & rare_options:
             scores = with_rare_options(scores, ring, work, order, flags, warpgroup, shape)
+        if flags >= PAST_END:
+            scores = without_last_keys(scores, flags // PAST_END, shape)
         if flags & (FIRST | DONE):
             ended = Progress(sums, totals, level)
             sums, totals, level = _next_tile(ended, result, work, earlier, order, step > 1, warpgroup, shape)

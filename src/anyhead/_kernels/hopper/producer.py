@@ -116,7 +116,7 @@ def _load_tile(stream, sources, ring, work, tile, block, end, shape: gl.constexp
         await_earlier_kernels(True)
     while block < end:
         past_end = clamp((block + 1) * shape.block_k - seq.kv_len, 0, shape.block_k)
-        partial = (block < whole_first) | (block >= whole_end) & (masked | ~sees_the_end)
+        partial = (block < whole_first) | (block >= whole_end) & ~sees_the_end
         flags = (step == first_step) * FIRST + partial * PARTIAL + masked * MASKED + past_end * PAST_END
         keys = block_origin(seq, kv_head, block, work.segment.first, shape.block_k)
         order = for_step(order, flags, block)
