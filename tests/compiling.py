@@ -31,8 +31,7 @@ from anyhead._spec.problem import describe
 from anyhead._spec.target import target_named
 
 INSTRUCTIONS = r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|cp\.async\.bulk\.tensor|HMMA|v_mfma|v_wmma"
-LIKE_ANOTHER = {"sm_89", "sm_120", "sm_121", "gfx1201", "gfx90a", "gfx950"}  # which gets all the shapes
-EVERYTHING = "ANYHEAD_TEST_EVERY_SHAPE" in os.environ
+EVERYTHING = "ANYHEAD_TEST_EVERYTHING" in os.environ
 
 
 def meta(*shape, dtype=torch.float16):
@@ -50,57 +49,50 @@ def call(dim, q_len=4096, v_dim=None, dtype=torch.float16, format=None, group=1,
     return dense_call(q, k, k[..., :v_dim] if v_dim else cache(), Options(**options))
 
 
-def calls(target):
-    """Name: (call, forced family)."""
+def shapes():
+    """Name: (call, the targets that compile it by default; "newest" stands for the newest Triton's)."""
     options = {"mask": meta(4, 4096), "softcap": 30.0, "causal": True}
-    everywhere = {
-        "d40": call(40),
-        "d72": call(72, causal=True),
-        "d1024": call(1024, 16),
-        "latent": call(576, 1, 512, group=20),
-        "fp8": call(64, 1, format="f8_e4m3", group=4),
-        "bf16 options": call(64, 4, dtype=torch.bfloat16, format="q8_0", paged=True, **options),
+    bias = {"mask": meta(4096, 4096), "softcap": 30.0}
+    quantised = call(64, 4, dtype=torch.bfloat16, format="q8_0", paged=True, **options)
+    return {
+        "d72": (call(72, causal=True), "every newest"),
+        "d40": (call(40), "sm_70 sm_75 sm_80 sm_90 gfx942"),
+        "d1024": (call(1024, 16), "sm_75 sm_86 sm_100 gfx942"),
+        "latent": (
+            call(576, 1, 512, group=20),
+            "sm_70 sm_75 sm_86 sm_90 sm_100 sm_121 gfx1030 gfx942 newest-sm_90",
+        ),
+        "fp8": (call(64, 1, format="f8_e4m3", group=4), "sm_80 sm_89 gfx1100"),
+        "bf16 options": (quantised, "sm_75 sm_86 sm_120 gfx942 newest-sm_80"),
+        "forced tile": (call(72), ""),
+        "forced turing": (call(40), ""),
+        "d128 bias": (call(128, **bias), "sm_80 sm_90"),
+        "d112 bf16": (call(112, dtype=torch.bfloat16), ""),
+        "d256": (call(256, causal=True), "sm_80 sm_90"),
+        "d72 padding": (call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)), "sm_90"),
+        "192/128": (call(192, v_dim=128), ""),
+        "d9": (call(9), "sm_80"),
+        "d40 fp32": (call(40, dtype=torch.float32), "sm_80"),
+        "selected": (call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)), "sm_80"),
+        **{name: (call(128, 1, format=name), "sm_80") for name in ("q5_1", "iq4_nl", "q2_0")},
+        "backward d72": (call(72, causal=True), "every newest-sm_75 newest-sm_90"),
+        "backward d256 options": (call(256, dropout=0.1, **bias), "sm_75"),
+        "backward d1024": (call(1024), ""),
+        "backward d128": (call(128), ""),
+        "backward d256": (call(256), ""),
+        "backward d128 options": (call(128, dropout=0.1, **bias), ""),
+        "backward d128 fp32": (call(128, dtype=torch.float32), ""),
     }
-    chosen = {name: (checked, None) for name, checked in everywhere.items()}
+
+
+def calls(target):
     is_oldest = triton.__version__.startswith("3.6")
-    if not is_oldest and target.name != "sm_90":  # the slowest to compile
-        del chosen["d1024"], chosen["latent"]
-    if target.name in LIKE_ANOTHER and not EVERYTHING:
-        return {name: chosen[name] for name in ("d72", "latent")}
-    if target.name == "sm_90":
-        chosen |= {"forced tile": (call(72), "tile"), "forced turing": (call(40), "turing")}
-        chosen["d128 bias"] = call(128, mask=meta(4096, 4096), softcap=30.0), None
-        if not is_oldest:
-            del chosen["forced tile"], chosen["forced turing"], chosen["d1024"], chosen["d40"]
-    if target.name in ("sm_80", "sm_90") and is_oldest:
-        more = {
-            "d112 bf16": call(112, dtype=torch.bfloat16),
-            "d256": call(256, causal=True),
-            "d72 padding": call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)),
-            "192/128": call(192, v_dim=128),
-        }
-        if target.name == "sm_80":
-            more |= {
-                "d128 bias": call(128, mask=meta(4096, 4096), softcap=30.0),
-                "d9": call(9),
-                "d40 fp32": call(40, dtype=torch.float32),
-                "selected": call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)),
-                **{name: call(64, 1, format=name) for name in ("q5_1", "iq4_nl", "q2_0")},
-            }
-        chosen |= {name: (checked, None) for name, checked in more.items()}
-    return chosen
-
-
-def backward_calls(target):
-    """Name: call."""
-    chosen = {"d72": call(72, causal=True)}
-    if EVERYTHING or (target.name == "sm_75" and triton.__version__.startswith("3.6")):
-        options = {"mask": meta(4096, 4096), "softcap": 30.0, "dropout": 0.1}
-        chosen |= {"d256 options": call(256, **options), "d1024": call(1024)}
-    if EVERYTHING:
-        chosen |= {"d128": call(128), "d256": call(256), "d128 options": call(128, **options)}
-        chosen["d128 fp32"] = call(128, dtype=torch.float32)
-    return chosen
+    names = {"every", target.name} if is_oldest else {"newest", f"newest-{target.name}"}
+    return {
+        name: checked
+        for name, (checked, targets) in shapes().items()
+        if names & {*targets.split()} or (EVERYTHING and (target.name == "sm_90" or "forced" not in name))
+    }
 
 
 def build(launch, target):
@@ -131,8 +123,13 @@ def machine_code(cubin):
 
 
 def main(target):
-    report = {}
-    for name, (checked, forced) in calls(target).items():
+    report, backward = {}, {}
+    for name, checked in calls(target).items():
+        if name.startswith("backward"):
+            launches = gradients.planned_launches(checked, target)[1:]
+            backward |= {f"{name} {index}": build(launch, target) for index, launch in enumerate(launches)}
+            continue
+        forced = name.split()[1] if name.startswith("forced") else None
         with anyhead.use_kernel(forced) if forced else contextlib.nullcontext():
             plan = plan_for(checked, target)
         launches = planned_launches(checked, target, plan)
@@ -145,11 +142,6 @@ def main(target):
                 fitting.shared_bytes(plan.config, describe(checked), plan.multiply), plan.least_shared + 128
             )
         report[name] = built["attend"] | {"family": plan.family, "estimated_bytes": estimate}
-    backward = {
-        f"{name} {index}": build(launch, target)
-        for name, checked in backward_calls(target).items()
-        for index, launch in enumerate(gradients.planned_launches(checked, target)[1:])
-    }
     build(*scatter.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
     json.dump({"triton": triton.__version__, "kernels": report, "backward": backward}, sys.stdout)
 

@@ -1,4 +1,5 @@
 import os
+import re
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -17,6 +18,11 @@ if TRANSLATED:
     translate_from(TRANSLATED)
 # tile shares mma's kernel, so in the slow interpreter it gets only test_families.py.
 EVERY_TEST_ALSO_ON = [] if INTERPRETED else ["tile"]
+# These take minutes in the interpreter. They always run on the CPU family and on a GPU.
+SLOW_TO_INTERPRET = re.compile(
+    r"(fp32_accuracy|wide_head\w+|test_head_sizes)\[mma-.*(1024|777|576)|hidden_blocks_and_empty_rows\[mma-False"
+    r"|masks_broadcast\[mma-(bhqk-additive|b__k-bool|_h_k-bool|b_q_-additive|qk|k-).*-200-"
+)
 SMALL_TOWER = os.environ.get("ANYHEAD_TEST_TOWER", "facebook/dinov2-small")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -30,6 +36,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if INTERPRETED and "ANYHEAD_TEST_EVERYTHING" not in os.environ:
+        for item in items:
+            if SLOW_TO_INTERPRET.search(item.name):
+                item.add_marker(pytest.mark.skip(reason="slow to interpret; set ANYHEAD_TEST_EVERYTHING"))
 
 
 @pytest.fixture(scope="session", autouse=True)

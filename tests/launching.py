@@ -77,7 +77,12 @@ def observe(function, arguments, options):
 
 def through_triton(launches, device, addresses):
     for launch in launches:
-        compile_variant(launch.variant(), stand_in_gpu.H100)[launch.programs, 1, 1](*launch.arguments)
+        binary = compile_variant(launch.variant(), stand_in_gpu.H100)
+        descriptors = [x for x in launch.arguments if hasattr(x, "block_shape")]
+        for descriptor, encoding in zip(descriptors, binary.metadata.tensordesc_meta or [], strict=True):
+            if descriptor.base.rows:  # Triton knows nothing of how Q's rows are packed
+                encoding["block_size"][1:3] = descriptor.base.rows
+        binary[launch.programs, 1, 1](*launch.arguments)
 
 
 def main(folder):

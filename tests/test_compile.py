@@ -1,7 +1,7 @@
 """The planned kernels compile, with no GPU, to the instructions that they are meant to use.
 
 ANYHEAD_TEST_TRITONS lists folders that hold releases of Triton, the oldest first. That one compiles for
-every target, and the others for one target of each kind. ANYHEAD_TEST_EVERY_SHAPE adds slower shapes.
+every target, and the others for one target of each kind. ANYHEAD_TEST_EVERYTHING compiles all shapes for each.
 """
 
 import json
@@ -36,7 +36,7 @@ def expected_family(name, target):
     if name.startswith("forced"):
         return name.split()[1]
     if target == "sm_75":
-        return "tile" if "bf16" in name else "turing"
+        return "tile" if "bf16" in name or "fp32" in name else "turing"
     if target == "sm_90" and name in ON_HOPPER:
         return "hopper"
     return "mma" if MMA_INSTRUCTIONS[target] else "tile"
@@ -82,7 +82,7 @@ def test_kernels_compile(triton, target, tmp_path):
     for name, kernel in report["backward"].items():
         assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes, name
         assert bool(expected & {*kernel["instructions"]}) == bool(expected) or "fp32" in name, name
-        assert not kernel["serialised"] or name not in ("d72 0", "d72 1"), name
+        assert not kernel["serialised"] or name not in ("backward d72 0", "backward d72 1"), name
     for name, kernel in report["kernels"].items():
         family, instructions = kernel["family"], set(kernel["instructions"])
         assert kernel["target"] == target

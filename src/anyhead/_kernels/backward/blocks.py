@@ -131,4 +131,4 @@ def survival(inputs, batch, seq, token, head, key):
 
 @triton.jit
 def level_with(shift, scale):
-    return Level(shift, tl.broadcast(scale * LOG2_E, shift)[0], shift)
+    return Level(shift, tl.broadcast(tl.cast(scale * LOG2_E, tl.float32), shift)[0], shift)
