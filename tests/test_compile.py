@@ -1,7 +1,8 @@
 """The planned kernels compile, with no GPU, to the instructions that they are meant to use.
 
 ANYHEAD_TEST_TRITONS lists folders that hold releases of Triton, the oldest first. That one compiles for
-every target, and the others for one target of each kind. ANYHEAD_TEST_EVERYTHING compiles all shapes for each.
+every target, and the others for one target of each kind.
+ANYHEAD_TEST_EVERYTHING compiles all the shapes for each.
 """
 
 import json
