@@ -70,6 +70,25 @@ def test_latent_attention_reads_one_compressed_row(name, cache, dtype, calls):
         assert (layer.keys.shape[1::2], layer.values.numel()) == ((1, 576), 0)
 
 
+@pytest.mark.parametrize(("name", "latent"), [("gemma2", False), ("gpt-oss", False), ("deepseek-v3", True)])
+def test_a_models_gradients_match_eager_attention(name, latent):
+    model, inputs = decoder(name), prompts()
+
+    def gradients():
+        model.zero_grad()
+        with torch.enable_grad():
+            model(**inputs, use_cache=False).logits[
+                inputs["attention_mask"].bool()
+            ].square().mean().backward()
+        return {name: x.grad for name, x in model.named_parameters() if "self_attn" in name}
+
+    model.set_attn_implementation("eager")
+    expected = gradients()
+    anyhead.transformers.apply(model, latent=latent)
+    for parameter, found in gradients().items():
+        assert (found - expected[parameter]).norm() <= 1e-3 * expected[parameter].norm() + 1e-9, parameter
+
+
 def test_latent_attention_survives_copying_and_beams_and_can_be_undone(calls):
     model, inputs = decoder("deepseek-v3"), prompts()
 
