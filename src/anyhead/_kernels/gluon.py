@@ -26,6 +26,7 @@ __all__ = [
     "jit",
     "mbarrier",
     "mma_v2",
+    "reinterpret",
     "tensor_map",
     "tma_load",
     "warpgroup_mma",
@@ -34,6 +35,8 @@ __all__ = [
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_buffer = gl.shared_memory_descriptor
+reinterpret = getattr(_buffer, "reinterpret", None) or _buffer._reinterpret
 _UNUSED_ARGUMENTS = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)
 
 

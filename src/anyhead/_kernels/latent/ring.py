@@ -6,7 +6,7 @@ A slot holds V's two halves until P·V has read them. K's other columns need onl
 from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
-from anyhead._kernels.gluon import gl, jit, mbarrier, tma_load
+from anyhead._kernels.gluon import gl, jit, mbarrier, reinterpret, tma_load
 from anyhead._kernels.hopper.producer import block_origin
 from anyhead._kernels.hopper.ring import barriers
 from anyhead._kernels.parts.arithmetic import anchored
@@ -55,7 +55,7 @@ def _load_run(source, origin, run, first: gl.constexpr, to, filled):
     runs: gl.constexpr = 64 // source.block_type.shape[3]
     squares: gl.constexpr = to[0].shape[1] // 64
     for i in gl.static_range(len(to)):
-        pieces = to[i]._reinterpret(source.dtype, [runs * squares] + source.block_type.shape, source.layout)
+        pieces = reinterpret(to[i], source.dtype, [runs * squares] + source.block_type.shape, source.layout)
         for j in gl.static_range(squares):
             tma_load(source, origin + (first + 64 * (i * squares + j),), filled, pieces.index(j * runs + run))
 
