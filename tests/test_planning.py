@@ -82,6 +82,25 @@ def test_decoding_splits_the_keys_to_fill_the_gpu():
     assert anyhead.explain(*meta(128, 1, 32768, batch=256), target="sm_90").splits == 1
 
 
+def test_each_kind_of_decoding_gets_its_kernel():
+    def kernel(q, k, v, target="sm_90"):
+        return type(anyhead.explain(q, k, v, target=target).config).__name__
+
+    q, k, v = meta(128, 1, 32768, heads=32, kv_heads=8)
+    cache = anyhead.Quantized.empty(k.shape, "q4_0", device="meta")
+    assert kernel(q, k, v) == kernel(q, cache, cache, "gfx942") == "PortableConfig"
+    assert kernel(q, cache, cache) == kernel(q, cache, v, "sm_86") == "DecodingConfig"
+    q, k, _ = meta(576, 32, 8192, heads=20, kv_heads=1)
+    assert kernel(q, k, k[..., :512]) == "LatentConfig"
+    assert kernel(q, k, k[..., :512], "sm_80") == "PortableConfig"
+
+
+def test_a_few_queries_of_a_large_group_share_hoppers_tiles_and_split_its_keys():
+    plan = anyhead.explain(*meta(128, 16, 32768, heads=64, kv_heads=2), target="sm_90")
+    assert (plan.family, plan.pack) == ("hopper", 32)
+    assert plan.splits > 8
+
+
 def test_use_kernel_nests_and_ends():
     with anyhead.use_kernel("mma"):
         with pytest.raises(ValueError, match="needs CPU tensors"), anyhead.use_kernel("cpu"):
