@@ -70,9 +70,7 @@ def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
 
 
 def plan_for(call: Call, target: Gpu, family: str | None) -> BackwardPlan:
-    return backward.plan(
-        describe(call)._replace(batch=0, tokens=0, q_len=0, kv_len=0, capacity=0), target, family
-    )
+    return backward.plan(describe(call).at_any_length(), target, family)
 
 
 def planned_launches(

@@ -13,9 +13,7 @@ from anyhead._spec.target import Gpu, Nvidia
 
 def fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Multiply) -> PortableConfig:
     """The first of ever smaller configs that fits."""
-    return _fitted(
-        config, problem._replace(batch=0, tokens=0, q_len=0, kv_len=0, capacity=0), target, multiply
-    )
+    return _fitted(config, problem.at_any_length(), target, multiply)
 
 
 @lru_cache(maxsize=1024)  # for all lengths at once

@@ -50,6 +50,10 @@ class Problem(NamedTuple):
         """The (query, head) pairs that can share a pass over the keys."""
         return self.group * (1 if self.selects_per_query else self.q_len)
 
+    def at_any_length(self) -> "Problem":
+        """A key for caching what the lengths do not bear on."""
+        return self._replace(batch=0, tokens=0, q_len=0, kv_len=0, capacity=0)
+
 
 def describe(call: Call) -> Problem:
     batch, q_len = call.q.shape[:2]

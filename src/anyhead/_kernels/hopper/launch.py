@@ -48,6 +48,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     own_scratch = tuple(x for x in (*handovers, schedule.tickets) if x.numel())
     if plan.splits > 1:
         partials, join = joined(call, plan, result, out.shape[:3].numel())
+        # With four axes, `levels` has the type that handovers have, and needs no kernel of its own.
         handovers, after = handovers._replace(sums=partials.sums, levels=partials.levels[None, None]), [join]
     common = (arguments.sequences(call), arguments.scoring(call), mask, schedule, handovers)
     registers = (config.warpgroups * shape.registers + shape.producer_registers) // (config.warpgroups + 1)
