@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import anyhead
-from anyhead._interface.dispatch import planned_launches
-from anyhead._interface.layouts import dense_call
+from anyhead._interface.dispatch import plan_for, planned_launches
+from anyhead._interface.layouts import dense_call, packed_call
 from anyhead._interface.options import Options
+from anyhead._spec.call import Packing
 from anyhead._spec.target import TARGETS
 
 
@@ -93,6 +94,15 @@ def test_each_kind_of_decoding_gets_its_kernel():
     q, k, _ = meta(576, 32, 8192, heads=20, kv_heads=1)
     assert kernel(q, k, k[..., :512]) == "LatentConfig"
     assert kernel(q, k, k[..., :512], "sm_80") == "PortableConfig"
+
+
+def test_packed_latent_keys_stay_off_hopper():
+    q, k, _ = (x[0] for x in meta(576, 512, 512, heads=20, kv_heads=1))
+    starts = torch.empty(4, dtype=torch.int32, device="meta")
+    call = packed_call(q, k, k[..., :512], Options(), Packing(starts, starts, None, None))
+    plan = plan_for(call, TARGETS["sm_90"])
+    assert plan.family == "mma"
+    assert "packed" in plan.reason
 
 
 def test_a_few_queries_of_a_large_group_share_hoppers_tiles_and_split_its_keys():

@@ -43,6 +43,8 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
             f"hopper cannot convert {problem.k_format.name} K and {problem.v_format.name} V as it loads them"
         )
     if latent.fits(problem):
+        if problem.packed and not problem.paged:  # its descriptor would take a sequence for a batch entry
+            return "hopper takes packed latent queries only over a paged cache"
         if problem.stageable and not latent.can_stage(problem):
             return f"hopper cannot decode this latent cache in {problem.k_format.name} into its scratch space"
     elif any(dim % 8 or dim > _MAX_HEAD_DIM for dim in (problem.head_dim, problem.v_dim)):
