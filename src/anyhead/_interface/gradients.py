@@ -73,9 +73,7 @@ def plan_for(call: Call, target: Gpu, family: str | None) -> BackwardPlan:
     return backward.plan(describe(call).at_any_length(), target, family)
 
 
-def planned_launches(
-    call: Call, target: Target, family: str | None = None, plan: BackwardPlan | None = None
-) -> list[Any]:
+def planned_launches(call: Call, target: Target) -> list[Any]:
     """As `dispatch.planned_launches`, for a call with meta tensors. An additive mask gets its gradient."""
     assert isinstance(target, Gpu)
     batch, q_len, heads, _ = call.q.shape
@@ -85,9 +83,7 @@ def planned_launches(
     )
     upstream = Upstream(out, lse, out, None, False)
     mask_shape = call.mask.shape if call.mask is not None and call.mask.is_floating_point() else None
-    return _launches(
-        call, plan or plan_for(call, target, family), upstream, _allocate(call, upstream, mask_shape)
-    )
+    return _launches(call, plan_for(call, target, None), upstream, _allocate(call, upstream, mask_shape))
 
 
 def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Any]:

@@ -21,21 +21,15 @@ def plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     families = [forced] if forced in portable.FAMILIES else portable.FAMILIES
     family = next(name for name in families if not portable.refusal(name, problem, target))
     multiply = portable.multiply_for(family, problem, target)
-    queries = _fitted(_tiles(problem, target, multiply), problem, target, multiply)
-    keys = _fitted(
-        [x for x in _tiles(problem, target, multiply) if x.block_k <= 32], problem, target, multiply
-    )
+    tiles = _tiles(problem, target, multiply)
+    queries = _fitted(tiles, problem, target, multiply)
+    keys = _fitted([x for x in tiles if x.block_k <= 32], problem, target, multiply)
     keys = replace(keys, block_q=keys.block_k, block_k=keys.block_q)
     on_hopper = forced in (None, "hopper") and _suits_hopper(problem, target)
-    dims = (problem.head_dim, problem.v_dim)
     if on_hopper:
-        sums = sum(tma_edges(dim)[-1] for dim in dims) // 2
+        sums = (tma_edges(problem.head_dim)[-1] + tma_edges(problem.v_dim)[-1]) // 2
     else:
-        sums = (
-            keys.block_k
-            * ((keys.k_slice or padded(dims[0])) + (keys.v_slice or padded(dims[1])))
-            // (32 * keys.warps)
-        )
+        sums = keys.block_k * _width(keys, problem) // (32 * keys.warps)
     mask = sliced(PortableConfig(32, 32, 4, 1), problem, 64, 64)
     passes = ("q", "k", "v") if sums > _MOST_SUMS else ("q", "kv")
     configs = tuple(_hopper_config(problem, target, which) for which in passes if on_hopper)
@@ -84,15 +78,19 @@ def _fitted(
     return next(fitting, configs[-1])
 
 
+def _width(config: PortableConfig, problem: Problem) -> int:
+    """The columns of K and V that a program works on at a time."""
+    return (config.k_slice or padded(problem.head_dim)) + (config.v_slice or padded(problem.v_dim))
+
+
 def shared_bytes(config: PortableConfig, problem: Problem, multiply: Multiply) -> int:
     """An upper estimate. The compile tests hold the kernels to the target's limit."""
     stored = max(problem.k_format.block_bytes, problem.v_format.block_bytes, problem.dtype.itemsize)
     size = 4 if multiply.in_fp32 else stored
-    width = (config.k_slice or padded(problem.head_dim)) + (config.v_slice or padded(problem.v_dim))
     is_sliced = bool(config.k_slice or config.v_slice)
     held = (
         config.block_q * (config.stages if is_sliced else 1) * (2 if multiply is Multiply.SPLIT_FP32 else 1)
     )
     streamed = config.block_k * (config.stages + is_sliced + (config.block_q < 128))  # one may be transposed
     scores = config.block_q * config.block_k * (2 * size + config.stages * problem.mask_itemsize)
-    return (held + streamed) * width * size + scores + 4096
+    return (held + streamed) * _width(config, problem) * size + scores + 4096

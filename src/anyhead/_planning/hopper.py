@@ -66,8 +66,7 @@ def drawback(problem: Problem, target: Gpu) -> str | None:
         return f"a query length of {problem.q_len} would leave hopper's tiles mostly empty"
     if problem.stageable and problem.rows < _FEWEST_ROWS_TO_STAGE:
         return "there are too few queries to pay for decoding K and V ahead"
-    tiles = cdiv(problem.tokens * problem.group, 128) * problem.kv_heads
-    if 2 * tiles <= target.processors and problem.kv_len <= 256 and problem.head_dim <= 128:
+    if 2 * _small_tiles(problem) <= target.processors and problem.kv_len <= 256 and problem.head_dim <= 128:
         return "there is too little work to fill the GPU unless the tiles are small"
     return None
 
@@ -114,10 +113,14 @@ def _scores(problem: Problem) -> str:
     return "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
 
 
+def _small_tiles(problem: Problem) -> int:
+    """Their count with two warpgroups, if the whole group shares them."""
+    return cdiv(problem.tokens * problem.group, 128) * problem.kv_heads
+
+
 def _is_brief(problem: Problem, target: Gpu) -> bool:
     """One round of short tiles, which a first block of half the size starts sooner."""
-    tiles = cdiv(problem.tokens * problem.group, 128) * problem.kv_heads
-    return problem.head_dim > 80 and problem.kv_len <= 640 and tiles <= target.processors
+    return problem.head_dim > 80 and problem.kv_len <= 640 and _small_tiles(problem) <= target.processors
 
 
 def _fitting_configs(problem: Problem, target: Gpu) -> Iterator[HopperConfig]:
