@@ -1,11 +1,11 @@
 import os
 import re
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from interpreting import speed_up_the_interpreter
 from translation import translate_from
 
 HAS_GPU = torch.cuda.is_available()
@@ -47,17 +47,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
-    """Halves its time: it patches the language anew at each helper's call, and checks each sum twice."""
     if INTERPRETED and find_spec("triton"):
-        from triton.runtime import interpreter
-
-        def call(self, *args, patching=interpreter.InterpretedFunction.__call__, **kwargs):
-            ours = self.fn.__module__.startswith("anyhead")
-            return self.rewrite()(*args, **kwargs) if ours else patching(self, *args, **kwargs)
-
-        interpreter.InterpretedFunction.__call__ = call
-        builder = interpreter.interpreter_builder
-        builder.options = replace(builder.options, sanitize_overflow=False)
+        speed_up_the_interpreter()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -110,6 +101,12 @@ def device(request):
 @pytest.fixture(params=["cpu", "mma", *EVERY_TEST_ALSO_ON])
 def general_device(request):
     """Likewise for the families that take every call."""
+    yield from on_family(request.param)
+
+
+@pytest.fixture(params=["cpu", "mma", "turing", *EVERY_TEST_ALSO_ON])
+def portable_device(request):
+    """Likewise with turing, which takes every call in fp16."""
     yield from on_family(request.param)
 
 

@@ -21,6 +21,11 @@ def qkv(
     return tuple(x.to(device, dtype) for x in (q, k, v))
 
 
+def plan_of(*inputs, **options):
+    """The whole plan, of which `explain` shows a part."""
+    return anyhead.explain(*inputs, **options)._plan
+
+
 def ints(device, values):
     return torch.tensor(values, dtype=torch.int32, device=device)
 

@@ -5,11 +5,10 @@ import math
 import pytest
 import torch
 from conftest import on_family
-from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, paged, qkv, stored_as
+from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, paged, plan_of, qkv, stored_as
 from reference import check
 from test_gpu import assert_replays_alike
 
-import anyhead
 from anyhead._spec.plan import DecodingConfig, LatentConfig
 
 
@@ -23,7 +22,7 @@ def growing(k):
 def test_every_format_is_decoded_for_the_tensor_cores(cuda, format, dtype):
     q, k, v = qkv(cuda, 2, 3001, 256 if format == "q1_0" else 128, heads=6, kv_heads=2, dtype=dtype)
     k, v = stored_as(growing(k), format), stored_as(v, format)
-    assert isinstance(anyhead.explain(q, k, v).config, DecodingConfig) or torch.version.hip
+    assert isinstance(plan_of(q, k, v).config, DecodingConfig) or torch.version.hip
     assert_replays_alike(q, k, v, causal=True)
 
 
@@ -47,7 +46,7 @@ def test_splits_follow_the_lengths(general_device, lengths):
     for row, length in enumerate(lengths):
         k[row, max(length, 0) :] = v[row, max(length, 0) :] = math.nan
     options = {"kv_lens": ints(general_device, lengths), "sinks": torch.randn(2, device=general_device)}
-    plan = anyhead.explain(q, k, v, **options)
+    plan = plan_of(q, k, v, **options)
     assert plan.balances or plan.family == "cpu"
     check(q, k, v, causal=True, **options)
 
@@ -89,7 +88,7 @@ def hopper():
 def latent(device, q_len, kv_len, dim=576, v_dim=512, **sizes):
     q, k, _ = qkv(device, q_len, kv_len, dim, 8, **{"heads": 20, "kv_heads": 1} | sizes)
     k = amid_nan(growing(k))
-    assert isinstance(anyhead.explain(q, k, k[..., :v_dim]).config, LatentConfig)
+    assert isinstance(plan_of(q, k, k[..., :v_dim]).config, LatentConfig)
     return amid_nan(q), k, k[..., :v_dim]
 
 
@@ -102,7 +101,7 @@ def test_latent_sizes(hopper, dim, v_dim, q_len, kv_len):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_latent_tiles_past_the_last_whole_wave_are_split(hopper, dtype):
     q, k, v = latent(hopper, 230, 4000, batch=2, dtype=dtype)
-    assert anyhead.explain(q, k, v).whole_tiles
+    assert plan_of(q, k, v).whole_tiles
     assert_replays_alike(q, k, v, causal=True, sinks=torch.randn(20, device=hopper))
 
 
@@ -126,7 +125,7 @@ def test_a_quantised_latent_cache_is_decoded_once_for_many_queries(hopper):
 def test_hopper_splits_the_keys_of_few_tiles(hopper, format, lengths):
     q, k, v = qkv(hopper, 41, 70_000, 128, heads=16, kv_heads=2)
     k, v = stored_as(growing(k), format), stored_as(v, format)
-    plan = anyhead.explain(q, k, v)
+    plan = plan_of(q, k, v)
     assert plan.splits > 1 and plan.staged_keys < 35_000
     options = {"kv_lens": lengths and ints(hopper, lengths), "sinks": torch.randn(16, device=hopper)}
     assert_replays_alike(q, k, v, causal=True, **options)
@@ -134,7 +133,7 @@ def test_hopper_splits_the_keys_of_few_tiles(hopper, format, lengths):
 
 def test_wide_rows_that_straddle_sectors_are_realigned(hopper):
     q, k, v = qkv(hopper, 4100, 4100, 232, heads=5)
-    assert anyhead.explain(q, k, v).staged_keys
+    assert plan_of(q, k, v).staged_keys
     assert_replays_alike(q, amid_nan(k), amid_nan(v))
 
 
@@ -152,7 +151,7 @@ def test_latent_options(hopper):
 @pytest.mark.parametrize("dim", [72, 128])
 def test_a_group_shares_hoppers_tiles(hopper, q_len, group, dim):
     q, k, v = qkv(hopper, q_len, 700, dim, batch=3, heads=2 * group, kv_heads=2)
-    assert anyhead.explain(q, k, v).pack > 1
+    assert plan_of(q, k, v).pack > 1
     per_head = torch.rand(2 * group, device=hopper)
     check(amid_nan(q), k, v, causal=True, sinks=per_head, kv_lens=ints(hopper, [700, 5, 333]))
     check(q, k, v, alibi_slopes=per_head / 9, mask=torch.rand(3, 1, q_len, 700, device=hopper) < 0.5)

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 from conftest import on_family
-from inputs import HALVES, ints, paged, qkv, stored_as
+from inputs import HALVES, ints, paged, plan_of, qkv, stored_as
 from reference import assert_right, check
 
 import anyhead
@@ -147,7 +147,7 @@ def assert_replays_alike(q, k, v, **options):
 def test_tiles_that_two_programs_share(hopper_dim):
     q, k, v = qkv("cuda", 2900, 2100, hopper_dim, heads=13)
     k *= torch.linspace(0.1, 3, 2100, device="cuda")[:, None, None]
-    assert anyhead.explain(q, k, v).cuts_tiles
+    assert plan_of(q, k, v).cuts_tiles
     check(q, k, v, sinks=torch.randn(13, device="cuda"))
     assert_replays_alike(q, k, v)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from inputs import plan_of
 
 import anyhead
 from anyhead._interface.dispatch import plan_for, planned_launches
@@ -30,7 +31,7 @@ def test_hopper_serves_every_multiple_of_8(causal):
 
 def test_hoppers_tiles_and_schedule_follow_the_lengths():
     def plan(length, **options):
-        return anyhead.explain(*meta(72, length, length), target="sm_90", **options)
+        return plan_of(*meta(72, length, length), target="sm_90", **options)
 
     assert plan(256).family == "mma"
     assert [plan(length).config.warpgroups for length in (1024, 1500, 2048)] == [2, 3, 4]
@@ -85,7 +86,7 @@ def test_decoding_splits_the_keys_to_fill_the_gpu():
 
 def test_each_kind_of_decoding_gets_its_kernel():
     def kernel(q, k, v, target="sm_90"):
-        return type(anyhead.explain(q, k, v, target=target).config).__name__
+        return type(plan_of(q, k, v, target=target).config).__name__
 
     q, k, v = meta(128, 1, 32768, heads=32, kv_heads=8)
     cache = anyhead.Quantized.empty(k.shape, "q4_0", device="meta")
@@ -106,7 +107,7 @@ def test_packed_latent_keys_stay_off_hopper():
 
 
 def test_a_few_queries_of_a_large_group_share_hoppers_tiles_and_split_its_keys():
-    plan = anyhead.explain(*meta(128, 16, 32768, heads=64, kv_heads=2), target="sm_90")
+    plan = plan_of(*meta(128, 16, 32768, heads=64, kv_heads=2), target="sm_90")
     assert (plan.family, plan.pack) == ("hopper", 32)
     assert plan.splits > 8
 

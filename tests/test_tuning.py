@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from conftest import device_for
-from inputs import amid_nan, qkv
+from inputs import amid_nan, plan_of, qkv
 from reference import check
 from test_cli import run
 from test_planning import meta
@@ -41,7 +41,7 @@ def folder(tmp_path, monkeypatch):
 
 def latent_plan(q_len, target):
     q, k, _ = meta(576, q_len, 8192, heads=20, kv_heads=1)
-    return anyhead.explain(q, k, k[..., :512], target=target)
+    return plan_of(q, k, k[..., :512], target=target)
 
 
 @pytest.mark.parametrize("q_len", [1, 8, 32, 512])
@@ -58,7 +58,7 @@ def test_an_amd_gpu_has_no_capability_to_compare():
 
 @pytest.mark.parametrize(("target", "family"), [("sm_130", "mma"), ("sm_72", "tile"), ("gfx1300", "tile")])
 def test_an_unknown_gpu_gets_a_safe_plan(target, family):
-    plan = anyhead.explain(*meta(), target=target)
+    plan = plan_of(*meta(), target=target)
     assert (plan.family, plan.tuning) == (family, "the safe rule")
     assert target_named(target).shared_bytes == 64 * 1024
 
@@ -76,8 +76,8 @@ def test_the_users_table_comes_first_and_serves_only_its_architecture(folder):
     table.add(folder, TARGETS["sm_86"], replace(ROW, config=replace(CONFIG, warps=8)))
     table.add(folder, TARGETS["sm_86"], ROW)
     assert table.read(folder, TARGETS["sm_86"]) == [ROW]
-    assert anyhead.explain(*meta(), target="sm_86").config == CONFIG
-    assert anyhead.explain(*meta(), target="sm_89").config != CONFIG
+    assert plan_of(*meta(), target="sm_86").config == CONFIG
+    assert plan_of(*meta(), target="sm_89").config != CONFIG
     table.add(folder, TARGETS["sm_121"], replace(ROW, when={"head_dim": 576}))
     assert latent_plan(1, "sm_121").tuning.startswith("your table")
 
@@ -110,7 +110,7 @@ def test_a_damaged_table_is_named_and_kept(folder, damage, cause):
     path = table.path_in(folder, TARGETS["sm_86"])
     path.write_text(damaged := damage(path.read_text()))
     with pytest.warns(UserWarning, match=f"{path}.*{cause}"):
-        assert anyhead.explain(*meta(), target="sm_86").tuning == "the safe rule"
+        assert plan_of(*meta(), target="sm_86").tuning == "the safe rule"
     result = run("tune", "mla", "--derive-for", "sm_86")
     assert result.exit_code == 1
     assert cause in result.output
@@ -187,14 +187,14 @@ def test_tile_pads_a_head_to_8_where_its_row_says_so(folder, dim, v_dim):
         target = target_for(q.device)
         table.add(folder, target, TuningRow("tile", {}, replace(CONFIG, head_step=8), "measured", "a test"))
         planner.reread_tables()
-        assert anyhead.explain(q, k, v).config.head_step == (8 if target.vendor == "nvidia" else 16)
+        assert plan_of(q, k, v).config.head_step == (8 if target.vendor == "nvidia" else 16)
         check(q, k, v)
         check(q, k, k[..., : min(dim, v_dim) - 1])
 
 
 def test_matrix_units_never_get_a_head_step_of_8(folder):
     table.add(folder, TARGETS["sm_86"], replace(ROW, config=replace(CONFIG, head_step=8)))
-    assert anyhead.explain(*meta(), target="sm_86").config == CONFIG
+    assert plan_of(*meta(), target="sm_86").config == CONFIG
 
 
 def test_check_tests_each_family_that_can_run():

@@ -1,12 +1,13 @@
 """Fused attention kernels for PyTorch at any head size."""
 
-from importlib import import_module
-from types import ModuleType
+import importlib as _importlib
+import types as _types
 
-from anyhead._interface.attention import attention, explain
+from anyhead._interface.attention import attention
 from anyhead._interface.cache import write_cache
-from anyhead._interface.dispatch import use_kernel
+from anyhead._interface.explanation import explain
 from anyhead._interface.merge import merge
+from anyhead._interface.modes import batch_invariant, use_kernel
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized, quantize
 from anyhead._interface.varlen import varlen_attention
@@ -17,6 +18,7 @@ __all__ = [
     "Paged",
     "Quantized",
     "attention",
+    "batch_invariant",
     "explain",
     "merge",
     "override_sdpa",
@@ -30,7 +32,7 @@ __all__ = [
 _ADAPTERS = ("distributed", "flash_attn", "ggml", "transformers")
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _types.ModuleType:
     if name in _ADAPTERS:  # imported on first use: transformers is an extra, and slow to load
-        return import_module(f"{__name__}.{name}")
+        return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

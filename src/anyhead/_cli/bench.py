@@ -15,7 +15,8 @@ from anyhead._bench.rows import Row
 from anyhead._bench.timing import device_name
 from anyhead._bench.training import measure_training
 from anyhead._cli.shapes import Family, Precision, forcing, takes_shapes
-from anyhead._cli.terminal import best_device, console, fail, print_table, with_progress
+from anyhead._cli.terminal import console, fail, print_table, with_progress
+from anyhead._spec.target import best_device
 
 
 @partial(takes_shapes, by_name_only=EAGER_ROWS)

@@ -9,10 +9,10 @@ from anyhead._bench.inputs import make_inputs
 from anyhead._bench.report import versions
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import device_name
-from anyhead._cli.terminal import best_device, console, fail, print_table, with_progress
+from anyhead._cli.terminal import console, fail, print_table, with_progress
 from anyhead._planning import planner
 from anyhead._spec.problem import describe
-from anyhead._spec.target import target_of
+from anyhead._spec.target import best_device, target_of
 
 _CASES = [
     (Row("head size 72", "check", 2, 4, 4, 333, 333, 72, 72), torch.float16),

@@ -12,7 +12,8 @@ from typer import Argument, Option
 
 import anyhead
 from anyhead._bench.timing import device_name, microseconds, wall_microseconds
-from anyhead._cli.terminal import best_device, console, errors, fail
+from anyhead._cli.terminal import console, errors, fail
+from anyhead._spec.target import best_device
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from anyhead._bench.rows import Row, scoreboard
 from anyhead._cli.terminal import fail
-from anyhead._interface.dispatch import use_kernel
+from anyhead._interface.modes import use_kernel
 from anyhead._interface.quantized import format_named
 
 

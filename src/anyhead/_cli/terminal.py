@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import NoReturn, TypeVar
 
-import torch
 import typer
 from rich.console import Console
 from rich.progress import track
@@ -19,14 +18,6 @@ errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, std
 def fail(message: object) -> NoReturn:
     errors.print("anyhead: " + " ".join(str(message).split()))
     raise typer.Exit(1)
-
-
-def best_device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
 
 
 def with_progress(items: Sequence[Item], doing: str) -> Iterable[Item]:

@@ -11,10 +11,10 @@ from typer import Option
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import device_name
 from anyhead._cli.shapes import Family, Precision, forcing, takes_shapes
-from anyhead._cli.terminal import best_device, console, fail, with_progress
+from anyhead._cli.terminal import console, fail, with_progress
 from anyhead._planning import planner, table
 from anyhead._spec.plan import in_words
-from anyhead._spec.target import Gpu, target_named, target_of
+from anyhead._spec.target import Gpu, best_device, target_named, target_of
 from anyhead._tuning.compiling import compile_candidates
 from anyhead._tuning.derive import derived_row
 from anyhead._tuning.search import search

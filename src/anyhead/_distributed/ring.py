@@ -14,13 +14,14 @@ from anyhead._distributed.agreement import Group, agree, without_axis
 from anyhead._distributed.layout import Piece, pieces_by_rank
 from anyhead._distributed.parts import needs_positions, placed, settings
 from anyhead._interface import checks
-from anyhead._interface.dispatch import forced_family
 from anyhead._interface.entry import attend, autocast
 from anyhead._interface.gradients import needs_gradients, sink_gradient
 from anyhead._interface.layouts import dense_call
 from anyhead._interface.merge import merge
-from anyhead._interface.ops import Request, gradients_of
+from anyhead._interface.modes import current_mode
+from anyhead._interface.ops import gradients_of
 from anyhead._interface.options import Options, Window, sum_dtype
+from anyhead._interface.request import Request
 from anyhead._spec.gradients import Upstream
 
 
@@ -136,7 +137,7 @@ class _RingAttention(torch.autograd.Function):
                 )
         out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.ring, ctx.family = ring, forced_family()
+        ctx.ring, ctx.mode = ring, current_mode()
         return out, lse
 
     @staticmethod
@@ -153,7 +154,7 @@ class _RingAttention(torch.autograd.Function):
                     out[:, tokens], lse[..., tokens], out_grad[:, tokens], lse_grad[..., tokens], True
                 )
                 totals = (q_grad[:, tokens], sums[0][:, keys], sums[1][:, keys])
-                for total, part in zip(totals, gradients_of(request, upstream, ctx.family), strict=True):
+                for total, part in zip(totals, gradients_of(request, upstream, ctx.mode), strict=True):
                     total += part
             if arrival is not None:
                 sums = [own.add_(earlier) for own, earlier in zip(sums, arrival(), strict=True)]

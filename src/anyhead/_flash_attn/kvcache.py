@@ -8,8 +8,9 @@ from torch import Tensor
 from anyhead._flash_attn import rotary
 from anyhead._flash_attn.conventions import WindowSize, score_options
 from anyhead._interface import checks
-from anyhead._interface.attention import attention, explain
+from anyhead._interface.attention import attention
 from anyhead._interface.cache import checked_target, write_cache
+from anyhead._interface.explanation import explain
 from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import per_sequence

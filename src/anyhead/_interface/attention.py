@@ -4,13 +4,9 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from anyhead._interface.dispatch import plan_for
-from anyhead._interface.entry import attend, autocast
-from anyhead._interface.layouts import dense_call
+from anyhead._interface.entry import attend
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options, Window
-from anyhead._spec.plan import Plan
-from anyhead._spec.target import target_named
 
 
 @overload
@@ -68,16 +64,3 @@ def attention(  # type: ignore[misc]
     )  # fmt: skip
     out, lse = attend(q, k, v, options)
     return out if lse is None else (out, lse)
-
-
-def explain(
-    q: Tensor, k: KeysOrValues, v: KeysOrValues, *, target: str | None = None, **options: Any
-) -> Plan:
-    """The plan that `attention` would run with these arguments: its `family`, `config` and `reason`.
-
-    With meta tensors and a `target` such as "sm_90" or "gfx942", it needs no GPU.
-    """
-    for name in options.keys() - Options._fields:
-        raise TypeError(f"{name}={options[name]!r} is not an option; use one of {', '.join(Options._fields)}")
-    q, k, v = autocast(q, k, v)
-    return plan_for(dense_call(q, k, v, Options(**options)), None if target is None else target_named(target))

@@ -1,22 +1,23 @@
 """Plans a checked call and hands it to its family."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
+from anyhead._interface.fallback import as_it_stands, with_fallback
+from anyhead._interface.modes import current_mode
 from anyhead._interface.options import sum_dtype
 from anyhead._kernels.cpu import attend as cpu
 from anyhead._planning import planner
 from anyhead._spec.call import Call
 from anyhead._spec.plan import DecodingConfig, HopperConfig, LatentConfig, Plan, PortableConfig
 from anyhead._spec.problem import describe
-from anyhead._spec.target import KB, Nvidia, Target, target_of
+from anyhead._spec.target import KB, Nvidia, Target, best_device, target_of
 
 if TYPE_CHECKING:
     from anyhead._kernels.launcher import Replay
@@ -31,8 +32,6 @@ class Recording(NamedTuple):
 
 
 recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", default=None)
-_forced: ContextVar[str | None] = ContextVar("anyhead_forced_family", default=None)
-forced_family = _forced.get
 _INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2, runs_gluon=False)  # programs take turns, so few splits
 _KERNELS: dict[type, str] = {
     HopperConfig: "hopper",
@@ -42,27 +41,21 @@ _KERNELS: dict[type, str] = {
 }
 
 
-@contextmanager
-def use_kernel(family: str) -> Iterator[None]:
-    """Within the block, this thread's calls run on `family`, or raise with the reason it cannot serve."""
-    if family not in planner.FAMILIES:
-        raise ValueError(f"use_kernel({family!r}) names no family; use one of {', '.join(planner.FAMILIES)}")
-    token = _forced.set(family)
-    try:
-        yield
-    finally:
-        _forced.reset(token)
-
-
 def plan_for(call: Call, target: Target | None = None) -> Plan:
-    return planner.plan(describe(call), target or target_for(call.q.device), forced_family())
+    return planner.plan(describe(call), target or target_for(call.q.device), current_mode().family)
 
 
 def execute(call: Call, plan: Plan | None = None) -> tuple[Tensor, Tensor | None]:
-    device = call.q.device
-    if device.type == "meta":
+    """`plan` takes the place of the planner's."""
+    if call.q.is_meta:
         return _allocate(call)
-    plan = plan or plan_for(call)
+    if plan is not None:
+        return _execute(call, plan)
+    return with_fallback(partial(_execute, call), partial(plan_for, call), target_for(call.q.device))
+
+
+def _execute(call: Call, plan: Plan) -> tuple[Tensor, Tensor | None]:
+    device = call.q.device
     out, lse = _allocate(call)
     if out.numel() == 0 or call.sees_no_key:
         out.zero_()
@@ -97,16 +90,12 @@ def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
     return q.new_empty(batch, q_len, heads, call.v.dim), lse
 
 
-def target_for(device: torch.device, family: str | None = None) -> Target:
+def target_for(device: torch.device) -> Target:
     if device.type == "meta":
-        device = (
-            torch.device("cuda", torch.cuda.current_device())
-            if torch.cuda.is_available()
-            else torch.device("cpu")
-        )
-    if device.type == "cpu" and (family or forced_family()) in planner.INTERPRETABLE:
+        device = best_device()
+    if device.type == "cpu" and current_mode().family in planner.INTERPRETABLE:
         from anyhead._kernels import runtime
 
         if runtime.INTERPRETED:
             return _INTERPRETED_AS
-    return target_of(device)
+    return as_it_stands(target_of(device))

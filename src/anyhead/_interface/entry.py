@@ -11,9 +11,10 @@ from anyhead._interface.gradients import needs_gradients
 from anyhead._interface.layouts import checked_call
 from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues
-from anyhead._interface.ops import Request, run, through_op
+from anyhead._interface.ops import run, through_op
 from anyhead._interface.options import Options
 from anyhead._interface.repeats import replayed
+from anyhead._interface.request import Request
 from anyhead._spec.call import Packing
 from anyhead._spec.dropout import draw_seed
 
@@ -26,19 +27,18 @@ def attend(
     """Packed results have a batch axis of 1."""
     q, k, v = autocast(q, k, v)
     drops = isinstance(options.dropout, Real) and options.dropout != 0 and isinstance(q, Tensor)
+    is_differentiated, traced = needs_gradients(q, k, v, options), is_traced(q)
+    # The op would convert some bad arguments, and a refused call must leave the generator as it was.
+    if (is_differentiated or drops) and not traced:
+        checked_call(q, k, v, options, packing, None)
     seed = draw_seed(q.device) if drops else None
-    is_differentiated = needs_gradients(q, k, v, options)
-    if not (is_differentiated or is_traced(q)):
+    if not (is_differentiated or traced):
         return replayed(run, q, k, v, options, packing, seed)
     checks.no_tangent(
         q=q, k=k, v=v, mask=options.mask, alibi_slopes=options.alibi_slopes, sinks=options.sinks
     )
-    request = Request(
-        q, k, v, options._replace(return_lse=True) if is_differentiated else options, packing, seed
-    )
-    if not is_traced(q):  # the op would convert some bad arguments, and be unclear about the others
-        checked_call(q, k, v, options, packing, seed)
-    out, lse = through_op(request)
+    for_op = options._replace(return_lse=True) if is_differentiated else options
+    out, lse = through_op(Request(q, k, v, for_op, packing, seed))
     return out, lse if options.return_lse else None
 
 

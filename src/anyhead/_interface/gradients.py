@@ -1,12 +1,15 @@
 """Runs the backward pass of a checked call, and says which gradients there are."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyhead._interface import checks, dispatch
+from anyhead._interface.fallback import with_fallback
+from anyhead._interface.modes import current_mode
 from anyhead._interface.options import Options
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized
@@ -44,10 +47,10 @@ def needs_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
 
 
 def differentiate(
-    call: Call, upstream: Upstream, mask_shape: torch.Size | None, family: str | None
+    call: Call, upstream: Upstream, mask_shape: torch.Size | None
 ) -> tuple[Gradients, Tensor | None]:
     """The gradients, with the mask's if its shape is given; and that of the sinks."""
-    wanted, target = _allocate(call, upstream, mask_shape), dispatch.target_for(call.q.device, family)
+    wanted, target = _allocate(call, upstream, mask_shape), dispatch.target_for(call.q.device)
     if call.q.numel() == 0 or call.sees_no_key:
         for gradient in (wanted.q, wanted.k, wanted.v, wanted.mask):
             if gradient is not None:
@@ -56,34 +59,35 @@ def differentiate(
     elif isinstance(target, Gpu):
         from anyhead._kernels import launcher
 
-        launcher.run(_launches(call, plan_for(call, target, family), upstream, wanted), call.q.device)
+        def run(plan: BackwardPlan) -> None:
+            launcher.run(_launches(call, plan, upstream, wanted), call.q.device)
+
+        with_fallback(run, partial(plan_for, call), target)
     else:
         with torch.autocast("cpu", enabled=False), call.q.device:
             cpu.differentiate(call, upstream, wanted)
-    return wanted, None if call.sinks is None else sink_gradient(
-        call.sinks, upstream.lse, wanted.deltas.sum(0)
-    )
+    if call.sinks is None:
+        return wanted, None
+    return wanted, sink_gradient(call.sinks, upstream.lse, wanted.deltas.sum(0))
 
 
 def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
     return -((sinks[:, None] - lse).exp() * deltas).where(lse != -math.inf, 0).sum((0, 2))
 
 
-def plan_for(call: Call, target: Gpu, family: str | None) -> BackwardPlan:
-    return backward.plan(describe(call).at_any_length(), target, family)
+def plan_for(call: Call, target: Gpu) -> BackwardPlan:
+    return backward.plan(describe(call).at_any_length(), target, current_mode().family)
 
 
 def planned_launches(call: Call, target: Target) -> list[Any]:
     """As `dispatch.planned_launches`, for a call with meta tensors. An additive mask gets its gradient."""
     assert isinstance(target, Gpu)
     batch, q_len, heads, _ = call.q.shape
-    out, lse = (
-        call.q.new_empty(batch, q_len, heads, call.v.dim),
-        call.q.new_empty(batch, heads, q_len, dtype=torch.float32),
-    )
+    out = call.q.new_empty(batch, q_len, heads, call.v.dim)
+    lse = call.q.new_empty(batch, heads, q_len, dtype=torch.float32)
     upstream = Upstream(out, lse, out, None, False)
     mask_shape = call.mask.shape if call.mask is not None and call.mask.is_floating_point() else None
-    return _launches(call, plan_for(call, target, None), upstream, _allocate(call, upstream, mask_shape))
+    return _launches(call, plan_for(call, target), upstream, _allocate(call, upstream, mask_shape))
 
 
 def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Any]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from anyhead._interface import checks
+from anyhead._interface.modes import current_mode
 from anyhead._spec.call import MAX_OFFSET, UNBOUNDED, Call, Packing, Source
 from anyhead._spec.dropout import Dropout, at_rate
 
@@ -48,6 +49,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         packing=packing,
         dropout=_dropout(options.dropout),
         return_lse=checks.flag("return_lse", options.return_lse),
+        batch_invariant=current_mode().batch_invariant,
     )
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from anyhead._interface.dispatch import Recording, forced_family, recording
+from anyhead._interface.dispatch import Recording, recording
 from anyhead._interface.library import is_traced
+from anyhead._interface.modes import current_mode
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized
 from anyhead._planning import planner
@@ -41,7 +42,7 @@ def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
     if is_traced(arguments[0]) or recording.get():
         return function(*arguments)
     cast_to = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    look: list[Any] = [function, forced_family(), planner.generation, cast_to]
+    look: list[Any] = [function, current_mode(), planner.generation, cast_to]
     addresses: list[int] = []
     try:
         _describe(arguments, look, addresses)

@@ -18,6 +18,7 @@ _MOST_SUMS = 128  # of a thread
 
 @lru_cache(maxsize=1024)
 def plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
+    problem = problem.in_any_batch() if problem.batch_invariant else problem
     families = [forced] if forced in portable.FAMILIES else portable.FAMILIES
     family = next(name for name in families if not portable.refusal(name, problem, target))
     multiply = portable.multiply_for(family, problem, target)
@@ -54,7 +55,7 @@ def _hopper_config(problem: Problem, target: Gpu, which: str) -> HopperConfig:
 def _tiles(problem: Problem, target: Gpu, multiply: Multiply) -> list[PortableConfig]:
     """The fastest first, as (rows that stay, rows of a step)."""
     width = padded(max(problem.head_dim, problem.v_dim))
-    stages = 1 if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA) else 2
+    stages = 1 if multiply.is_relabelled else 2
     small = [PortableConfig(32, 32, 4, stages), PortableConfig(32, 32, 4, 1)]
     in_slices = [sliced(config, problem, 64, 64) for config in (*small, PortableConfig(16, 16, 4, 1))]
     if multiply.in_fp32 or problem.dtype == torch.float32:

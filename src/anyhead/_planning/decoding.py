@@ -24,7 +24,7 @@ def serves(problem: Problem, target: Gpu) -> bool:
         and ("f8_e4m3" not in formats or target.capability >= 89)
         and problem.granule >= (4 if formats & {"f16", "bf16"} else 2)
         and problem.steady_rows
-        and not problem.drops
+        and not (problem.drops or problem.batch_invariant)
         and safe_config(problem, target) is not None
     )
 

@@ -20,7 +20,7 @@ def fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Mult
 def _fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Multiply) -> PortableConfig:
     if config.k_slice or config.v_slice:
         config = sliced(config, problem, config.k_slice, config.v_slice)
-    if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA):  # they have no asynchronous copies to stage
+    if multiply.is_relabelled:
         config = replace(config, stages=1)
     if multiply is not Multiply.SWIZZLED_FMA:
         config = replace(config, head_step=TENSOR_CORE_STEP)

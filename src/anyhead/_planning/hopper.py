@@ -34,6 +34,10 @@ _FEWEST_KEYS_OF_A_SPLIT = 256
 def refusal(problem: Problem, target: Gpu) -> str | None:
     if not (isinstance(target, Nvidia) and target.capability == 90):
         return f"hopper needs sm_90, not {target.name}"
+    if not target.runs_gluon:
+        return "hopper needs Gluon, which fails with this Triton"
+    if problem.batch_invariant:
+        return "under batch_invariant(), hopper would let a row's neighbours bear on its bits"
     if problem.drops:
         return "hopper has no dropout"
     if problem.dtype not in (torch.float16, torch.bfloat16):

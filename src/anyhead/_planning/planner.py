@@ -67,7 +67,7 @@ def untuned(family: str, problem: Problem, target: Gpu) -> Plan:
     elif _decodes(family, problem, target):
         config = decoding.safe_config(problem, target)
     else:
-        config = portable.safe_config(family, problem)
+        config = portable.safe_config(family, problem.in_any_batch() if problem.batch_invariant else problem)
     return plan_on(family, problem, target, "the tables are left out", config)
 
 

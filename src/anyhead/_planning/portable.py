@@ -21,6 +21,8 @@ def refusal(family: str, problem: Problem, target: Gpu) -> str | None:
     if family == "turing":
         if not (isinstance(target, Nvidia) and target.capability >= 75):
             return f"turing needs the tensor cores of sm_75 or later, not {target.name}"
+        if not target.runs_gluon:
+            return "turing needs Gluon, which fails with this Triton"
         return (
             None if problem.dtype == torch.float16 else f"turing multiplies in float16, not {problem.dtype}"
         )
@@ -30,6 +32,7 @@ def refusal(family: str, problem: Problem, target: Gpu) -> str | None:
 
 
 def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config | None = None) -> Plan:
+    problem = problem.in_any_batch() if problem.batch_invariant else problem
     key, tuning = _key(family, problem), "given"
     if config is None:
         config, tuning = table.lookup(target, family, key) or (safe_config(family, problem), table.NO_ROW)
@@ -39,6 +42,8 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
     unsplit = Plan(
         family, config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels, multiply=multiply
     )
+    if problem.batch_invariant:
+        return unsplit
     slices = cdiv(problem.v_dim, config.v_slice or problem.v_dim)
     return with_splits(unsplit, problem, target, config.programs_per_processor, slices)
 
@@ -48,7 +53,7 @@ def multiply_for(family: str, problem: Problem, target: Gpu) -> Multiply:
         return Multiply.TURING
     if isinstance(target, Nvidia):
         if family == "tile":
-            return Multiply.SWIZZLED_FMA
+            return Multiply.SWIZZLED_FMA if target.runs_gluon else Multiply.FMA
         return Multiply.SPLIT_FP32 if problem.dtype == torch.float32 else Multiply.AS_GIVEN
     if family == "tile":  # RDNA2 has a two-element fp16 dot product
         return (

@@ -93,6 +93,7 @@ class Call:
     dropout: Dropout | None = None
     first_row: int = 0  # for dropout, if these rows are a part of a larger call's
     return_lse: bool = False
+    batch_invariant: bool = False
 
     @property
     def batch(self) -> int:
@@ -115,6 +116,11 @@ class Call:
             or self.slopes is not None
             or self.k.scale is not None
         )
+
+    @property
+    def gathered(self) -> bool:
+        """Whether the keys come from lists."""
+        return self.kv_indices is not None or self.max_visible > 0
 
     @property
     def selects_per_query(self) -> bool:

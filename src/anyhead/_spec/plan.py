@@ -67,6 +67,11 @@ class Multiply(Enum):
     def in_fp32(self) -> bool:
         return self in (Multiply.FMA, Multiply.SWIZZLED_FMA)
 
+    @property
+    def is_relabelled(self) -> bool:
+        """Compiled as Gluon is, and with no asynchronous copies to stage."""
+        return self in (Multiply.TURING, Multiply.SWIZZLED_FMA)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -91,6 +96,10 @@ class Plan:
     streams_mask: bool = False  # TMA brings the mask's blocks along with K's
     staged_keys: int = 0  # if set, K and V are decoded into scratch space, this many keys at a time
 
+    @property
+    def needs_gluon(self) -> bool:
+        return not isinstance(self.config, PortableConfig | None) or self.multiply.is_relabelled
+
     def __str__(self) -> str:
         lines = [f"Family  {self.family} on {self.target}", f"Reason  {self.reason}"]
         if self.config is not None:
@@ -108,6 +117,10 @@ class BackwardPlan:
     hopper: tuple[HopperConfig, ...]  # if any, one for each pass, which then runs on the kernel for sm_90
     passes: tuple[str, ...]  # "q", and then "kv"; or "k" and "v", if the registers do not hold both
     multiply: Multiply
+
+    @property
+    def needs_gluon(self) -> bool:
+        return bool(self.hopper) or self.multiply.is_relabelled
 
 
 def in_words(config: Config) -> str:

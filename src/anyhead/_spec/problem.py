@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     windowed: bool
     uneven: bool  # tiles differ in their amount of work
     evenly_packed: bool  # and yet only by a little, since nothing but packing sets them apart
+    batch_invariant: bool
 
     @property
     def rows(self) -> int:
@@ -53,6 +54,11 @@ class Problem(NamedTuple):
     def at_any_length(self) -> "Problem":
         """A key for caching what the lengths do not bear on."""
         return self._replace(batch=0, tokens=0, q_len=0, kv_len=0, capacity=0)
+
+    def in_any_batch(self) -> "Problem":
+        """What stands in for it when the config must not depend on the batch, nor on a padding mask."""
+        lengths = self._replace(batch=1, tokens=1024, q_len=1024, kv_len=1024, capacity=1024)
+        return lengths._replace(group=1, selects_per_query=False, mask_itemsize=max(self.mask_itemsize, 1))
 
 
 def describe(call: Call) -> Problem:
@@ -64,7 +70,7 @@ def describe(call: Call) -> Problem:
         even_share = -(-kv_len // max(batch, 1)) if packing.kv_starts is not None else kv_len
         kv_len = min(packing.max_kv_len or even_share, kv_len)
     selected = call.max_visible if call.kv_indices is None else call.kv_indices.shape[-1]
-    gathered = call.kv_indices is not None or call.max_visible > 0
+    gathered = call.gathered
     hides_keys = min(call.left, call.right) < UNBOUNDED or call.mask is not None or call.kv_lens is not None
     return Problem(
         batch=batch,
@@ -100,6 +106,7 @@ def describe(call: Call) -> Problem:
         windowed=call.left < UNBOUNDED,
         uneven=hides_keys or packing is not None,
         evenly_packed=not hides_keys and _has_alike_sequences(call),
+        batch_invariant=call.batch_invariant,
     )
 
 

@@ -20,7 +20,7 @@ class Nvidia:
     capability: int
     shared_bytes: int  # a block's limit
     processors: int
-    runs_gluon: bool = True  # Triton's interpreter does not
+    runs_gluon: bool = True  # Triton's interpreter does not, and a later release may not
     vendor = "nvidia"
 
     @property
@@ -88,13 +88,19 @@ TARGETS = {target.name: target for target in _KNOWN}
 
 def target_named(name: str) -> Target:
     """A GPU that is not listed gets the least shared memory of any that is."""
-    if name in TARGETS:
+    if isinstance(name, str) and name in TARGETS:
         return TARGETS[name]
     if re.fullmatch(r"sm_([7-9]\d|[1-9]\d\d)", str(name)):
         return Nvidia(int(name[3:]), 64 * KB, 64)
     if re.fullmatch(r"gfx\d{1,2}[\da-f]{2}", str(name)):
         return Amd(name, 64 * KB, 64)
     raise ValueError(f"target={name!r} names no GPU from sm_70 on; use a name like {', '.join(TARGETS)}")
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 @cache

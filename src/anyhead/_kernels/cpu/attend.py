@@ -16,6 +16,7 @@ from anyhead._kernels.cpu.block import (
     query_blocks,
     read,
     survival,
+    trimmed,
 )
 from anyhead._kernels.cpu.packed import sequences
 from anyhead._spec.call import Call
@@ -30,9 +31,10 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
         _attend_fused(call, out)
     else:
         for batches, tokens, queries in query_blocks(call):
-            out[batches, tokens], block_lse = _attend_block(call, queries)
+            block_out, block_lse = _attend_block(call, queries)
+            out[batches, tokens] = trimmed(block_out, out[batches, tokens])
             if lse is not None:
-                lse[batches, :, tokens] = block_lse.mT
+                lse[batches, :, tokens] = trimmed(block_lse.mT, lse[batches, :, tokens])
 
 
 def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
@@ -70,8 +72,9 @@ def _with_visible_keys_listed(call: Call) -> Call:
     """The lists are as long as the mask needs, whatever `max_visible` promised."""
     assert call.mask is not None
     visible = leaves_visible(call.mask).any(1)
-    listed = visible.to(torch.uint8).topk(max(int(visible.sum(-1).max()), 1))
-    return replace(call, max_visible=0, kv_indices=listed.indices.where(listed.values != 0, -1))
+    listed = visible.sort(dim=-1, descending=True, stable=True)
+    indices = listed.indices.where(listed.values, -1)[..., : max(int(visible.sum(-1).max()), 1)]
+    return replace(call, max_visible=0, kv_indices=indices)
 
 
 def _is_plain(call: Call) -> bool:
@@ -81,7 +84,7 @@ def _is_plain(call: Call) -> bool:
     return (
         all(option is None for option in options)
         and not call.return_lse  # that kernel's lse has only the precision of its inputs
-        and not call.biased
+        and not (call.biased or call.batch_invariant)
         and call.dropout is None
         and call.left >= k.length - 1
         and call.right >= q.shape[1] - 1

@@ -15,7 +15,9 @@ from anyhead._kernels.cpu.block import (
     mask_entries,
     query_blocks,
     read,
+    rows_of,
     survival,
+    trimmed,
 )
 from anyhead._kernels.cpu.packed import sequences
 from anyhead._spec.call import Call
@@ -29,6 +31,13 @@ class Block(NamedTuple):
     logits: Tensor
     weight_grads: Tensor
     survival: Tensor | float
+
+
+class Rows(NamedTuple):
+    out_grad: Tensor
+    shift: Tensor  # a weight is exp(logit - shift) / total
+    total: Tensor
+    delta: Tensor
 
 
 def differentiate(call: Call, upstream: Upstream, wanted: Gradients) -> None:
@@ -45,9 +54,8 @@ def differentiate(call: Call, upstream: Upstream, wanted: Gradients) -> None:
 
 def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
     out, lse, out_grad, lse_grad, is_part = upstream
-    to.deltas[0] = (
-        0 if lse_grad is None else -lse_grad.where(lse != -math.inf, 0)
-    )  # for tokens of no sequence
+    if lse_grad is not None:  # for the tokens that see only a sink
+        to.deltas[0] = -lse_grad.where(lse != -math.inf, 0)
     for sequence, tokens, keys in sequences(call):
         own_lse_grad = None if lse_grad is None else lse_grad[..., tokens]
         own = Upstream(out[:, tokens], lse[..., tokens], out_grad[:, tokens], own_lse_grad, is_part)
@@ -58,36 +66,47 @@ def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None
 
 def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
     for batches, tokens, queries in query_blocks(call):
-        q, rows = queries.q, queries.q.shape[:-1]
-        out_grad = upstream.out_grad[batches, tokens].to(q.dtype).unflatten(2, rows[2:])
-        lse = upstream.lse[batches, :, tokens].mT.reshape(rows)
-        if upstream.is_part:
-            shift, total = lse.where(lse != -math.inf, 0), torch.ones_like(lse)
-            delta = (upstream.out[batches, tokens].unflatten(2, rows[2:]) * out_grad).sum(-1)
-        else:
-            shift, total, delta = _statistics(call, queries, out_grad)
-        if upstream.lse_grad is not None:
-            delta -= upstream.lse_grad[batches, :, tokens].mT.reshape(rows)
-        delta = delta.where(lse != -math.inf, 0)
-        to.deltas[0, batches, :, tokens] = delta.flatten(2).mT
-        for block in _blocks(call, queries, out_grad):
-            weights = (block.logits - shift[..., None]).exp_().div_(total[..., None])
-            to.v[batches, block.keys] += torch.einsum("bqhgn,bqhgd->bnhd", weights * block.survival, out_grad)
-            grads = weights * (block.weight_grads - delta[..., None])
+        rows = _rows(call, upstream, batches, tokens, queries)
+        deltas = to.deltas[0, batches, :, tokens]
+        deltas.copy_(trimmed(rows.delta.flatten(2).mT, deltas))
+        for block in _blocks(call, queries, rows.out_grad):
+            weights = (block.logits - rows.shift[..., None]).exp_().div_(rows.total[..., None])
+            kept = weights * block.survival
+            _add(to.v[batches, block.keys], torch.einsum("bqhgn,bqhgd->bnhd", kept, rows.out_grad))
+            grads = weights * (block.weight_grads - rows.delta[..., None])
             if to.mask is not None:
-                part = to.mask[
-                    batches if len(to.mask) > 1 else slice(1),
-                    :,
-                    tokens if to.mask.shape[2] > 1 else slice(1),
-                    block.keys,
-                ]
-                part += grads.flatten(2, 3).transpose(1, 2).sum_to_size(part.shape)
+                _add_to_mask(to.mask, grads.flatten(2, 3).transpose(1, 2), batches, tokens, block.keys)
             if call.softcap is not None:
                 grads *= 1 - (block.products * (call.scale / call.softcap)).tanh().square()
-            to.q[batches, tokens] += call.scale * torch.einsum("bqhgn,bnhd->bqhgd", grads, block.k).flatten(
-                2, 3
-            )
-            to.k[batches, block.keys] += call.scale * torch.einsum("bqhgn,bqhgd->bnhd", grads, q)
+            q_grad = torch.einsum("bqhgn,bnhd->bqhgd", grads, block.k).flatten(2, 3)
+            _add(to.q[batches, tokens], call.scale * q_grad)
+            _add(to.k[batches, block.keys], call.scale * torch.einsum("bqhgn,bqhgd->bnhd", grads, queries.q))
+
+
+def _add(sums: Tensor, block: Tensor) -> None:
+    sums += trimmed(block, sums)
+
+
+def _add_to_mask(sums: Tensor, grads: Tensor, batches: slice, tokens: slice, keys: slice) -> None:
+    for axis in (axis for axis in range(3) if sums.shape[axis] == 1):
+        grads = grads.sum(axis, keepdim=True)
+    batches, tokens = batches if len(sums) > 1 else slice(1), tokens if sums.shape[2] > 1 else slice(1)
+    _add(sums[batches, :, tokens, keys], grads)
+
+
+def _rows(call: Call, upstream: Upstream, batches: slice, tokens: slice, queries: Queries) -> Rows:
+    def block_of(x: Tensor) -> Tensor:
+        return rows_of(x, call, batches, tokens).to(queries.q.dtype).unflatten(2, (call.k.heads, call.group))
+
+    out_grad, lse = block_of(upstream.out_grad), block_of(upstream.lse.mT)
+    if upstream.is_part:
+        shift, total = lse.where(lse != -math.inf, 0), torch.ones_like(lse)
+        delta = (block_of(upstream.out) * out_grad).sum(-1)
+    else:
+        shift, total, delta = _statistics(call, queries, out_grad)
+    if upstream.lse_grad is not None:
+        delta -= block_of(upstream.lse_grad.mT)
+    return Rows(out_grad, shift, total, delta.where(lse != -math.inf, 0))
 
 
 def _statistics(call: Call, queries: Queries, out_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,10 +118,8 @@ def _statistics(call: Call, queries: Queries, out_grad: Tensor) -> tuple[Tensor,
     for block in _blocks(call, queries, out_grad):
         raised = torch.maximum(shift, block.logits.amax(-1))
         weights, decay, shift = (block.logits - raised[..., None]).exp_(), (shift - raised).exp(), raised
-        total, weighted = (
-            total * decay + weights.sum(-1),
-            weighted * decay + (weights * block.weight_grads).sum(-1),
-        )
+        total = total * decay + weights.sum(-1)
+        weighted = weighted * decay + (weights * block.weight_grads).sum(-1)
     total = total.where(total != 0, 1)
     return shift, total, weighted / total
 

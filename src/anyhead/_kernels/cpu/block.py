@@ -1,6 +1,8 @@
 """One block of queries against one block of keys.
 
 `key` holds positions as (batch, tokens or 1, keys), so that contiguous and selected keys are one case.
+For batch invariance a block is one sequence's, and always of one size and layout: PyTorch chooses the order
+of a product's sum by those. It may then reach past the last query and the last key.
 """
 
 import math
@@ -15,6 +17,7 @@ from anyhead._spec.call import MAX_OFFSET, Call, Source
 from anyhead._spec.dropout import is_kept
 
 _BLOCK_Q, _BLOCK_K = 256, 512
+_INVARIANT_BLOCK_Q = 32
 _BLOCK_ELEMENTS = 2**22  # bounds a block's scores, and its keys
 
 
@@ -30,10 +33,14 @@ class Queries(NamedTuple):
 def query_blocks(call: Call) -> Iterator[tuple[slice, slice, Queries]]:
     """With each one's batch entries and tokens."""
     batch, q_len, q_heads, head_dim = call.q.shape
-    keys = min(_key_count(call), _BLOCK_K)
+    keys = _BLOCK_K if call.batch_invariant else min(_key_count(call), _BLOCK_K)
     per_query = keys * (call.k.heads * head_dim if call.kv_indices is not None else q_heads)
-    block_q = min(max(_BLOCK_ELEMENTS // per_query, 1), _BLOCK_Q, q_len)
-    block_b = max(_BLOCK_ELEMENTS // max(block_q * per_query, keys * call.k.heads * head_dim), 1)
+    block_q = max(_BLOCK_ELEMENTS // per_query, 1)
+    if call.batch_invariant:
+        block_q, block_b = min(block_q, _INVARIANT_BLOCK_Q), 1
+    else:
+        block_q = min(block_q, _BLOCK_Q, q_len)
+        block_b = max(_BLOCK_ELEMENTS // max(block_q * per_query, keys * call.k.heads * head_dim), 1)
     for first_batch, first_token in product(range(0, batch, block_b), range(0, q_len, block_q)):
         batches, tokens = slice(first_batch, first_batch + block_b), slice(first_token, first_token + block_q)
         yield batches, tokens, _queries_of(call, batches, tokens)
@@ -44,7 +51,24 @@ def key_ranges(call: Call, queries: Queries) -> Iterator[tuple[int, int]]:
     first, end = 0, _key_count(call)
     if call.kv_indices is None:
         first, end = int(queries.band_start.min()), int(queries.band_end.max())
+    if call.batch_invariant:
+        return ((start, start + _BLOCK_K) for start in range(first - first % _BLOCK_K, end, _BLOCK_K))
     return ((start, min(start + _BLOCK_K, end)) for start in range(first, end, _BLOCK_K))
+
+
+def rows_of(x: Tensor, call: Call, batches: slice, tokens: slice) -> Tensor:
+    """A block of `x`, which is (batch, tokens, ...). Rows past the last query are 0."""
+    rows = x[batches, tokens]
+    if not call.batch_invariant:
+        return rows
+    whole = rows.new_zeros(1, tokens.stop - tokens.start, *rows.shape[2:])
+    whole[:, : rows.shape[1]] = rows
+    return whole
+
+
+def trimmed(block: Tensor, like: Tensor) -> Tensor:
+    """Without what reaches past the last query or the last key."""
+    return block[tuple(slice(size) for size in like.shape)]
 
 
 def _key_count(call: Call) -> int:
@@ -53,7 +77,10 @@ def _key_count(call: Call) -> int:
 
 def _queries_of(call: Call, batches: slice, tokens: slice) -> Queries:
     batch = torch.arange(*batches.indices(call.q.shape[0])).view(-1, 1, 1)
-    token = torch.arange(*tokens.indices(call.q.shape[1])).view(1, -1, 1)
+    q = rows_of(call.q, call, batches, tokens).to(torch.promote_types(call.q.dtype, torch.float32))
+    token = (
+        torch.arange(tokens.start, tokens.start + q.shape[1]).clamp(max=call.q.shape[1] - 1).view(1, -1, 1)
+    )
     kv_len = torch.full_like(batch, call.k.length)
     if call.kv_lens is not None:
         kv_len = call.kv_lens[batch].clamp(0, call.k.length)
@@ -62,7 +89,6 @@ def _queries_of(call: Call, batches: slice, tokens: slice) -> Queries:
     else:
         offset = torch.as_tensor(call.q_offset).expand(call.batch)[batch].clamp(-MAX_OFFSET, MAX_OFFSET)
     position = offset + token
-    q = call.q[batches, tokens].to(torch.promote_types(call.q.dtype, torch.float32))
     band = (position - call.left).clamp(min=0), torch.minimum(position + call.right + 1, kv_len)
     return Queries(q.unflatten(2, (call.k.heads, call.group)), batch, token, position, *band)
 
@@ -72,7 +98,8 @@ def listed_keys(call: Call, queries: Queries, start: int, end: int) -> Tensor:
     if indices is None:
         return torch.arange(start, end).expand(len(queries.batch), 1, -1)
     token = queries.token if indices.shape[1] > 1 else 0
-    return indices[queries.batch % len(indices), token, torch.arange(start, end)].long()
+    place, count = torch.arange(start, end), indices.shape[2]
+    return indices[queries.batch % len(indices), token, place % count].long().where(place < count, -1)
 
 
 def read(source: Source, call: Call, queries: Queries, key: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,9 +113,9 @@ def read(source: Source, call: Call, queries: Queries, key: Tensor) -> tuple[Ten
         page, row = source.table[queries.batch, row // page_size], row % page_size
         stored = stored & (page >= 0) & (page < pages)
         page = page.where(stored, 0)
-    rows = source.data[page, row]
+    rows = source.data[page, row].contiguous()
     if source.format.block > 1:
-        rows = source.format.decode(rows.contiguous())
+        rows = source.format.decode(rows)
     rows = rows.to(queries.q.dtype)
     return rows if source.scale is None else rows * source.scale[:, None], stored
 

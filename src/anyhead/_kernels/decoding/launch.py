@@ -55,7 +55,6 @@ def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:
     k, v = _stored(call.k, call.k), _stored(call.v, call.k if v_in_k else call.v)
     v_start = 0 if v_in_k else config.block_k * k.pitch
     slot_bytes = v_start + config.block_k * v.pitch
-    gathered = call.kv_indices is not None or call.max_visible > 0
     return kernel.Shape(
         k=k,
         v=v,
@@ -68,8 +67,8 @@ def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:
         slot_bytes=slot_bytes,
         ring_bytes=config.stages * slot_bytes + _OVERHANG,
         v_in_k=v_in_k,
-        gathered=gathered,
-        scattered=gathered or call.k.table is not None or call.v.table is not None,
+        gathered=call.gathered,
+        scattered=call.gathered or call.k.table is not None or call.v.table is not None,
         overlaps=plan.overlaps,
         biased=call.biased_without_mask,
         masked=call.mask is not None,

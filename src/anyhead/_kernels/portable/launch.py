@@ -53,15 +53,11 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
 
 
 def compiler_options(multiply: Multiply) -> Options:
-    if multiply in (Multiply.TURING, Multiply.SWIZZLED_FMA):
+    if multiply.is_relabelled:
         from anyhead._kernels.portable import relabelled  # it needs Gluon, which mma does not
 
-        return (
-            (
-                "source",
-                relabelled.TuringSource if multiply is Multiply.TURING else relabelled.SwizzledFmaSource,
-            ),
-        )
+        source = relabelled.TuringSource if multiply is Multiply.TURING else relabelled.SwizzledFmaSource
+        return (("source", source),)
     return (("matrix_instr_nonkdim", 16),) if multiply is Multiply.MFMA_16 else ()
 
 
@@ -80,7 +76,7 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         block_q=config.block_q,
         block_k=config.block_k,
         v_in_k=v_in_k,
-        narrow_steps=block_span < 2**31 and call.kv_indices is None and not call.max_visible,
+        narrow_steps=block_span < 2**31 and not call.gathered,
         biased=call.biased,
         masked=call.mask is not None,
         drops=call.dropout is not None,

@@ -1,0 +1,149 @@
+"""Under `batch_invariant()`, a sequence gives the same bits alone and in any batch."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate, product
+
+import pytest
+import torch
+from inputs import ints, paged, plan_of, qkv, stored_as
+from reference import assert_right, check_gradients, gradients
+from test_planning import meta
+
+import anyhead
+from anyhead._spec.target import TARGETS
+
+attend = partial(anyhead.attention, return_lse=True)
+Q_LENS, KV_LENS = [37, 1, 70], [150, 1100, 70]
+
+
+@pytest.fixture
+def device(portable_device):
+    with anyhead.batch_invariant():
+        yield portable_device
+
+
+def assert_same_bits(found, expected):
+    assert all(torch.equal(ours, theirs) for ours, theirs in zip(found, expected, strict=True))
+
+
+def alone(q, k, v, index, store=lambda x: x, **options):
+    own = q[index, None, : Q_LENS[index]], *(store(x[index, None, : KV_LENS[index]].clone()) for x in (k, v))
+    out, lse = attend(*own, **options)
+    assert_right(out, lse, *own, **options)
+    return out[0], lse[0]
+
+
+def padded_batch(device):
+    q, k, v = qkv(device, max(Q_LENS), 1120, 32, batch=3, heads=2, kv_heads=1)
+    for index, length in enumerate(KV_LENS):
+        k[index, length:] = v[index, length:] = math.nan
+    return q, k, v
+
+
+@pytest.mark.parametrize(
+    ("format", "options"), [(None, {"causal": True}), ("q8_0", {"window": (600, 9), "softcap": 9.0})], ids=str
+)
+def test_a_padded_a_packed_and_a_paged_batch(device, format, options):
+    (q, k, v), store = padded_batch(device), partial(stored_as, format=format)
+    options = options | {"sinks": torch.randn(2, device=device)}
+    kv_lens, q_lens = ints(device, KV_LENS), ints(device, Q_LENS)
+    q_starts, kv_starts = ([0, *accumulate(lengths)] for lengths in (Q_LENS, KV_LENS))
+    tokens, keys, values = (
+        torch.cat([x[i, :n] for i, n in enumerate(lengths)])
+        for x, lengths in ((q, Q_LENS), (k, KV_LENS), (v, KV_LENS))
+    )
+    varlen = partial(
+        anyhead.varlen_attention, cu_seqlens_q=ints(device, q_starts), return_lse=True, **options
+    )
+    packed = varlen(tokens, store(keys), store(values), cu_seqlens_k=ints(device, kv_starts))
+    served = varlen(tokens, *paged((k, v), 16, format), kv_lens=kv_lens, max_q_len=70)
+    out, lse = attend(q, store(k), store(v), kv_lens=kv_lens, q_offset=kv_lens - q_lens, **options)
+    assert_same_bits(served, packed)
+    for index, length in enumerate(Q_LENS):
+        expected, own = alone(q, k, v, index, store, **options), slice(*q_starts[index : index + 2])
+        assert_same_bits((out[index, :length], lse[index, :, :length]), expected)
+        assert_same_bits((packed[0][own], packed[1][:, own]), expected)
+
+
+def test_padding_that_a_bool_mask_hides(device):
+    q, k, v = (x.nan_to_num() for x in padded_batch(device))
+    out, lse = attend(
+        q, k, v, mask=torch.arange(1120, device=device) < ints(device, KV_LENS).view(3, 1, 1, 1)
+    )
+    for index, length in enumerate(Q_LENS):
+        assert_same_bits((out[index, :length], lse[index, :, :length]), alone(q, k, v, index))
+
+
+@pytest.mark.parametrize("selects", [False, True])
+def test_decoding_beside_any_number_of_others(device, selects):
+    q, k, v = qkv(device, 1, 700, 40, batch=300 if device == "cuda" else 3, heads=3, kv_heads=1)
+    indices = torch.randint(-1, 700, (len(q), 1, 600), dtype=torch.int32, device=device)
+
+    def last(count):
+        out, lse = attend(
+            q[-count:], k[-count:], v[-count:], kv_indices=indices[-count:] if selects else None
+        )
+        return out[-1], lse[-1]
+
+    assert_same_bits(last(1), last(2))
+    assert_same_bits(last(1), last(len(q)))
+
+
+def test_gradients_keep_the_mode_of_their_forward_pass(portable_device):
+    q, k, v = qkv(portable_device, 45, 90, 40, batch=2, heads=2, kv_heads=1)
+    upstream = torch.randn_like(q)
+    upstream[1, 33:] = 0
+
+    def invariant(**given):
+        with anyhead.batch_invariant():
+            return attend(**given, causal=True, q_offset=20)
+
+    leaves = {"q": q, "k": k, "v": v}
+    together = gradients(partial(invariant, kv_lens=ints(q.device, [90, 50])), leaves, [upstream])
+    own = {name: x[1:, : 33 if name == "q" else 50] for name, x in leaves.items()}
+    for name, found in gradients(invariant, own, [upstream[1:, :33]]).items():
+        assert torch.equal(found, together[name][1:, : found.shape[1]]), name
+
+
+def test_gradients_are_still_right(device):
+    q, k, v = qkv(device, 35, 40, 40, batch=2, heads=1)
+    check_gradients(q, k, v, mask=torch.randn(2, 1, 1, 40).to(q), sinks=torch.randn(1, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_drop_in_for_sdpa(dtype):
+    q, k, v = (x.transpose(1, 2).contiguous() for x in qkv("cpu", 50, 600, batch=3, heads=5, dtype=dtype))
+    mask = torch.rand(3, 1, 50, 600) < 0.8
+    with anyhead.batch_invariant():
+        together = anyhead.scaled_dot_product_attention(q, k, v, mask)
+        assert torch.equal(anyhead.scaled_dot_product_attention(q[2:], k[2:], v[2:], mask[2:]), together[2:])
+
+
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "cpu"])
+def test_no_length_bears_on_the_plan(target):
+    def plans(dim):
+        return {
+            plan_of(*meta(dim, q_len, kv_len, batch, heads=8, kv_heads=2), target=target)
+            for batch, q_len, kv_len in product((1, 300), (1, 9, 5000), (3, 70_000))
+        }
+
+    for dim in (40, 128, 576):
+        assert len({plan.config for plan in plans(dim)}) > 1
+        with anyhead.batch_invariant():
+            assert len({(plan.config, plan.multiply) for plan in plans(dim)}) == 1
+            assert {plan.splits for plan in plans(dim)} == {1}
+
+
+def test_it_nests_ends_and_holds_for_one_thread():
+    def family():
+        return anyhead.explain(*meta(), target="sm_90").family
+
+    with anyhead.batch_invariant(), ThreadPoolExecutor(1) as other:
+        with pytest.raises(ValueError, match="batch_invariant"), anyhead.use_kernel("hopper"):
+            family()
+        with anyhead.batch_invariant():
+            pass
+        assert (family(), other.submit(family).result()) == ("mma", "hopper")
+    assert family() == "hopper"
