@@ -1,12 +1,17 @@
 import os
 import re
+from contextlib import nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from bounds import checked_accesses
 from interpreting import speed_up_the_interpreter
+from routes import INTERPRETED_ROUTES, ROUTES
 from translation import translate_from
+
+import anyhead
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -26,16 +31,6 @@ SLOW_TO_INTERPRET = re.compile(
 SMALL_TOWER = os.environ.get("ANYHEAD_TEST_TOWER", "facebook/dinov2-small")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    phases=[Phase.generate],  # shrinking would compile kernels by the hundred
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
@@ -73,8 +68,6 @@ def device_for(family):
         return "cpu"
     if INTERPRETED:
         pytest.skip(f"no GPU for {family}")
-    import anyhead
-
     x = torch.empty(1, 64, 1, 64, dtype=torch.float16, device="cuda")
     try:
         with anyhead.use_kernel(family):
@@ -85,8 +78,6 @@ def device_for(family):
 
 
 def on_family(family):
-    import anyhead
-
     device = device_for(family)
     with anyhead.use_kernel(family):
         yield device
@@ -108,6 +99,31 @@ def general_device(request):
 def portable_device(request):
     """Likewise with turing, which takes every call in fp16."""
     yield from on_family(request.param)
+
+
+@pytest.fixture(params=["cpu", "mma"] if INTERPRETED else ["planned"])
+def planned_device(request):
+    """On a GPU, the planner is left to choose."""
+    yield from on_family(request.param) if INTERPRETED else ["cuda"]
+
+
+@pytest.fixture(params=ROUTES)
+def route(request):
+    """Each forward kernel in turn. In the interpreter, every access to memory is checked as well."""
+    route = ROUTES[request.param]
+    if INTERPRETED and request.param not in INTERPRETED_ROUTES:
+        pytest.skip("needs a GPU")
+    if route.config == "DecodingConfig" and (
+        torch.version.hip or torch.cuda.get_device_capability() < (8, 0)
+    ):
+        pytest.skip("needs sm_80 or later")
+    device = device_for(route.family)
+    with (
+        anyhead.use_kernel(route.family),
+        anyhead.batch_invariant() if route.is_invariant else nullcontext(),
+        checked_accesses() if INTERPRETED and route.family != "cpu" else nullcontext(),
+    ):
+        yield replace(route, device=device)
 
 
 @pytest.fixture(params=["mma", "hopper"])

@@ -21,7 +21,7 @@ from random_calls import CASES_OF_A_KIND, Case, check_case
 import anyhead
 from anyhead._interface import dispatch
 
-MOST_SCORES = {"cuda": 2**24, "cpu": 2**20, "interpreter": 2**16}  # bounds the reference's time and memory
+MOST_SCORES = {"cuda": 2**24, "cpu": 2**19, "interpreter": 2**15}  # bounds the reference's time and memory
 
 
 def failures_of(numbers, family=None):

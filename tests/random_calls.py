@@ -25,7 +25,7 @@ ALIGNED_LAYOUTS = [
 LAYOUTS = {
     "aligned": ALIGNED_LAYOUTS,
     "odd": [partial(amid_nan, margins=(0, 1, 1, 3)), partial(amid_nan, margins=(1, 0, 0, 1))],
-    "strided": [lambda x: x.mT.contiguous().mT, lambda x: torch.stack([x, x * math.nan], 4)[..., 0]],
+    "strided": [lambda x: x.mT.contiguous().mT, lambda x: torch.stack([x, x.detach() * math.nan], 4)[..., 0]],
 }
 
 
@@ -112,7 +112,7 @@ class Case:
         return torch.randint(low, high, shape, dtype=torch.int32).to(self.device)
 
     def _sizes(self, most_scores):
-        """The result is never so small that the plain computation's error, which bounds ours, is down to luck."""
+        """Never so few results that the plain computation's error, which bounds ours, is luck."""
         choice, kind = self.random.choice, self.kind
         while True:
             batch, kv_heads, group = (

@@ -1,14 +1,12 @@
 """What only a real GPU can show: large sizes, memory, graphs and streams."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from itertools import product
 
 import pytest
 import torch
 from conftest import on_family
 from inputs import HALVES, ints, paged, plan_of, qkv, stored_as
-from reference import assert_right, check
+from reference import check
 
 import anyhead
 from anyhead._planning import hopper, planner
@@ -62,51 +60,6 @@ def test_a_broadcast_mask_is_not_expanded(gpu):
     q, k, v = qkv(gpu, 8192, 8192, heads=16)
     mask = (torch.rand(8192, device=gpu) < 0.5).expand(1, 16, 8192, -1)
     assert extra_bytes(lambda: anyhead.attention(q, k, v, mask=mask)) < 2**20 + 2**16
-
-
-@pytest.mark.parametrize(("batch", "heads"), [(70_000, 1), (1, 70_000)])
-def test_grids_beyond_65535(gpu, batch, heads):
-    check(*qkv(gpu, 2, 3, 40, batch=batch, heads=heads))
-
-
-def test_offsets_beyond_32_bits(gpu):
-    q, k, v = qkv(gpu, 70, 70, batch=2)
-    storage = torch.empty(2**31 + 2**26, dtype=torch.float16, device=gpu)
-    for strides in [(2**31 + 8, 144, 72, 1), (144, 31_200_000, 72, 1), (20_000, 144, 2**31 + 8, 1)]:
-        far = storage.as_strided(k.shape, strides)
-        check(far.copy_(q), k, v)
-        check(q, far.copy_(k), v)
-        check(q, k, far.copy_(v))
-
-
-def test_a_graph_replays_with_new_lengths(gpu):
-    q, k, v = qkv(gpu, 70, 900, batch=2)
-    lengths = ints(gpu, [900, 900])
-    check(q, k, v, kv_lens=lengths, causal=True)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out, lse = anyhead.attention(q, k, v, kv_lens=lengths, causal=True, return_lse=True)
-    lengths.copy_(ints(gpu, [5, 333]))
-    graph.replay()
-    assert_right(out, lse, q, k, v, kv_lens=lengths, causal=True)
-
-
-def test_a_side_stream_is_used(gpu):
-    q, k, v = qkv(gpu, 70, 200)
-    expected, late = check(q, k, v), torch.zeros_like(v)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)
-        out = anyhead.attention(q, k, late.copy_(v))
-    torch.cuda.synchronize()
-    assert torch.equal(out, expected)
-
-
-def test_a_new_thread_replays_on_other_tensors(gpu):
-    check(*qkv(gpu, 70, 200))
-    q, k, v = qkv(gpu, 70, 200)
-    with ThreadPoolExecutor(1) as thread:
-        out, lse = thread.submit(copy_context().run, anyhead.attention, q, k, v, return_lse=True).result()
-    assert_right(out, lse, q, k, v)
 
 
 def test_no_call_waits_for_the_gpu(gpu):

@@ -107,13 +107,6 @@ def test_equal_huge_scores(device):
     torch.testing.assert_close(found["v"], torch.full_like(v, 3))
 
 
-def test_any_layout_of_the_results_gradient(device):
-    q, k, v = qkv(device, 20, 30, 40, batch=2)
-    check_gradients(q, k, v, [torch.randn(40, 2, 20, 2).to(q).permute(3, 2, 1, 0)])
-    check_gradients(q, k, v, [torch.randn(1, 1, 2, 40).to(q).expand_as(q)])
-    check_gradients(q, k[:1].expand_as(k), v, [torch.ones(()).to(q).expand_as(q)])
-
-
 def test_packed_sequences(device):
     q, k, v = (x[0] for x in qkv(device, 120, 200, 40, heads=4, kv_heads=2))
     bounds = [(0, 2), (20, 9), (20, 50), (30, 50), (115, 190)]

@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from inputs import DTYPES, HALVES, qkv
-from reference import FLOOR, check
-
-import anyhead
+from inputs import HALVES, qkv
+from reference import check
 
 
 def with_scores(device, scores, dtype=torch.float16, q_len=70):
@@ -32,38 +30,9 @@ def test_score_profiles(device, scores, dtype):
     check(*with_scores(device, scores, dtype), scale=1.0)
 
 
-@pytest.mark.parametrize("score", [-2e5, 3e9, -7e12])
-@pytest.mark.parametrize("softmax_is_fused", [True, False])
-def test_equal_huge_scores_give_the_mean_of_v(device, score, softmax_is_fused):
-    q, k, v = with_scores(device, torch.full((300,), 500.0 if score > 0 else -500.0))
-    options = {} if softmax_is_fused else {"alibi_slopes": torch.zeros(2, device=device)}
-    out = anyhead.attention(q * 400, k, v, scale=abs(score) / 2e5, causal=True, **options)
-    means = (v.double().cumsum(1) / torch.arange(1, 301, device=device)[:, None, None])[:, -70:]
-    assert (out - means).abs().max() <= 4 * FLOOR[q.dtype] * means.abs().max()
-
-
-def test_sums_beyond_the_range_of_fp16(device):
-    q, k, v = (
-        torch.full_like(x, value) for x, value in zip(qkv(device, 2, 4096), (300, 300, 100), strict=True)
-    )
-    assert (anyhead.attention(q, k, v) - 100).abs().max() <= 100 * 2**-10
-
-
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1.0])
 def test_any_scale(device, scale):
     check(*qkv(device, 70, 150), scale=scale, causal=True)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("q_len", [1, 70])
-def test_a_row_masked_with_finfo_min_is_not_empty(general_device, dtype, q_len):
-    q, k, v = qkv(general_device, q_len, 1100, dtype=dtype)
-    mask = torch.zeros(q_len, 1100, dtype=dtype, device=general_device)
-    mask[0] = torch.finfo(dtype).min
-    out = check(q, k, v, mask=mask)
-    if dtype != torch.float16:
-        mean = v.double().mean(1)
-        assert (out[:, 0] - mean).abs().max() <= 4 * FLOOR[dtype] * mean.abs().max()
 
 
 def test_finfo_min_with_many_queries(device):

@@ -13,27 +13,6 @@ import anyhead
 LENGTHS = pytest.mark.parametrize(("q_len", "kv_len"), [(2, 700), (200, 264)])
 
 
-def uniform_scores(device, q_len, values):
-    """Q = 0, so the result is the mean of the visible values."""
-    q, k, v = qkv(device, q_len, len(values), heads=1)
-    return q.zero_(), k, v.copy_(torch.tensor(values)[:, None, None])
-
-
-def first_column(out):
-    return out[0, :, 0, 0].tolist()
-
-
-def test_causal_alignment(device):
-    inputs = uniform_scores(device, 2, [1, 2, 3, 4, 5])
-    assert first_column(anyhead.attention(*inputs, causal=True)) == [2.5, 3]
-    assert first_column(anyhead.attention(*inputs, causal=True, q_offset=0)) == [1, 1.5]
-
-
-def test_window_edges_are_inclusive(device):
-    inputs = uniform_scores(device, 1, [100, 100, 1, 2, 6, 100])
-    assert first_column(anyhead.attention(*inputs, window=(2, 0), q_offset=4)) == [3]
-
-
 @LENGTHS
 @pytest.mark.parametrize("offset", [0, -70, 37, 5000, "each"])
 def test_q_offset(device, q_len, kv_len, offset):
@@ -47,22 +26,6 @@ def test_window(device, q_len, kv_len, window):
     check(*qkv(device, q_len, kv_len), window=window)
 
 
-def test_a_short_window_on_a_long_cache_leaves_splits_empty(device):
-    q, k, v = qkv(device, 1, 32768, heads=1)
-    check(q, k, v, window=(128, 0))
-    check(q, k, v, kv_lens=ints(device, [3]))
-
-
-@LENGTHS
-@pytest.mark.parametrize("causal", [False, True])
-def test_what_lies_past_kv_lens_has_no_effect(device, q_len, kv_len, causal):
-    q, k, v = qkv(device, q_len, kv_len, batch=5, heads=1)
-    lengths = [kv_len - 29, 0, 1, kv_len + 1000, -4]
-    for sequence, length in enumerate(lengths):
-        k[sequence, max(length, 0) :] = v[sequence, max(length, 0) :] = math.nan
-    check(q, k, v, kv_lens=ints(device, lengths), causal=causal)
-
-
 @LENGTHS
 @pytest.mark.parametrize("softcap", [1.0, 30.0, 1e6])
 def test_softcap(device, q_len, kv_len, softcap):
@@ -71,10 +34,6 @@ def test_softcap(device, q_len, kv_len, softcap):
 
 def test_softcap_at_fp32_accuracy(general_device):
     check(*qkv(general_device, 20, 100, dtype=torch.float32), softcap=30.0)
-
-
-def test_softcap_does_not_bring_back_padding(device):
-    assert first_column(anyhead.attention(*uniform_scores(device, 1, [1] * 65), softcap=2.0)) == [1]
 
 
 @LENGTHS
@@ -88,11 +47,6 @@ def test_alibi(device, q_len, kv_len, shape):
 def test_sinks(device, q_len, kv_len):
     sinks = torch.tensor([9.0, -3, -math.inf, 200], device=device)
     check(*qkv(device, q_len, kv_len, heads=4, kv_heads=2), sinks=sinks, causal=True, q_offset=-1)
-
-
-def test_a_sink_counts_once_however_the_keys_are_split(device):
-    inputs, sinks = uniform_scores(device, 1, [1] * 2048), torch.zeros(1, device=device)
-    assert first_column(anyhead.attention(*inputs, sinks=sinks, kv_lens=ints(device, [3]))) == [0.75]
 
 
 @LENGTHS

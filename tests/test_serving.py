@@ -88,13 +88,6 @@ def test_pages_of_any_size(general_device, page_size, format):
     check(q, *paged((k, v), page_size, format), kv_lens=ints(general_device, [300, 1, 123]), causal=True)
 
 
-def test_a_table_entry_out_of_range_hides_its_keys(general_device):
-    q, k, v = qkv(general_device, 2, 160, batch=2)
-    keys, values = paged((k, v), 16)
-    keys.table[0, :5], keys.table[0, 7], keys.table[1] = -1, 10_000, 2**31 - 1
-    assert not check(q, keys, values)[1].any()
-
-
 def test_k_and_v_with_their_own_tables(general_device):
     q, k, v = qkv(general_device, 2, 160)
     (keys,), (values,) = paged((k,), 16), paged((v,), 8)

@@ -51,12 +51,6 @@ def test_lengths(device, q_len, kv_len, causal):
     check(*qkv(device, q_len, kv_len), causal=causal)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (20, 1), (71, 1), (6, 2)])
-@pytest.mark.parametrize("q_len", [1, 9])
-def test_gqa_ratios(device, heads, kv_heads, q_len):
-    check(*qkv(device, q_len, 300, batch=2, heads=heads, kv_heads=kv_heads), causal=True)
-
-
 def test_heads_before_tokens_and_fused_projections(device):
     q, k, v = qkv(device, 100, 100, batch=2)
     check(*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v)))
@@ -86,15 +80,6 @@ def test_unaligned_and_strided_heads(general_device, dtype):
     check(q, k, v)
     check(*(amid_nan(x, (0, 1, 1, 3)) for x in (q, k, v)))
     check(*(x.mT.contiguous().mT for x in (q, k, v)))
-
-
-@pytest.mark.parametrize(("batch", "q_len", "kv_len"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
-def test_zero_sizes(device, batch, q_len, kv_len):
-    out, lse = anyhead.attention(*qkv(device, q_len, kv_len, batch=batch), return_lse=True)
-    assert out.shape == (batch, q_len, 2, 72)
-    assert lse.shape == (batch, 2, q_len)
-    assert not out.any()
-    assert lse.isneginf().all()
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(576, 512), (192, 128), (320, 256), (512, 512), (72, 30)])

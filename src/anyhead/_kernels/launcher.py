@@ -46,8 +46,9 @@ class Replay(NamedTuple):
 def run(launches: list[Launch], device: torch.device, addresses: Sequence[int] = ()) -> Replay | None:
     """Gives a replay if the launches touch nothing but these addresses and their own scratch space."""
     if INTERPRETED:
-        for launch in launches:
-            launch.kernel[(launch.programs,)](*launch.arguments)
+        from anyhead._kernels import interpreter
+
+        interpreter.run(launches)
         return None
     scratch = [tensor for launch in launches for tensor in launch.scratch]
     known = [*addresses, *(tensor.data_ptr() for tensor in scratch)]

@@ -37,7 +37,8 @@ class Rows(NamedTuple):
     out_grad: Tensor
     shift: Tensor  # a weight is exp(logit - shift) / total
     total: Tensor
-    delta: Tensor
+    delta: Tensor  # the mean gradient of its weights
+    lse_grad: Tensor  # kept apart, since it may be lost in the rounding of the delta
 
 
 def differentiate(call: Call, upstream: Upstream, wanted: Gradients) -> None:
@@ -68,12 +69,12 @@ def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
     for batches, tokens, queries in query_blocks(call):
         rows = _rows(call, upstream, batches, tokens, queries)
         deltas = to.deltas[0, batches, :, tokens]
-        deltas.copy_(trimmed(rows.delta.flatten(2).mT, deltas))
+        deltas.copy_(trimmed((rows.delta - rows.lse_grad).flatten(2).mT, deltas))
         for block in _blocks(call, queries, rows.out_grad):
             weights = (block.logits - rows.shift[..., None]).exp_().div_(rows.total[..., None])
             kept = weights * block.survival
             _add(to.v[batches, block.keys], torch.einsum("bqhgn,bqhgd->bnhd", kept, rows.out_grad))
-            grads = weights * (block.weight_grads - rows.delta[..., None])
+            grads = weights * (block.weight_grads - rows.delta[..., None] + rows.lse_grad[..., None])
             if to.mask is not None:
                 _add_to_mask(to.mask, grads.flatten(2, 3).transpose(1, 2), batches, tokens, block.keys)
             if call.softcap is not None:
@@ -104,9 +105,8 @@ def _rows(call: Call, upstream: Upstream, batches: slice, tokens: slice, queries
         delta = (block_of(upstream.out) * out_grad).sum(-1)
     else:
         shift, total, delta = _statistics(call, queries, out_grad)
-    if upstream.lse_grad is not None:
-        delta -= block_of(upstream.lse_grad.mT)
-    return Rows(out_grad, shift, total, delta.where(lse != -math.inf, 0))
+    lse_grad = torch.zeros_like(lse) if upstream.lse_grad is None else block_of(upstream.lse_grad.mT)
+    return Rows(out_grad, shift, total, *(x.where(lse != -math.inf, 0) for x in (delta, lse_grad)))
 
 
 def _statistics(call: Call, queries: Queries, out_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,96 @@
+"""A way to reach each forward kernel, so that one test can run on them all."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from inputs import paged, plan_of, qkv, stored_as
+from reference import assert_right
+
+import anyhead
+
+
+@dataclass(frozen=True)
+class Route:
+    family: str
+    config: str  # the kind that its plans must have
+    q_len: int
+    dim: int = 72
+    v_dim: int | None = None  # if set, V lies within K
+    heads: int = 2  # of one KV head
+    format: str | None = None
+    page_size: int | None = None
+    is_invariant: bool = False
+    device: str = "cpu"
+
+    def inputs(self, kv_len, q_len=None, **sizes):
+        sizes = {"heads": self.heads, "kv_heads": 1} | sizes
+        q, k, v = qkv(self.device, self.q_len if q_len is None else q_len, kv_len, self.dim, **sizes)
+        return q, k, k[..., : self.v_dim] if self.v_dim else v
+
+    def store(self, k, v):
+        """Pages that are not full need `kv_lens`."""
+        if self.page_size:
+            k, v = paged((k, k if self.v_dim else v), self.page_size, self.format)
+        elif self.format:
+            k, v = stored_as(k, self.format), stored_as(v, self.format)
+        return k, k[..., : self.v_dim] if self.v_dim else v
+
+    def assert_reached(self, *inputs, **options):
+        assert type(plan_of(*inputs, **options).config).__name__ == self.config
+
+    def attend(self, q, k, v, **options):
+        """(out, lse), and K, V and the options as they were passed."""
+        kv_len, (k, v) = k.shape[1], self.store(k, v)
+        if k.shape[1] > kv_len:
+            options.setdefault("kv_lens", torch.full((len(q),), kv_len, dtype=torch.int32, device=q.device))
+            if "mask" in options:
+                options["mask"] = torch.nn.functional.pad(options["mask"], (0, k.shape[1] - kv_len))
+        self.assert_reached(q, k, v, **options)
+        return anyhead.attention(q, k, v, return_lse=True, **options), (k, v), options
+
+    def check(self, q, k, v, **options):
+        results, stored, options = self.attend(q, k, v, **options)
+        assert_right(*results, q, *stored, **options)
+        return results[0]
+
+    def skip_unless(self, reaches):
+        if not reaches:
+            pytest.skip("it cannot reach this kernel")
+
+    def takes(self, dtype):
+        if self.family == "turing":
+            return dtype == torch.float16
+        return dtype != torch.float32 or self.config in ("NoneType", "PortableConfig")
+
+    @property
+    def selects(self):
+        """The decoding kernel takes selected rows only if they all start alike within 16 bytes."""
+        return self.family != "hopper" and not self.format
+
+    @property
+    def takes_short_windows(self):
+        """hopper would decode the whole cache for one."""
+        return not (self.family == "hopper" and self.format)
+
+    @property
+    def has_gradients(self):
+        return not (self.format or self.page_size)
+
+
+ROUTES = {
+    "cpu": Route("cpu", "NoneType", 40),
+    "cpu invariant": Route("cpu", "NoneType", 5, is_invariant=True),
+    "mma": Route("mma", "PortableConfig", 70, 40),
+    "mma few rows": Route("mma", "PortableConfig", 2, 65),  # rows that the decoding kernel cannot copy
+    "mma invariant": Route("mma", "PortableConfig", 2, is_invariant=True),
+    "turing": Route("turing", "PortableConfig", 9),
+    "tile": Route("tile", "PortableConfig", 9),
+    "decoding": Route("mma", "DecodingConfig", 2, 96, format="q8_0"),
+    "decoding pages": Route("mma", "DecodingConfig", 2, page_size=16),
+    "hopper": Route("hopper", "HopperConfig", 200),
+    "hopper staged": Route("hopper", "HopperConfig", 200, 96, format="q8_0"),
+    "latent": Route("hopper", "LatentConfig", 4, 576, 512, heads=20),
+    "latent pages": Route("hopper", "LatentConfig", 4, 576, 512, heads=20, page_size=16),
+}
+INTERPRETED_ROUTES = ["cpu", "cpu invariant", "mma", "mma few rows"]
