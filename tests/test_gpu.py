@@ -9,7 +9,7 @@ from inputs import HALVES, ints, paged, plan_of, qkv, stored_as
 from reference import check
 
 import anyhead
-from anyhead._planning import hopper, planner
+from anyhead._planning import hopper, hopper_costs, planner
 
 ALLOCATOR_SLACK = 2 * 2**20  # it rounds the result and the scratch space up by 1 MiB each
 
@@ -78,8 +78,8 @@ def test_no_call_waits_for_the_gpu(gpu):
 def hopper_dim(request, monkeypatch):
     """A head size, for which hopper takes a given count of warpgroups, and cuts tiles whenever it may."""
     dim, warpgroups = request.param
-    monkeypatch.setattr(hopper, "_duration", lambda config, *_: config.warpgroups != warpgroups)
-    monkeypatch.setattr(hopper, "_CUT", 0)
+    monkeypatch.setattr(hopper, "duration", lambda config, *_: config.warpgroups != warpgroups)
+    monkeypatch.setattr(hopper_costs, "_CUT", 0)
     planner.reread_tables()
     yield from (dim for _ in on_family("hopper"))
     planner.reread_tables()

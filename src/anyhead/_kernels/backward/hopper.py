@@ -37,7 +37,7 @@ def hopper_gradients(
                 (produce, (held, streamed, ring, work, seqs, statistics, shape)),
             ],
             [4, 1],
-            [232, 40],
+            [shape.registers, shape.producer_registers],
         )
     else:
         gl.warp_specialize(
@@ -48,5 +48,5 @@ def hopper_gradients(
                 (produce, (held, streamed, ring, work, seqs, statistics, shape)),
             ],
             [4, 4, 1],
-            [160, 160, 32],
+            [shape.registers, shape.registers, shape.producer_registers],
         )

@@ -3,7 +3,7 @@
 from anyhead._kernels.backward.blocks import level_with
 from anyhead._kernels.backward.statistics import RowSums, begin_rows, finish_rows, row_places
 from anyhead._kernels.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
-from anyhead._kernels.hopper.products import per_row, product_layout, row_numbers, zeros
+from anyhead._kernels.hopper.products import column_parts, per_row, product_layout, row_numbers, zeros
 from anyhead._kernels.hopper.ring import await_turn, matrices, pass_turn
 from anyhead._kernels.hopper.weights import lane_sums, rounded_pairs, unpaired
 from anyhead._kernels.parts.sequences import visible_keys
@@ -39,12 +39,12 @@ def _awaited(pending):
 @jit
 def _within_band(scores, work, row, step, scoring, shape: gl.constexpr):
     if (step < work.whole_first) | (step >= work.whole_end):
-        column = gl.arange(0, shape.step, gl.SliceLayout(0, scores.type.layout))
+        own, rest = column_parts(shape.step)
         if shape.of_q:
             start, end = visible_keys(work.seq, row, scoring)
         else:
             start, end = row - scoring.right - work.seq.offset, row + scoring.left - work.seq.offset + 1
-        origin, rest = (step * shape.step + (column & 6))[None, :], (column & ~6)[None, :]
+        origin, rest = (step * shape.step + own)[None, :], rest[None, :]
         scores = gl.where(
             (rest >= start[:, None] - origin) & (rest < end[:, None] - origin), scores, float("-inf")
         )
@@ -119,9 +119,8 @@ def _for_queries(ring, work, seqs, scoring, statistics, gradients, warpgroup, sh
 
 @jit
 def _per_query(ring, slot, which: gl.constexpr, shape: gl.constexpr):
-    return ring.statistics.index(3 * slot + which).load(gl.SliceLayout(0, product_layout(shape.step)))[
-        None, :
-    ]
+    layout: gl.constexpr = gl.SliceLayout(0, product_layout(shape.step))
+    return ring.statistics.index(3 * slot + which).load(layout)[None, :]
 
 
 @jit

@@ -19,6 +19,8 @@ class Shape:
     step: int  # rows that stream past at a time
     warpgroups: int
     stages: int
+    registers: int  # of a consumer's thread
+    producer_registers: int
     of_q: bool
     of_k: bool
     of_v: bool

@@ -81,11 +81,8 @@ def key_gradients(
     for head in tl.range(kv_head * seqs.group, (kv_head + 1) * seqs.group, num_stages=1):
         for block in range(first, end):
             first_token = block * shape.block_q
-            token, first_row, end_row = (
-                first_token + number,
-                seq.q_start + first_token,
-                seq.q_start + seq.q_len,
-            )
+            token = first_token + number
+            first_row, end_row = seq.q_start + first_token, seq.q_start + seq.q_len
             q = operand(inputs.q, batch, head, first_row, number, end_row)
             out_grad = operand(inputs.out_grad, batch, head, first_row, number, end_row)
             shift, factor, delta = load_statistics(
@@ -114,14 +111,10 @@ def key_gradients(
 
     ones = tl.full([shape.block_k], 1, tl.float32)
     if of_k:
-        rows, ok = (
-            operand(k_grad, kv_batch, kv_head, first_key, step, end_key).rows,
-            k.ok & flag(slice * k_head.edges[-1] < k_head.dim),
-        )
+        rows = operand(k_grad, kv_batch, kv_head, first_key, step, end_key).rows
+        ok = k.ok & flag(slice * k_head.edges[-1] < k_head.dim)
         store_head(rows, ok, slice_start(slice, k_head), k_sums, ones * scoring.scale, k_head)
     if of_v:
-        rows, ok = (
-            operand(v_grad, kv_batch, kv_head, first_key, step, end_key).rows,
-            v.ok & flag(slice * v_head.edges[-1] < v_head.dim),
-        )
+        rows = operand(v_grad, kv_batch, kv_head, first_key, step, end_key).rows
+        ok = v.ok & flag(slice * v_head.edges[-1] < v_head.dim)
         store_head(rows, ok, slice_start(slice, v_head), v_sums, ones, v_head)

@@ -9,24 +9,23 @@ from anyhead._kernels.backward.keys import key_gradients
 from anyhead._kernels.backward.mask import mask_gradients
 from anyhead._kernels.backward.queries import query_gradients
 from anyhead._kernels.backward.statistics import Statistics, estimate_deltas
+from anyhead._kernels.backward.tiles import key_tiles, query_tiles
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.portable.launch import compiler_options
 from anyhead._kernels.runtime import Launch, Options
 from anyhead._spec.call import Call, is_aligned
-from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above, tma_edges
+from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
 from anyhead._spec.gradients import Gradients, Upstream
-from anyhead._spec.plan import BackwardPlan, HopperConfig, Multiply, PortableConfig
+from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
 
 _ROWS_OF_A_DELTA_PROGRAM = 32
 
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
     device, (batch, q_len, heads, _) = call.q.device, call.q.shape
-    out_grad = (
-        upstream.out_grad
-        if is_aligned(upstream.out_grad)
-        else upstream.out_grad.clone(memory_format=torch.contiguous_format)
-    )
+    out_grad = upstream.out_grad
+    if not is_aligned(out_grad):
+        out_grad = out_grad.clone(memory_format=torch.contiguous_format)
     inputs = Inputs(
         _in_rows(call.q),
         _in_rows(call.k.data),
@@ -53,8 +52,12 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     )
     repairing = _for_queries(call, plan, inputs, statistics, wanted, 2 * torch.finfo(call.q.dtype).eps)
     if plan.hopper:
+        from anyhead._kernels.backward.hopper_launch import (
+            on_hopper,  # it needs Gluon, which the others do not
+        )
+
         main = [
-            _on_hopper(call, config, inputs, statistics, wanted, which)
+            on_hopper(call, config, inputs, statistics, wanted, which)
             for config, which in zip(plan.hopper, plan.passes, strict=True)
         ]
     else:
@@ -73,7 +76,7 @@ def _for_queries(
     tolerance: float,
 ) -> Launch:
     shape, options = _compiled_as(call, plan.queries, plan.multiply)
-    slots, planes = _query_tiles(call, shape.block_q)
+    slots, planes = query_tiles(call, shape.block_q)
     given = (inputs, statistics, strided(wanted.q), slots, tolerance, shape)
     return Launch(query_gradients, slots * planes * _slices(shape.k), given, options)
 
@@ -82,18 +85,9 @@ def _for_keys(
     call: Call, plan: BackwardPlan, inputs: Inputs, statistics: Statistics, wanted: Gradients, which: str
 ) -> Launch:
     shape, options = _compiled_as(call, plan.keys, plan.multiply)
-    (slots, planes), slices = _key_tiles(call, shape.block_k), max(_slices(shape.k), _slices(shape.v))
-    given = (
-        inputs,
-        statistics,
-        strided(wanted.k),
-        strided(wanted.v),
-        slots,
-        slices,
-        shape,
-        "k" in which,
-        "v" in which,
-    )
+    (slots, planes), slices = key_tiles(call, shape.block_k), max(_slices(shape.k), _slices(shape.v))
+    gradients = strided(wanted.k), strided(wanted.v)
+    given = (inputs, statistics, *gradients, slots, slices, shape, "k" in which, "v" in which)
     return Launch(key_gradients, slots * planes * slices, given, options)
 
 
@@ -106,65 +100,6 @@ def _for_mask(
     return Launch(
         mask_gradients, programs, (inputs, statistics, gradient, batches, heads, tokens, shape), options
     )
-
-
-def _on_hopper(
-    call: Call, config: HopperConfig, inputs: Inputs, statistics: Statistics, wanted: Gradients, which: str
-) -> Launch:
-    from anyhead._kernels.backward import hopper, hopper_producer  # they need Gluon, which the others do not
-    from anyhead._kernels.gluon import GluonASTSource
-    from anyhead._kernels.hopper.descriptors import for_keys
-
-    heads = [Head(x.dim, tma_edges(x.dim)) for x in (call.k, call.v)]
-    held, streamed = (inputs.q, inputs.out_grad), (inputs.k, inputs.v)
-    gradients, (slots, planes) = (wanted.q, wanted.q), _query_tiles(call, config.block_q)
-    if which != "q":
-        held, streamed = streamed, held
-        gradients, (slots, planes) = (wanted.k, wanted.v), _key_tiles(call, config.block_q)
-    descriptors = [
-        descriptor
-        for pair, rows in ((held, 64), (streamed, config.block_k))
-        for x, head in zip(pair, heads, strict=True)
-        for descriptor in for_keys(x.data, max(len(x.data), call.batch), rows, head.edges)
-    ]
-    if which == "v":  # its gradient does not depend on V
-        descriptors[3:6] = [None] * 3
-    shape = hopper_producer.Shape(
-        heads[0],
-        heads[1],
-        config.block_k,
-        config.warpgroups,
-        config.stages,
-        "q" in which,
-        "k" in which,
-        "v" in which,
-    )
-    given = (
-        *descriptors,
-        inputs.seqs,
-        inputs.scoring,
-        statistics,
-        hopper_producer.Pair(*map(strided, gradients)),
-        slots,
-        shape,
-    )
-    options = (
-        ("source", GluonASTSource),
-        ("num_warps", 4),
-        ("maxnreg", 168 if config.warpgroups == 2 else 128),
-    )
-    return Launch(hopper.hopper_gradients, slots * planes, given, options)
-
-
-def _query_tiles(call: Call, block: int) -> tuple[int, int]:
-    """The slots of one head of one batch entry, and the count of those planes."""
-    return arguments.tile_slots(call, 1, block), call.q.shape[0] * call.q.shape[2]
-
-
-def _key_tiles(call: Call, block: int) -> tuple[int, int]:
-    batch, keys, heads, _ = call.k.data.shape
-    is_packed = call.packing is not None and call.packing.kv_starts is not None
-    return keys // block + call.batch + 2 if is_packed else cdiv(keys, block), batch * heads
 
 
 def _in_rows(tensor: Tensor) -> Strided:

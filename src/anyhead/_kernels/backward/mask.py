@@ -56,10 +56,8 @@ def mask_gradients(inputs, statistics, mask_grad, batches, heads, tokens, shape:
                 sums += _score_gradients(inputs, statistics, batch, head, start, origin, shape)
     if tokens == 1:
         sums = tl.zeros_like(sums) + tl.sum(sums, 0)[None, :]
-    token, key = (
-        first_token + tl.arange(0, shape.block_q)[:, None],
-        origin + tl.arange(0, shape.block_k)[None, :],
-    )
+    token = first_token + tl.arange(0, shape.block_q)[:, None]
+    key = origin + tl.arange(0, shape.block_k)[None, :]
     places = (plane.to(tl.int64) * tokens + token) * seqs.kv_len + key
     tl.store(
         mask_grad + places, convert(sums, mask_grad.dtype.element_ty), (token < tokens) & (key < seqs.kv_len)

@@ -32,10 +32,8 @@ def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.cons
     v_head: tl.constexpr = shape.v
     seqs, scoring = inputs.seqs, inputs.scoring
     index, rank = divided(tl.program_id(0), slots)
-    index, slice = (
-        index // tl.cdiv(k_head.dim, k_head.edges[-1]),
-        index % tl.cdiv(k_head.dim, k_head.edges[-1]),
-    )
+    slices = tl.cdiv(k_head.dim, k_head.edges[-1])
+    index, slice = index // slices, index % slices
     batch, head = divided(index, seqs.q_heads)
     seq, first_token = find_tile(seqs, batch, slots - 1 - rank, 1, shape.block_q)
     number, step = tl.arange(0, shape.block_q), tl.arange(0, shape.block_k)
@@ -53,10 +51,8 @@ def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.cons
             return
         delta += correction
 
-    q_chunks, out_grad_chunks = (
-        chunks_of(q, 0, k_head, shape.dtype),
-        chunks_of(out_grad, 0, v_head, shape.dtype),
-    )
+    q_chunks = chunks_of(q, 0, k_head, shape.dtype)
+    out_grad_chunks = chunks_of(out_grad, 0, v_head, shape.dtype)
     total, sums = tl.zeros_like(lse), zeros_for(shape.block_q, k_head)
     excess, spread = total, total
     # A bias may be so large that lse is no safe level.

@@ -40,10 +40,8 @@ def estimate_deltas(out, out_grad, statistics, tokens, heads, head: tl.constexpr
     """From the result, which spares a pass over the keys."""
     plane, run = divided(tl.program_id(0), tl.cdiv(tokens, block))
     number, dots = tl.arange(0, block), tl.full([block], 0, tl.float32)
-    left, right = (
-        operand(out, plane // heads, plane % heads, run * block, number, tokens),
-        operand(out_grad, plane // heads, plane % heads, run * block, number, tokens),
-    )
+    left = operand(out, plane // heads, plane % heads, run * block, number, tokens)
+    right = operand(out_grad, plane // heads, plane % heads, run * block, number, tokens)
     for start in tl.range(0, head.dim, head.edges[-1], num_stages=1):
         dots += tl.sum(
             chunks_of(left, start, head, tl.float32)[0] * chunks_of(right, start, head, tl.float32)[0], 1

@@ -20,8 +20,8 @@ from anyhead._kernels.decoding.ring import (
     slot_before,
 )
 from anyhead._kernels.gluon import gl, jit
-from anyhead._kernels.masks.kernel import HIDDEN, states_of
 from anyhead._kernels.parts.keys import blocks_to_visit, find_key_list
+from anyhead._kernels.parts.mask_states import HIDDEN, states_of
 from anyhead._kernels.parts.overlap import admit_next_kernel
 from anyhead._kernels.parts.row_tiles import find_row_tile, query_rows, rows_of, store_rows
 from anyhead._kernels.parts.scores import apply_entries, bias, columns, hide_outside_band, load_entries

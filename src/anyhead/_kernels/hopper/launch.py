@@ -6,6 +6,7 @@ from anyhead._kernels.arguments import Head, null
 from anyhead._kernels.gluon import GluonASTSource
 from anyhead._kernels.hopper import descriptors, kernel
 from anyhead._kernels.hopper.narrowing import narrowing
+from anyhead._kernels.hopper.registers import REGISTERS, at_launch
 from anyhead._kernels.hopper.results import Handovers
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
 from anyhead._kernels.masks import launch as masks
@@ -18,14 +19,15 @@ from anyhead._spec.plan import HopperConfig, Plan
 
 _SECTION_BYTES = 24 * 2**20  # of K and V in use at a time: about half the L2 cache
 _OPTIONS = (("source", GluonASTSource), ("within", narrowing), ("num_warps", 4), ("launch_pdl", True))
-_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}  # of a consumer and the producer, by the warpgroups
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
     assert isinstance(config, HopperConfig)
     shape = _shape(call, config)
-    q = call.q.to(call.product_dtype, memory_format=torch.contiguous_format) if _is_rounded(call) else call.q
+    q = call.q
+    if q.dtype != call.product_dtype:
+        q = q.to(call.product_dtype, memory_format=torch.contiguous_format)
     mask, steps = None, []
     if call.mask is not None:
         mask, classifying = masks.classified(
@@ -51,8 +53,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         # With four axes, `levels` has the type that handovers have, and needs no kernel of its own.
         handovers, after = handovers._replace(sums=partials.sums, levels=partials.levels[None, None]), [join]
     common = (arguments.sequences(call), arguments.scoring(call), mask, schedule, handovers)
-    registers = (config.warpgroups * shape.registers + shape.producer_registers) // (config.warpgroups + 1)
-    options = (*_OPTIONS, ("maxnreg", registers))
+    options = (*_OPTIONS, ("maxnreg", at_launch(config.warpgroups)))
     for first in range(0, call.k.length, keys):
         if plan.staged_keys:
             steps += [
@@ -65,33 +66,27 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     return steps + after
 
 
-def _is_rounded(call: Call) -> bool:
-    return call.q.dtype != call.product_dtype
-
-
 def _shape(call: Call, config: HopperConfig) -> Shape:
-    k, v = Head(call.k.dim, tma_edges(call.k.dim)), Head(call.v.dim, tma_value_edges(call.v.dim))
-    registers = _REGISTERS[config.warpgroups]
+    registers, producer_registers = REGISTERS[config.warpgroups]
     return Shape(
-        k,
-        v,
-        binary_edges(v.dim),
-        config.block_k,
-        config.warpgroups,
-        config.stages,
-        config.q_stages,
-        *registers,
-        call.biased,
-        call.mask is not None,
+        k=Head(call.k.dim, tma_edges(call.k.dim)),
+        v=Head(call.v.dim, tma_value_edges(call.v.dim)),
+        sum_edges=binary_edges(call.v.dim),
+        block_k=config.block_k,
+        warpgroups=config.warpgroups,
+        stages=config.stages,
+        q_stages=config.q_stages,
+        registers=registers,
+        producer_registers=producer_registers,
+        biased=call.biased,
+        masked=call.mask is not None,
     )
 
 
 def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[int, Schedule]:
     """The count of programs, and their work."""
-    slots, planes = (
-        arguments.tile_slots(call, plan.pack, config.block_q),
-        call.q.shape[0] * call.q.shape[2] // plan.pack,
-    )
+    slots = arguments.tile_slots(call, plan.pack, config.block_q)
+    planes = call.q.shape[0] * call.q.shape[2] // plan.pack
     tiles = slots * planes * plan.splits
     programs = min(plan.resident_programs, tiles)
     shared = programs + tiles % programs if plan.cuts_tiles and tiles % programs else 0

@@ -139,10 +139,8 @@ def produce(sources, ring, work, shape: gl.constexpr):
     any_key = (zero, zero, zero + 1, zero + shape.block_k - 1)  # for the first step's V and the last one's K
     stream = Stream(zero, zero, any_key, (zero - shape.stages,) * 2)
     schedule, index = work.schedule, gl.program_id(0)
-    stage, last_stage = (
-        gl.where(schedule.share > 0, SHARED_START, DEALT),
-        gl.where(schedule.share > 0, SHARED_END, DEALT),
-    )
+    stage = gl.where(schedule.share > 0, SHARED_START, DEALT)
+    last_stage = gl.where(schedule.share > 0, SHARED_END, DEALT)
     admit_next_kernel(True)
     if shape.masked or is_scheduled_from_memory(work):
         await_earlier_kernels(True)

@@ -19,6 +19,13 @@ def row_numbers(columns: gl.constexpr):
 
 
 @jit
+def column_parts(columns: gl.constexpr):
+    """A column's number as the sum of the thread's own bits, and constants that take no registers."""
+    column = gl.arange(0, columns, gl.SliceLayout(0, product_layout(columns)))
+    return column & 6, column & ~6
+
+
+@jit
 def per_row(vector, matrix):
     return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]
 

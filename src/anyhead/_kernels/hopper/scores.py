@@ -2,7 +2,7 @@
 
 from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.hopper.orders import MASKED, PARTIAL, block_of, tile_of
-from anyhead._kernels.hopper.products import product_layout, row_numbers
+from anyhead._kernels.hopper.products import column_parts, row_numbers
 from anyhead._kernels.hopper.ring import matrices
 from anyhead._kernels.hopper.tiles import token_and_head
 from anyhead._kernels.parts.scores import apply_entries, apply_mask, bias, hide_outside_band
@@ -14,9 +14,8 @@ def _places(order, schedule, warpgroup, shape: gl.constexpr):
     tile = tile_of(order)
     token, head = token_and_head(tile, 64 * warpgroup + row_numbers(shape.block_k), schedule)
     token = gl.minimum(token, tile.seq.q_len - 1)
-    column = gl.arange(0, shape.block_k, gl.SliceLayout(0, product_layout(shape.block_k)))
-    # Bits 1 and 2 of a column are the thread's. The rest are constants, which then take no registers.
-    return tile, token, head, block_of(order) * shape.block_k + (column & 6), column & ~6
+    own, step = column_parts(shape.block_k)
+    return tile, token, head, block_of(order) * shape.block_k + own, step
 
 
 @jit
@@ -34,8 +33,8 @@ def with_usual_options(scores, ring, slot, work, order, flags, warpgroup, shape:
 
 @jit
 def without_last_keys(scores, count, shape: gl.constexpr):
-    column = gl.arange(0, shape.block_k, gl.SliceLayout(0, product_layout(shape.block_k)))
-    return gl.where((column & ~6 < shape.block_k - count - (column & 6))[None, :], scores, float("-inf"))
+    own, step = column_parts(shape.block_k)
+    return gl.where((step < shape.block_k - count - own)[None, :], scores, float("-inf"))
 
 
 @jit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from anyhead._kernels.arguments import Head, Value
 from anyhead._kernels.gluon import gl, jit
 from anyhead._kernels.hopper.orders import WHOLE, Tile, order_layout
-from anyhead._kernels.masks.kernel import HIDDEN, MIXED
+from anyhead._kernels.parts.mask_states import HIDDEN, MIXED
 from anyhead._kernels.parts.scores import mask_rows
 from anyhead._kernels.parts.sequences import divided, find_ranked_tile, given, is_sized_in_memory, key_blocks
 from anyhead._spec import call
@@ -82,10 +82,8 @@ def piece_at(schedule, stage, index):
     piece = Piece(tile, split, start, gl.where(index < schedule.dealt, end, 0))
     if stage != DEALT:
         program, shared = gl.program_id(0), (schedule.slots * schedule.planes - schedule.dealt) * PARTS
-        low, high = (
-            gl.minimum(program * schedule.share, shared),
-            gl.minimum((program + 1) * schedule.share, shared),
-        )
+        low = gl.minimum(program * schedule.share, shared)
+        high = gl.minimum((program + 1) * schedule.share, shared)
         inner_low, inner_high = gl.cdiv(low, PARTS) * PARTS, high // PARTS * PARTS
         start = gl.where(stage == SHARED_START, inner_high, gl.where(stage == SHARED_WHOLE, inner_low, low))
         end = gl.where(stage == SHARED_START, high, gl.where(stage == SHARED_WHOLE, inner_high, inner_low))

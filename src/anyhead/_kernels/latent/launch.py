@@ -37,14 +37,14 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         output,
         grid,
         kernel.Shape(
-            call.k.dim,
-            call.v.dim,
-            row_launch.DTYPES[call.product_dtype],
-            config.stages,
-            run,
-            paged,
-            call.biased_without_mask,
-            masked,
+            k_dim=call.k.dim,
+            v_dim=call.v.dim,
+            dtype=row_launch.DTYPES[call.product_dtype],
+            stages=config.stages,
+            run=run,
+            paged=paged,
+            biased=call.biased_without_mask,
+            masked=masked,
         ),
     )
     return [*before, Launch(kernel.attend, programs, given, _OPTIONS), *after]

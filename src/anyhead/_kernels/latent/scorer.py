@@ -9,7 +9,7 @@ from anyhead._kernels.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from anyhead._kernels.hopper.products import product_layout, row_numbers, zeros
+from anyhead._kernels.hopper.products import column_parts, product_layout, row_numbers, zeros
 from anyhead._kernels.hopper.weights import rounded_pairs, unpaired
 from anyhead._kernels.latent.ring import (
     DECAYED,
@@ -93,15 +93,12 @@ def _multiply(q, earlier_weights, ring, step, shape: gl.constexpr):
 @jit
 def _with_options(scores, work, scoring, mask, block, is_partial, masked: gl.constexpr, shape: gl.constexpr):
     seq, rows = work.tile.seq, rows_of(work.tile, work.seqs, work.grid, row_numbers(64))
-    column = gl.arange(0, 64, gl.SliceLayout(0, product_layout(64)))
-    origin, step = (
-        block * 64 + (column & 6),
-        column & ~6,
-    )  # a thread's part, and constants that take no registers
+    own, step = column_parts(64)
+    origin = block * 64 + own
     if shape.biased or masked:
         scores = bias(scores, work.tile.scale, seq, rows.token, rows.head, origin + step, scoring)
     if masked:
-        key = block * 64 + column
+        key = block * 64 + gl.arange(0, 64, step.type.layout)
         scores = apply_mask(
             scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring
         )

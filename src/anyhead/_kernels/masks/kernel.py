@@ -1,22 +1,9 @@
 import triton
 import triton.language as tl
 
+from anyhead._kernels.parts.mask_states import HIDDEN, MIXED, states_of
 from anyhead._kernels.parts.overlap import admit_next_kernel, await_earlier_kernels
 from anyhead._kernels.parts.scores import columns
-
-# The states of a block of a mask.
-HIDDEN = tl.constexpr(0)
-CLEAR = tl.constexpr(1)  # every entry is True, or 0
-MIXED = tl.constexpr(2)
-
-
-@triton.jit
-def states_of(entries):
-    if entries.dtype == tl.uint8:
-        return tl.where(entries != 0, CLEAR, HIDDEN)
-    else:
-        entries = entries.to(tl.float32)
-        return tl.where(entries == float("-inf"), HIDDEN, tl.where(entries == 0, CLEAR, MIXED))
 
 
 @triton.jit

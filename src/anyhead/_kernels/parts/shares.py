@@ -61,10 +61,8 @@ def find_share(partials, kv_lens, per_sequence, batches, sequence, block_k: tl.c
     if given(partials.runs):
         share = _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k)
     else:
-        index, shared = (
-            tl.program_id(0) - partials.whole_tiles,
-            tl.maximum(per_sequence * batches - partials.whole_tiles, 1),
-        )
+        index = tl.program_id(0) - partials.whole_tiles
+        shared = tl.maximum(per_sequence * batches - partials.whole_tiles, 1)
         is_partial = index >= 0
         split, tile = divided(tl.maximum(index, 0), shared)
         tile = partials.whole_tiles + tl.where(is_partial, tile, index)

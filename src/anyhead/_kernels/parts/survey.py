@@ -1,8 +1,8 @@
 """What a dense mask does to a tile's blocks, read from the mask itself. That saves a launch."""
 
 from anyhead._kernels.gluon import gl, jit
-from anyhead._kernels.masks.kernel import CLEAR, HIDDEN, states_of
 from anyhead._kernels.parts.arithmetic import anchored
+from anyhead._kernels.parts.mask_states import CLEAR, HIDDEN, states_of
 from anyhead._kernels.parts.scores import columns, mask_rows
 from anyhead._kernels.parts.sequences import divided
 

@@ -23,16 +23,12 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     selection, before = row_launch.selected_keys(call)
     mask = None if call.mask is None else masks.unclassified(call)
     if mask is not None and selection is None:
-        aligned = (
-            config.block_q > 32
-        )  # a small tile reads too little of the mask for that to be worth a variant
+        aligned = config.block_q > 32  # a small tile reads too little of it for that to be worth a variant
         mask, classifying = masks.classified(call, _TOKENS_PER_STATE, config.block_k, aligned, plan.overlaps)
         before = [classifying]
     given = (
         strided(call.q),
-        *(
-            row_launch.cache(x, use_alignment=x.format.block == 1) for x in (k, v)
-        ),  # blocks start on any even byte
+        *(row_launch.cache(x, use_alignment=x.format.block == 1) for x in (k, v)),  # blocks start anywhere
         arguments.sequences(call),
         arguments.scoring(call),
         mask,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anyhead._kernels.masks.kernel import HIDDEN
+from anyhead._kernels.parts.mask_states import HIDDEN
 from anyhead._kernels.parts.scores import mask_rows
 
 LOOKAHEAD = tl.constexpr(64)  # blocks whose states are read at once

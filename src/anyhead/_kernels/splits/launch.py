@@ -46,25 +46,13 @@ def joined(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Partials,
         min(call.k.length, call.left + call.right + q_len),
     )
     expected = plan.splits * (4 if plan.balances else 1)
-    block_rows, block_splits, block_columns = next(
-        (tile for tile in _TILES if expected <= tile[1]), _TILES[-1]
-    )
+    tile = next((tile for tile in _TILES if expected <= tile[1]), _TILES[-1])
+    block_rows, _, block_columns = tile
     width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
     join = Launch(
         kernel.join_splits,
         cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
-        (
-            partials,
-            result,
-            rows,
-            q_len,
-            q_heads,
-            width,
-            block_rows,
-            block_splits,
-            block_columns,
-            plan.overlaps,
-        ),
+        (partials, result, rows, q_len, q_heads, width, *tile, plan.overlaps),
         (("num_warps", 1), *overlap_options(plan.overlaps)),
         scratch=tuple(x for x in (partials.sums, partials.levels, runs) if x.numel()),
     )

@@ -1,0 +1,57 @@
+from anyhead._kernels.arguments import Head, strided
+from anyhead._kernels.backward.blocks import Inputs
+from anyhead._kernels.backward.hopper import hopper_gradients
+from anyhead._kernels.backward.hopper_producer import Pair, Shape
+from anyhead._kernels.backward.statistics import Statistics
+from anyhead._kernels.backward.tiles import key_tiles, query_tiles
+from anyhead._kernels.gluon import GluonASTSource
+from anyhead._kernels.hopper.descriptors import for_keys
+from anyhead._kernels.hopper.registers import REGISTERS, at_launch
+from anyhead._kernels.runtime import Launch
+from anyhead._spec.call import Call
+from anyhead._spec.chunks import tma_edges
+from anyhead._spec.gradients import Gradients
+from anyhead._spec.plan import HopperConfig
+
+
+def on_hopper(
+    call: Call, config: HopperConfig, inputs: Inputs, statistics: Statistics, wanted: Gradients, which: str
+) -> Launch:
+    heads = [Head(x.dim, tma_edges(x.dim)) for x in (call.k, call.v)]
+    held, streamed = (inputs.q, inputs.out_grad), (inputs.k, inputs.v)
+    gradients, (slots, planes) = (wanted.q, wanted.q), query_tiles(call, config.block_q)
+    if which != "q":
+        held, streamed = streamed, held
+        gradients, (slots, planes) = (wanted.k, wanted.v), key_tiles(call, config.block_q)
+    descriptors = [
+        descriptor
+        for pair, rows in ((held, 64), (streamed, config.block_k))
+        for x, head in zip(pair, heads, strict=True)
+        for descriptor in for_keys(x.data, max(len(x.data), call.batch), rows, head.edges)
+    ]
+    if which == "v":  # its gradient does not depend on V
+        descriptors[3:6] = [None] * 3
+    registers, producer_registers = REGISTERS[config.warpgroups]
+    shape = Shape(
+        k=heads[0],
+        v=heads[1],
+        step=config.block_k,
+        warpgroups=config.warpgroups,
+        stages=config.stages,
+        registers=registers,
+        producer_registers=producer_registers,
+        of_q="q" in which,
+        of_k="k" in which,
+        of_v="v" in which,
+    )
+    given = (
+        *descriptors,
+        inputs.seqs,
+        inputs.scoring,
+        statistics,
+        Pair(*map(strided, gradients)),
+        slots,
+        shape,
+    )
+    options = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", at_launch(config.warpgroups)))
+    return Launch(hopper_gradients, slots * planes, given, options)
