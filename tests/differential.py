@@ -1,6 +1,7 @@
 """Runs many random calls against float64, in several processes: python tests/differential.py COUNT
 
-On a GPU the planner chooses the kernels. With TRITON_INTERPRET=1 and a --family, every access is checked too.
+On a GPU, the families take turns with the planner. With TRITON_INTERPRET=1 and a --family, every access to
+memory is checked too.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import os
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -22,6 +23,18 @@ import anyhead
 from anyhead._interface import dispatch
 
 MOST_SCORES = {"cuda": 2**24, "cpu": 2**19, "interpreter": 2**15}  # bounds the reference's time and memory
+TURNS = [None, "hopper", None, "hopper", "turing", "hopper", None, "hopper", "tile", "hopper"]  # of the kinds
+
+
+def check_on(case, family):
+    """On the family if it can serve the case, and otherwise as planned."""
+    with anyhead.use_kernel(family) if family else nullcontext():
+        try:
+            return check_case(case)
+        except ValueError as refusal:
+            if "cannot serve this call" not in str(refusal):
+                raise
+    check_case(case)
 
 
 def failures_of(numbers, family=None):
@@ -45,7 +58,12 @@ def failures_of(numbers, family=None):
         for number in numbers:
             case = Case(number, device, MOST_SCORES["interpreter" if is_interpreted else device])
             try:
-                check_case(case)
+                check_on(
+                    case,
+                    TURNS[number // CASES_OF_A_KIND % len(TURNS)]
+                    if device == "cuda" and not family
+                    else None,
+                )
             except Exception as failure:
                 failures.append(f"case {number}: {case}\n    {type(failure).__name__}: {str(failure)[-300:]}")
     if device == "cuda":

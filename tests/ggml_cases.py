@@ -18,6 +18,7 @@ import torch
 
 import anyhead
 from anyhead import ggml
+from anyhead._ggml.shapes import ggml_call
 from anyhead._interface.dispatch import planned_launches
 from anyhead._spec.target import target_named, target_of
 
@@ -162,7 +163,7 @@ def error_of(arguments):
 
 def variants_of(case, target):
     return [
-        launch.variant() for launch in planned_launches(ggml._call(**make_arguments(case, "meta")), target)
+        launch.variant() for launch in planned_launches(ggml_call(**make_arguments(case, "meta")), target)
     ]
 
 

@@ -2,18 +2,21 @@
 
 import json
 import re
+import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from conftest import SMALL_TOWER
-from PIL import Image
+from PIL import ExifTags, Image
 from typer.testing import CliRunner
 
 import anyhead
 from anyhead._bench.rows import scoreboard
 from anyhead._bench.timing import _H100
-from anyhead._cli.app import app
+from anyhead._cli import demo
+from anyhead._cli.app import app, main
 from anyhead._kernels.cpu import attend as cpu
 
 SMALL_SHAPE = ["--head-dim", "72", "--q-len", "128", "--q-heads", "4"]
@@ -42,17 +45,42 @@ def test_demo_on_a_classifier_in_a_folder(tmp_path):
     model.classifier.bias.data[1] = 50
     model.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
-    Image.new("LA", (40, 30)).save(tmp_path / "[bold]grey.png")
-    result = run("demo", tmp_path / "[bold]grey.png", "--model", tmp_path)
+    Image.new("LA", (40, 30)).save(path := tmp_path / "[bold]grey:smile:\x1b[31m.png")
+    result = run("demo", path, "--model", tmp_path)
     assert "ship (100%)" in result.output
-    assert "[bold]grey.png" in result.output
+    assert r"[bold]grey:smile:\x1b[31m.png" in result.output
     assert "2 heads × 40" in result.output
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    assert run("demo", "--model", tmp_path).output.startswith("anyhead: --model")
+
+
+def test_photographs_are_opened_as_they_look(tmp_path):
+    def opened(image, name, **options):
+        image.save(tmp_path / name, **options)
+        return demo._open(tmp_path / name)
+
+    assert opened(Image.new("L", (4, 2), 90), "grey.png").getpixel((0, 0)) == (90, 90, 90)
+    assert opened(Image.fromarray(np.full((2, 4), 90 * 257, np.uint16)), "deep.png").getpixel((0, 0)) == (
+        90,
+        90,
+        90,
+    )
+    assert opened(Image.new("RGBA", (4, 2), (9, 9, 9, 0)), "clear.png").getpixel((0, 0)) == (255, 255, 255)
+    assert opened(Image.new("CMYK", (4, 2), (0, 255, 255, 0)), "print.tif").getpixel((0, 0)) == (255, 0, 0)
+    on_its_side = Image.Exif()
+    on_its_side[ExifTags.Base.Orientation] = 6
+    assert opened(Image.new("RGB", (4, 2)), "turned.jpg", exif=on_its_side).size == (2, 4)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["demo", "no such.jpg"], "cannot read the image no such.jpg"),
+        (["demo", "[red]\udcff\n.jpg"], r"[red]\udcff .jpg"),
+        (["frob"], "'frob'"),
+        (["bench", "--nope"], "--nope"),
+        (["bench", "--head-dim", "x"], "--head-dim"),
+        (["bench", "training", "--against-invariant"], "forward kernels alone"),
         (["demo", __file__], "cannot read the image"),
         (["demo", "--model", "./no/such/folder"], "--model ./no/such/folder"),
         (["bench", "encoder-d73"], "'encoder-d73' is no row"),
@@ -64,10 +92,17 @@ def test_demo_on_a_classifier_in_a_folder(tmp_path):
         (["bench", "--json", "no/such/folder.json"], "does not exist"),
     ],
 )
-def test_mistakes_get_one_line(arguments, message):
-    result = run(*arguments)
-    assert result.exit_code == 1
-    assert message in result.output.splitlines()[-1]
+def test_mistakes_get_one_line(arguments, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["anyhead", *arguments])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert ended.value.code in (1, 2)
+    assert line.startswith("anyhead: ") and message in line
+
+
+def test_bench_times_what_batch_invariance_costs():
+    assert re.search(r"× +invariant [\d.]+", run("bench", *SMALL_SHAPE, "--against-invariant").output)
 
 
 def test_bench_saves_json_and_a_chart(tmp_path):

@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from inputs import qkv
+from reference import check
 
 import anyhead
 from anyhead import Paged, Quantized, attention, ggml, merge, quantize, varlen_attention, write_cache
@@ -94,6 +96,55 @@ def test_the_rest_refuses(call, message):
     with pytest.raises((TypeError, ValueError), match=message) as refusal:
         call()
     assert "; " in str(refusal.value)
+
+
+def huge(*shape, dtype=torch.float16):
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+one = huge(1, 1, 1, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: attention(huge(1, 2**28 + 1, 1, 8), one, one), "q has shape"),
+        (lambda: attention(huge(1, 2**20, 2**10 + 1, 8), one, one), "q has shape"),
+        (lambda: attention(one, *[huge(1, 2**28 + 1, 1, 8)] * 2), "k has 268435457 keys"),
+        (lambda: attention(one, *[Paged(huge(2**31, 1, 1, 8), table[:1])] * 2), "k has 2147483648 pages"),
+        (
+            lambda: attention(one, one, one, kv_indices=huge(1, 1, 2**28 + 1, dtype=torch.int32)),
+            "kv_indices has",
+        ),
+        (
+            lambda: attention(
+                huge(1, 2**22 + 1, 1, 8), one, one, kv_indices=torch.zeros(1, 2**22 + 1, 1).int()
+            ),
+            "q has 4194305 queries",
+        ),
+        (
+            lambda: varlen_attention(huge(1, 2**20, 8), one[0], one[0], huge(2**10 + 1, dtype=torch.int32)),
+            "cu_seqlens_q has",
+        ),
+        (lambda: write_cache(huge(2**31, 1, 8), one[0], bounds[:1]), "cache has 2147483648 rows"),
+    ],
+)
+def test_sizes_past_the_limits_are_refused_at_once(call, message):
+    with pytest.raises(ValueError, match=f"{message}.*over the limit of .*; "):
+        call()
+
+
+def test_a_refused_call_draws_no_seed():
+    state = torch.get_rng_state()
+    with pytest.raises(ValueError, match="softcap"):
+        attention(q, k, k, dropout=0.5, softcap=0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_running_out_of_memory_leaves_the_library_usable():
+    with pytest.raises(RuntimeError, match="memory"):
+        attention(huge(1, 2**28, 4, 8, dtype=torch.float64), one, huge(1, 1, 1, 1024))  # a result of 8 TB
+    check(*qkv("cpu", 9, 9))
 
 
 @pytest.mark.parametrize("rate", [-0.1, 1.5])

@@ -1,19 +1,23 @@
 """`explain` and `use_kernel`."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+from ast import literal_eval
+from collections import defaultdict
+from itertools import product
 
 import pytest
 import torch
-from inputs import plan_of
+from fresh_process import in_a_fresh_process
+from inputs import DTYPES, plan_of
 
 import anyhead
+from anyhead._interface import gradients
 from anyhead._interface.dispatch import plan_for, planned_launches
 from anyhead._interface.layouts import dense_call, packed_call
 from anyhead._interface.options import Options
+from anyhead._planning import decoding, fitting
 from anyhead._spec.call import Packing
+from anyhead._spec.plan import DecodingConfig
+from anyhead._spec.problem import describe
 from anyhead._spec.target import TARGETS
 
 
@@ -137,20 +141,57 @@ def test_v_within_k_is_read_once():
             assert (is_latent or any(getattr(shape, "v_in_k", False) for shape in launch.arguments)) == shared
 
 
+def counts_of_variants():
+    """Over 200 lengths, for each kind of call."""
+    target, found = TARGETS["sm_90"], defaultdict(set)
+    for n, is_prefill in product(range(1, 4000, 20), (False, True)):
+        batch, q_len = n % 5 + 1, n if is_prefill else 1
+        q, k, v = meta(128, q_len, n, batch, kv_heads=4)
+        wide, latent, _ = meta(576, q_len, n, batch, heads=20, kv_heads=1)
+        cache, starts = (
+            anyhead.Quantized.empty(k.shape, "q8_0", device="meta"),
+            q.new_empty(4, dtype=torch.int32),
+        )
+        calls = {
+            "plain": dense_call(q, k, v, Options(causal=True)),
+            "masked": dense_call(q, k, v, Options(mask=q.new_empty(n, dtype=torch.bool))),
+            "quantised": dense_call(q, cache, cache, Options(causal=True)),
+            "latent": dense_call(wide, latent, latent[..., :512], Options(causal=True)),
+            "packed": packed_call(q[0], k[0], v[0], Options(), Packing(starts, starts, None, None)),
+        }
+        for name, call in calls.items():
+            found[name] |= {launch.variant() for launch in planned_launches(call, target)}
+        found["backward"] |= {
+            launch.variant() for launch in gradients.planned_launches(calls["plain"], target)
+        }
+    return {name: len(variants) for name, variants in found.items()}
+
+
 def test_new_lengths_compile_only_a_few_kernels():
-    script = """
-import test_planning as t
-variants = {
-    launch.variant()
-    for n in range(1, 4000, 19) for q_len in (1, n)
-    for launch in t.planned_launches(
-        t.dense_call(*t.meta(128, q_len, n, batch=n % 5 + 1, kv_heads=4), t.Options(causal=True)),
-        t.TARGETS["sm_90"],
+    counts = literal_eval(
+        in_a_fresh_process("import test_planning; print(test_planning.counts_of_variants())")
     )
-}
-print(len(variants))
-"""
-    assert int(in_a_fresh_process(script)) <= 10
+    assert counts.pop("masked") <= 12  # with the passes over the mask
+    assert max(counts.values()) <= 10, counts
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86", "gfx1030", "gfx942"])
+def test_every_plan_fits_a_small_shared_memory(target):
+    """By the planners' estimates, which the compile tests hold against the compiler's figures."""
+    target = TARGETS[target]
+    sizes = product((8, 72, 128, 256, 576, 1024), (1, 40, 4096), DTYPES, (None, "q8_0", "f32"), (False, True))
+    for dim, q_len, dtype, format, masked in sizes:
+        q, k, _ = meta(dim, q_len, heads=4, kv_heads=1, dtype=dtype)
+        if format and dim % 32 == 0:
+            k = anyhead.Quantized.empty(k.shape, format, device="meta")
+        mask = q.new_empty(q_len, 4096, dtype=torch.float32) if masked else None
+        for v in (k[..., :512], meta(dim, kv_heads=1, dtype=dtype)[2]):
+            call = dense_call(q, k, v, Options(mask=mask))
+            plan = plan_for(call, target)
+            if isinstance(plan.config, DecodingConfig):
+                assert decoding.shared_bytes(plan.config, describe(call)) <= target.shared_bytes
+            else:
+                assert fitting.shared_bytes(plan.config, describe(call), plan.multiply) <= target.shared_bytes
 
 
 def test_the_disk_cache_holds_whatever_the_order_of_use():
@@ -176,11 +217,3 @@ anyhead.attention(x, x, x), anyhead.attention(x, x, x, causal=True)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
     assert int(in_a_fresh_process(script)) < 100_000  # KiB; the scores would take 1,600,000
-
-
-def in_a_fresh_process(script):
-    if sys.platform != "linux":
-        pytest.skip("needs Linux")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", script]
-    return subprocess.check_output(command, cwd=Path(__file__).parent, env=environment, text=True)

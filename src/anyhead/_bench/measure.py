@@ -13,6 +13,7 @@ from anyhead._bench.peers import peers_for
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import beside_peers, ceilings, microseconds
 from anyhead._interface import dispatch
+from anyhead._interface.modes import batch_invariant
 from anyhead._interface.options import Options
 from anyhead._planning import planner
 from anyhead._spec.problem import describe
@@ -44,12 +45,16 @@ Calls = Sequence[Callable[[], object]]
 Rivals = tuple[dict[str, Calls], dict[str, str]]  # those to time, and why the others are left out
 
 
-def measure(row: Row, dtype: torch.dtype, device: torch.device, against_untuned: bool = False) -> Measurement:
+def measure(row: Row, dtype: torch.dtype, device: torch.device, against: str | None = None) -> Measurement:
+    """`against` names anyhead itself as the peer, "untuned" or "invariant", in place of PyTorch's kernels."""
     inputs = make_inputs(row, dtype, device)
     out = inputs.attend(*inputs.stored[0])
     exact = inputs.exact()
     error = exact.checked_error(out)
-    peer_calls, left_out = _untuned(inputs, exact) if against_untuned else _pytorch(row, inputs)
+    if against is None:
+        peer_calls, left_out = _pytorch(row, inputs)
+    else:
+        peer_calls, left_out = {"untuned": _untuned, "invariant": _invariant}[against](inputs, exact)
     ours: Calls = [partial(inputs.attend, *kv) for kv in inputs.stored]
     us, peers_us = beside_peers(ours, peer_calls, partial(microseconds, device=device))
     limits, moved = ceilings(device, dtype), row.bytes_moved(dtype)
@@ -78,6 +83,12 @@ def _pytorch(row: Row, inputs: Inputs) -> Rivals:
         else:
             left_out[peer.name] = f"its error against float64 is {error:.1e}"
     return calls, left_out
+
+
+def _invariant(inputs: Inputs, exact: Exact) -> Rivals:
+    attend = batch_invariant()(inputs.attend)
+    exact.checked_error(attend(*inputs.stored[0]))
+    return {"invariant": [partial(attend, *kv) for kv in inputs.stored]}, {}
 
 
 def _untuned(inputs: Inputs, exact: Exact) -> Rivals:

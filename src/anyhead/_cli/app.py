@@ -1,16 +1,21 @@
 """The `anyhead` command."""
 
+import sys
+from typing import Any
+
 import typer
 
 from anyhead._cli.bench import bench
 from anyhead._cli.check import check
 from anyhead._cli.demo import demo
 from anyhead._cli.explain import explain
+from anyhead._cli.terminal import complain
 from anyhead._cli.tune import tune
+
+_UsageError: Any = typer.BadParameter.__base__  # typer does not export it
 
 app = typer.Typer(
     help="Fused attention kernels for PyTorch at any head size.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -23,4 +28,10 @@ app.command()(check)
 
 
 def main() -> None:
-    app(prog_name="anyhead")
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="anyhead", standalone_mode=False)
+    except _UsageError as mistake:
+        command = mistake.ctx.command_path if mistake.ctx else "anyhead"
+        complain(f"{mistake.format_message().rstrip('.')}; see {command} --help")
+        status = 2
+    sys.exit(status)

@@ -27,6 +27,9 @@ def bench(
     against_untuned: Annotated[
         bool, Option("--against-untuned", help="The peer is anyhead without its tuning tables.")
     ] = False,
+    against_invariant: Annotated[
+        bool, Option("--against-invariant", help="The peer is anyhead under batch_invariant().")
+    ] = False,
     json: Annotated[Path | None, Option(dir_okay=False, help="Save the results here.")] = None,
     chart: Annotated[Path | None, Option(dir_okay=False, help="Save a chart: .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -35,9 +38,10 @@ def bench(
     The groups `models` and `host` run only when named. They time whole models and single calls eagerly.
     """
     _check_outputs(json, chart)
-    _check_eager_rows([row for row in rows if isinstance(row, EagerRow)], against_untuned)
-    if against_untuned and any(isinstance(row, Row) and row.backward for row in rows):
-        fail("--against-untuned is given, but the backward pass has no tuning tables; name other rows")
+    if against_untuned and against_invariant:
+        fail("--against-untuned and --against-invariant each name the peer; leave one of them out")
+    against = "untuned" if against_untuned else "invariant" if against_invariant else None
+    _check_rows(rows, against)
     device = best_device()
     precision = dtype or (Precision.fp32 if device.type == "cpu" else Precision.fp16)
     if device.type == "cpu":
@@ -50,11 +54,7 @@ def bench(
                     eager.append(measure_eager(row, precision.dtype, device))
                 else:
                     shape = row.shrunk() if device.type == "cpu" else row
-                    method = (
-                        measure_training
-                        if row.backward
-                        else partial(measure, against_untuned=against_untuned)
-                    )
+                    method = measure_training if row.backward else partial(measure, against=against)
                     kernels.append(method(shape, precision.dtype, device))
             except WrongResult as wrong:
                 fail(f"{row.name}: {wrong}")
@@ -69,10 +69,10 @@ def bench(
         report.save_chart(chart, kernels, eager, device_name(device), precision)
 
 
-def _check_eager_rows(rows: list[EagerRow], against_untuned: bool) -> None:
+def _check_rows(rows: list[Row | EagerRow], against: str | None) -> None:
     for row in rows:
-        if against_untuned:
-            fail(f"--against-untuned times kernels, and {row.name} is an eager row; leave one of them out")
+        if against and (isinstance(row, EagerRow) or row.backward):
+            fail(f"--against-{against} times forward kernels alone, and {row.name} is more; name other rows")
         if row.group == "models" and not find_spec("transformers"):
             fail(f"{row.name} needs transformers; install anyhead with its 'transformers' extra")
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import anyhead
 from anyhead._bench.timing import device_name, microseconds, wall_microseconds
-from anyhead._cli.terminal import console, errors, fail
+from anyhead._cli.terminal import as_text, console, errors, fail
 from anyhead._spec.target import best_device
 
 if TYPE_CHECKING:
@@ -41,14 +41,18 @@ def demo(
 
     path = image or Path(get_sample_data("grace_hopper.jpg", asfileobj=False))
     photograph, device = _open(path), best_device()
-    errors.print(f"Loading {model}; the first time, it is downloaded.")
+    if errors.is_terminal:
+        errors.print(f"Loading {as_text(model)}; the first time, it is downloaded.")
     try:
         tower = Tower(model, photograph, device)
+    except Exception as problem:  # the hub, each file's reader and each model have errors of their own
+        fail(f"--model {model}: {problem}")
+    try:
         with torch.inference_mode():
-            console.print(f"Image       {path.name}")
-            console.print(f"Model       {model} on {device_name(device)}, {tower.dtype}")
+            console.print(f"Image       {as_text(path.name)}")
+            console.print(f"Model       {as_text(model)} on {device_name(device)}, {tower.dtype}")
             _compare(tower, caption, device)
-    except (OSError, ValueError, ImportError, NotImplementedError) as problem:
+    except (OSError, ValueError, ImportError, NotImplementedError, torch.OutOfMemoryError) as problem:
         fail(f"--model {model}: {problem}")
 
 
@@ -56,8 +60,13 @@ def _open(path: Path) -> "Image":
     from PIL import Image, ImageOps
 
     try:
-        return ImageOps.exif_transpose(Image.open(path)).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as problem:
+        image = ImageOps.exif_transpose(Image.open(path))
+        if image.mode.startswith("I;16"):  # converting would clip it to white
+            image = image.convert("I").point(lambda grey: grey / 257)
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
+            "RGB"
+        )
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as problem:
         fail(f"cannot read the image {path}: {getattr(problem, 'strerror', None) or problem}")
 
 

@@ -15,8 +15,17 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
+def as_text(name: object) -> str:
+    """A terminal would obey the control characters in a file's name."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(name))
+
+
+def complain(message: object) -> None:
+    errors.print("anyhead: " + as_text(" ".join(str(message).split())))
+
+
 def fail(message: object) -> NoReturn:
-    errors.print("anyhead: " + " ".join(str(message).split()))
+    complain(message)
     raise typer.Exit(1)
 
 

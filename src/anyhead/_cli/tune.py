@@ -11,7 +11,7 @@ from typer import Option
 from anyhead._bench.rows import Row
 from anyhead._bench.timing import device_name
 from anyhead._cli.shapes import Family, Precision, forcing, takes_shapes
-from anyhead._cli.terminal import console, fail, with_progress
+from anyhead._cli.terminal import as_text, console, fail, with_progress
 from anyhead._planning import planner, table
 from anyhead._spec.plan import in_words
 from anyhead._spec.target import Gpu, best_device, target_named, target_of
@@ -46,7 +46,7 @@ def tune(
             _derive(rows, dtype.dtype, target, family, folder)
         else:
             _measure(rows, dtype.dtype, target, folder, seconds)
-    console.print(f"The table is {table.path_in(folder, target)}")
+    console.print(f"The table is {as_text(table.path_in(folder, target))}")
 
 
 def _measure(rows: list[Row], dtype: torch.dtype, target: Gpu, folder: Path, seconds: float) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from anyhead._flash_attn.conventions import (
+    NAMES,
     WindowSize,
     dropout_options,
     score_options,
@@ -12,6 +13,7 @@ from anyhead._flash_attn.conventions import (
     with_probabilities,
 )
 from anyhead._interface.attention import attention
+from anyhead._interface.renaming import with_names
 
 
 def flash_attn_func(
@@ -30,7 +32,7 @@ def flash_attn_func(
     """Tensors are (batch, seq, heads, dim). With `return_attn_probs`, gives (out, lse, an empty tensor)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= dropout_options(dropout_p, return_attn_probs)
-    return with_probabilities(attention(q, k, v, **options), deterministic)
+    return with_probabilities(with_names(NAMES, attention, q, k, v, **options), deterministic)
 
 
 def flash_attn_kvpacked_func(

@@ -6,13 +6,25 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.options import Window
+from anyhead._interface.paged import Paged
+from anyhead._interface.renaming import with_names
 
 WindowSize = tuple[int, int]
+NAMES = {
+    "scale": "softmax_scale",
+    "window": "window_size",
+    "dropout": "dropout_p",
+    "return_lse": "return_attn_probs",
+    "max_q_len": "max_seqlen_q",
+    "max_kv_len": "max_seqlen_k",
+}
 
 
 def score_options(
     softmax_scale: float | None, causal: bool, window_size: WindowSize, softcap: float, slopes: Tensor | None
 ) -> dict[str, Any]:
+    if type(softcap) is not float:
+        softcap = checks.finite_number("softcap", softcap)
     if softcap < 0:
         raise ValueError(f"softcap={softcap} is negative; pass 0.0 for no cap, or a positive number")
     return {
@@ -29,12 +41,14 @@ def flash_window(window_size: WindowSize) -> Window | None:
         raise TypeError(
             f"window_size={window_size!r} is not a pair; pass (left, right), with -1 for no bound"
         )
-    left, right = window_size
+    left, right = (
+        side if type(side) is int else checks.integer("window_size", side, -1) for side in window_size
+    )
     return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
 
 
 def dropout_options(dropout_p: float, return_attn_probs: bool) -> dict[str, Any]:
-    if dropout_p and return_attn_probs:
+    if checks.flag("return_attn_probs", return_attn_probs) and dropout_p:
         raise NotImplementedError(
             f"return_attn_probs=True with dropout_p={dropout_p} needs all the weights; pass False"
         )
@@ -45,6 +59,10 @@ def with_probabilities(result: Any, deterministic: bool) -> Any:
     """flash-attn's third result is empty without dropout. Both passes are deterministic either way."""
     checks.flag("deterministic", deterministic)
     return (*result, result[0].new_empty(0)) if isinstance(result, tuple) else result
+
+
+def in_pages(name: str, pages: Tensor, block_table: Tensor) -> Paged:
+    return with_names({"pages": name, "table": "block_table"}, Paged, pages, block_table)
 
 
 def unpacked(name: str, packed: Tensor, parts: int, *leading: str) -> tuple[Tensor, ...]:

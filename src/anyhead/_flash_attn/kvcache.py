@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anyhead._flash_attn import rotary
-from anyhead._flash_attn.conventions import WindowSize, score_options
+from anyhead._flash_attn.conventions import NAMES, WindowSize, in_pages, score_options
 from anyhead._interface import checks
 from anyhead._interface.attention import attention
 from anyhead._interface.cache import checked_target, write_cache
@@ -15,6 +15,9 @@ from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import per_sequence
 from anyhead._interface.paged import Paged
+from anyhead._interface.renaming import with_names
+
+_NAMES = NAMES | {"k": "k_cache", "v": "v_cache", "return_lse": "return_softmax_lse"}
 
 
 def flash_attn_with_kvcache(
@@ -61,11 +64,11 @@ def flash_attn_with_kvcache(
         options["mask"] = torch.arange(keys.shape[1], device=q.device) >= cache_leftpad[:, None, None, None]
     rotates = rotary_cos is not None or rotary_sin is not None
     if k is None and v is None and not rotates:
-        return attention(q, keys, values, **options)
+        return with_names(_NAMES, attention, q, keys, values, **options)
 
     k, v, lengths = _checked_new_tokens(q, k, v, lengths)
     if not is_traced(q):  # a refusal must come before the caches change
-        explain(q, keys, values, **options)
+        with_names(_NAMES, explain, q, keys, values, **options)
     positions = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
     if rotates:
         tables: Any = (rotary_cos, rotary_sin, checks.flag("rotary_interleaved", rotary_interleaved))
@@ -94,7 +97,7 @@ def _addressed(
         checks.axes(name, getattr(cache, "shape", torch.Size()), "batch or pages", "tokens", "heads", "dim")
     if table is None:
         return k_cache[:batch], v_cache[:batch]
-    return Paged(k_cache, table), Paged(v_cache, table)
+    return in_pages("k_cache", k_cache, table), in_pages("v_cache", v_cache, table)
 
 
 def _lengths(q: Tensor, cache_seqlens: int | Tensor | None) -> Tensor | None:

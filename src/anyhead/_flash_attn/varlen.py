@@ -5,14 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from anyhead._flash_attn.conventions import (
+    NAMES,
     WindowSize,
     dropout_options,
+    in_pages,
     score_options,
     unpacked,
     with_probabilities,
 )
 from anyhead._interface import checks
-from anyhead._interface.paged import Paged
+from anyhead._interface.renaming import with_names
 from anyhead._interface.varlen import varlen_attention
 
 
@@ -39,14 +41,15 @@ def flash_attn_varlen_func(
     options |= dropout_options(dropout_p, return_attn_probs)
     # These only guide the plan, so one that is a tensor is not worth waiting for.
     for name, longest in (("max_q_len", max_seqlen_q), ("max_kv_len", max_seqlen_k)):
-        options[name] = None if isinstance(longest, Tensor) else longest
+        options[name] = None if isinstance(longest, Tensor) and longest.numel() == 1 else longest
     if block_table is None:
-        return with_probabilities(
-            varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options), deterministic
-        )
-    checks.indices("cu_seqlens_k", cu_seqlens_k, q.device)
-    keys, values = Paged(k, block_table), Paged(v, block_table)
-    result = varlen_attention(q, keys, values, cu_seqlens_q, kv_lens=cu_seqlens_k.diff(), **options)
+        result = with_names(NAMES, varlen_attention, q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+        return with_probabilities(result, deterministic)
+    keys, values = in_pages("k", k, block_table), in_pages("v", v, block_table)
+    checks.indices("cu_seqlens_k", cu_seqlens_k, block_table.device)
+    checks.shape("cu_seqlens_k", cu_seqlens_k, "(batch + 1,)", (block_table.shape[0] + 1,))
+    options["kv_lens"] = cu_seqlens_k.diff()
+    result = with_names(NAMES, varlen_attention, q, keys, values, cu_seqlens_q, **options)
     return with_probabilities(result, deterministic)
 
 
@@ -89,7 +92,8 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`qkv` is (tokens, 3, heads, dim)."""
     q, k, v = unpacked("qkv", qkv, 3, "tokens")
-    return flash_attn_varlen_func(
+    return with_names(
+        {"cu_seqlens_q": "cu_seqlens", "max_seqlen_q": "max_seqlen"}, flash_attn_varlen_func,
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p,
         softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )  # fmt: skip

@@ -8,7 +8,7 @@ from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues, source_of
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized, quantize, stored_words
-from anyhead._spec.call import Source
+from anyhead._spec.call import MAX_INDEX, Source
 
 
 def write_cache(cache: KeysOrValues, new: Tensor, slots: Tensor) -> None:
@@ -61,6 +61,9 @@ def checked_target(cache: KeysOrValues, new: Tensor, slots: Tensor) -> Source:
     checks.shape(
         "new", new, "(tokens, kv_heads, dim) like the cache", (new.shape[0], target.heads, target.dim)
     )
+    checks.at_most("cache", max(target.data.shape[:2]), "rows or pages", MAX_INDEX, "write to a part of it")
+    checks.at_most("new", new.shape[1] * new.shape[2], "numbers a token", MAX_INDEX, "write fewer heads")
+    checks.at_most("new", new.shape[0], "tokens", MAX_INDEX, "split the call")
     if any(
         size > 1 and not stride for size, stride in zip(target.data.shape, target.data.stride(), strict=True)
     ):

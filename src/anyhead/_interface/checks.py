@@ -80,6 +80,18 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def device(value: Any) -> torch.device:
+    try:
+        return torch.device(value)
+    except (TypeError, RuntimeError) as cause:
+        raise ValueError(f"device={value!r} names no device; pass one, such as 'cpu' or 'cuda'") from cause
+
+
+def at_most(name: str, count: int, what: str, limit: int, fix: str) -> None:
+    if count > limit:
+        raise ValueError(f"{name} has {count} {what}, over the limit of {limit}; {fix}")
+
+
 def no_tangent(**tensors: Any) -> None:
     if forward_ad._current_level >= 0:
         for name, value in tensors.items():

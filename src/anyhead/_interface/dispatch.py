@@ -12,7 +12,6 @@ from torch import Tensor
 from anyhead._interface.fallback import as_it_stands, with_fallback
 from anyhead._interface.modes import current_mode
 from anyhead._interface.options import sum_dtype
-from anyhead._kernels.cpu import attend as cpu
 from anyhead._planning import planner
 from anyhead._spec.call import Call
 from anyhead._spec.plan import DecodingConfig, HopperConfig, LatentConfig, Plan, PortableConfig
@@ -62,6 +61,8 @@ def _execute(call: Call, plan: Plan) -> tuple[Tensor, Tensor | None]:
         if lse is not None:
             lse[:] = -math.inf if call.sinks is None else call.sinks[:, None]
     elif plan.family == "cpu":
+        from anyhead._kernels.cpu import attend as cpu
+
         with torch.autocast("cpu", enabled=False), device:  # whatever the caller's defaults are
             cpu.attend(call, out, lse)
     else:

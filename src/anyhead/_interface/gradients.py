@@ -13,7 +13,6 @@ from anyhead._interface.modes import current_mode
 from anyhead._interface.options import Options
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized
-from anyhead._kernels.cpu import backward as cpu
 from anyhead._planning import backward
 from anyhead._spec.call import Call
 from anyhead._spec.gradients import Gradients, Upstream
@@ -64,6 +63,8 @@ def differentiate(
 
         with_fallback(run, partial(plan_for, call), target)
     else:
+        from anyhead._kernels.cpu import backward as cpu
+
         with torch.autocast("cpu", enabled=False), call.q.device:
             cpu.differentiate(call, upstream, wanted)
     if call.sinks is None:

@@ -9,7 +9,7 @@ from anyhead._interface import checks
 from anyhead._interface.operands import KeysOrValues, check_agreement, check_queries, source_of
 from anyhead._interface.options import Options, build_call
 from anyhead._interface.paged import Paged
-from anyhead._spec.call import Call, Packing
+from anyhead._spec.call import MAX_ROWS, Call, Packing
 
 
 def checked_call(
@@ -39,6 +39,8 @@ def dense_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) ->
 def packed_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, given: Packing) -> Call:
     check_queries(q, "tokens", "q_heads", "head_dim")
     _check_starts("cu_seqlens_q", given.q_starts, q.device)
+    planes = len(given.q_starts) * q.shape[1]
+    checks.at_most("cu_seqlens_q", planes, "offsets × q_heads", MAX_ROWS, "split the call")
     cached = isinstance(k, Paged) or (given.kv_starts is None and len(getattr(k, "shape", ())) == 4)
     axes = ("batch", "kv_len", "kv_heads") if cached else ("tokens", "kv_heads")
     keys, values = source_of("k", k, q.device, *axes, "head_dim"), source_of("v", v, q.device, *axes, "v_dim")

@@ -1,7 +1,7 @@
 """Joins attention results over disjoint keys."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     Each part is a result of `attention` or `varlen_attention` with `return_lse=True`, for the same
     queries. A part whose `lse` is -inf adds nothing. Give `sinks` to just one of the parts.
     """
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, Iterable):
+            raise TypeError(f"{name} is a {type(parts).__name__}; pass a list of tensors")
     outs, lses = list(outs), list(lses)
     _check_parts(outs, lses)
     part_lses = torch.stack(lses).to(sum_dtype(outs[0]))

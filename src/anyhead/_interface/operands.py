@@ -9,7 +9,7 @@ from torch import Tensor
 from anyhead._interface import checks
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized, stored_words
-from anyhead._spec.call import MAX_HEAD_DIM, MAX_LENGTH, MAX_ROWS, Source
+from anyhead._spec.call import MAX_HEAD_DIM, MAX_INDEX, MAX_LENGTH, MAX_ROWS, Source
 from anyhead._spec.formats import FORMAT_OF_DTYPE, FORMATS
 
 KeysOrValues = Tensor | Quantized | Paged
@@ -33,6 +33,7 @@ def source_of(name: str, value: Any, device: torch.device, *axes: str) -> Source
         raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor, a Quantized or a Paged")
     checks.axes(name, value.shape, *axes)
     if isinstance(value, Paged):
+        checks.at_most(name, value.pages.shape[0], "pages", MAX_INDEX, "pass those that the table can name")
         return replace(source_of(name, value.pages, device, *axes), table=value.table)
     scale = None
     if isinstance(value, Quantized):
@@ -60,5 +61,4 @@ def check_agreement(q: Tensor, k: KeysOrValues, v: KeysOrValues, batch: int | No
             raise ValueError(f"{name} has head size {dim}; use 1 to {MAX_HEAD_DIM}")
     if kv_heads == 0 or q_heads % kv_heads:
         raise ValueError(f"q has {q_heads} heads and k {kv_heads}; make q's a multiple of k's")
-    if kv_len > MAX_LENGTH:
-        raise ValueError(f"k has {kv_len} keys, over the limit of {MAX_LENGTH}; split them and use merge")
+    checks.at_most("k", kv_len, "keys", MAX_LENGTH, "split them and use merge")

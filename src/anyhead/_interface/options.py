@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.modes import current_mode
-from anyhead._spec.call import MAX_OFFSET, UNBOUNDED, Call, Packing, Source
+from anyhead._spec.call import MAX_LENGTH, MAX_OFFSET, MAX_SELECTING_QUERIES, UNBOUNDED, Call, Packing, Source
 from anyhead._spec.dropout import Dropout, at_rate
 
 Window = tuple[int | None, int | None]
@@ -145,7 +145,13 @@ def _kv_indices(indices: Tensor | None, batch: int, q: Tensor, packed: bool) -> 
         checks.shape("kv_indices", indices, meaning, (q.shape[1], n), (batch, lists, n))
     else:
         checks.shape("kv_indices", indices, "(batch, q_len or 1, n)", (batch, q.shape[1], n), (batch, 1, n))
-    return indices if packed else without_repeats(indices, axes=2)
+    indices = indices if packed else without_repeats(indices, axes=2)
+    checks.at_most("kv_indices", n, "entries in a list", MAX_LENGTH, "split them and use merge")
+    if indices.ndim == 2 or indices.shape[1] > 1:
+        checks.at_most(
+            "q", q.shape[1], "queries with kv_indices of their own", MAX_SELECTING_QUERIES, "split the call"
+        )
+    return indices
 
 
 def sum_dtype(q: Tensor) -> torch.dtype:

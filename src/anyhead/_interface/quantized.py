@@ -43,10 +43,11 @@ class Quantized:
         scale: Scale = None,
     ) -> "Quantized":
         """Uninitialised storage for `shape` elements."""
-        if not isinstance(shape, Sequence):
+        if not isinstance(shape, tuple | list):
             raise TypeError(f"shape={shape!r} is a {type(shape).__name__}; pass a tuple of sizes")
         shape = [checks.integer("shape", size, 0) for size in shape]
         row_bytes = _row_bytes("shape", shape, format)
+        device = None if device is None else checks.device(device)
         return cls(torch.empty(*shape[:-1], row_bytes, dtype=torch.uint8, device=device), format, scale)
 
     @property
@@ -58,12 +59,14 @@ class Quantized:
         return self.data.device
 
     def to(self, device: torch.device | str) -> "Quantized":
-        device = torch.device(device)
+        device = checks.device(device)
         return Quantized(
             self.data.to(device), self.format, None if self.scale is None else self.scale.to(device)
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise TypeError(f"dtype={dtype!r} is no floating-point dtype; pass one, such as torch.float16")
         if not self.data.numel():
             return torch.empty(self.shape, dtype=dtype, device=self.device)
         values = FORMATS[self.format].decode(stored_words(self))
@@ -162,9 +165,9 @@ def _checked_scale(scale: Scale, format: str, data: Tensor) -> Tensor | None:
     if format != "f8_e4m3":
         raise ValueError(f"scale={scale} is only for 'f8_e4m3', not {format!r}; leave it out")
     if not isinstance(scale, Tensor):
-        if scale == 0:
+        if (scale := checks.finite_number("scale", scale)) == 0:
             raise ValueError("scale=0 would make every value 0; pass the largest magnitude / 448")
-        return torch.full((1,), checks.finite_number("scale", scale), dtype=torch.float32, device=data.device)
+        return torch.full((1,), scale, dtype=torch.float32, device=data.device)
     checks.tensor("scale", scale, dtypes=checks.FLOATS, device=data.device)
     checks.no_gradient(scale=scale)
     heads = data.shape[-2] if data.ndim > 1 else 1

@@ -10,8 +10,11 @@ from torch import Tensor
 from anyhead._interface import checks
 from anyhead._interface.entry import attend, autocast
 from anyhead._interface.options import Options
+from anyhead._interface.renaming import with_names
 from anyhead._interface.repeats import replayed
 from anyhead._sdpa.nested import attend_nested
+
+_NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "dropout": "dropout_p"}
 
 
 def scaled_dot_product_attention(
@@ -35,7 +38,11 @@ def scaled_dot_product_attention(
 
 
 def _number(value: Any) -> Any:
-    return float(value) if isinstance(value, (bool, Tensor)) else value
+    return (
+        float(value)
+        if isinstance(value, bool) or (isinstance(value, Tensor) and value.numel() == 1)
+        else value
+    )
 
 
 def _translate(
@@ -53,11 +60,11 @@ def _translate(
         offset = _offset_of(attn_mask, is_causal, query, key)
         attn_mask, is_causal = None, True
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    is_causal, enable_gqa = checks.flag("is_causal", is_causal), checks.flag("enable_gqa", enable_gqa)
     options = Options(scale, is_causal, None, offset if is_causal else None, attn_mask, dropout=dropout_p)
     _check(query, key, value, attn_mask)
-    if query.is_nested:
-        return attend_nested(query, key, value, options, enable_gqa)
-    return _attend_broadcast(query, key, value, options, checks.flag("enable_gqa", enable_gqa))
+    run = attend_nested if query.is_nested else _attend_broadcast
+    return with_names(_NAMES, run, query, key, value, options, enable_gqa)
 
 
 def _attend_like_query(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:

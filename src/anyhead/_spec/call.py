@@ -16,6 +16,8 @@ MAX_LENGTH = 2**28
 MAX_OFFSET = 2**29
 UNBOUNDED = 2**30
 MAX_ROWS = 2**30
+MAX_SELECTING_QUERIES = 2**22  # with keys of its own, a query fills whole tiles, whose rows are counted too
+MAX_INDEX = 2**31 - 1
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,6 @@ class Problem(NamedTuple):
     mask_per_head: bool
     biased: bool
     drops: bool
-    scaled_kv: bool
     stageable: bool  # K and V are worth decoding ahead, if there are enough queries
     causal: bool  # early queries see fewer keys
     windowed: bool
@@ -100,7 +99,6 @@ def describe(call: Call) -> Problem:
         mask_per_head=call.mask is not None and call.mask.shape[1] > 1,
         biased=call.biased,
         drops=call.dropout is not None,
-        scaled_kv=call.k.scale is not None or call.v.scale is not None,
         stageable=_is_stageable(call),
         causal=call.right < UNBOUNDED == call.left,
         windowed=call.left < UNBOUNDED,

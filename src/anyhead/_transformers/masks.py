@@ -10,10 +10,8 @@ from transformers.masking_utils import bidirectional_mask_function, sdpa_mask
 
 def make_mask(batch_size: int, q_length: int, *args: Any, **given: Any) -> Tensor | None:
     """As for SDPA, since models work on the mask themselves. An encoder's padding is stored as one row."""
-    if getattr(
-        given.get("config"), "num_kv_shared_layers", 0
-    ):  # without a mask, Gemma 4 cuts its queries short
-        given["allow_is_causal_skip"] = False
+    if getattr(given.get("config"), "num_kv_shared_layers", 0):
+        given["allow_is_causal_skip"] = False  # without a mask, Gemma 4 cuts its queries short
     if given.get("mask_function") is not bidirectional_mask_function:
         return sdpa_mask(batch_size, q_length, *args, **given)
     row = sdpa_mask(batch_size, 1, *args, **given)

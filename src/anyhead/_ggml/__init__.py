@@ -1,0 +1,1 @@
+"""llama.cpp's attention operator, on anyhead's kernels."""

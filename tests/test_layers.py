@@ -1,0 +1,95 @@
+"""Imports point one way, and the public surface is what the docs say."""
+
+import ast
+from graphlib import TopologicalSorter
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import anyhead
+
+ROOT = Path(anyhead.__file__).parent
+BELOW_ADAPTERS = {"_interface", "_spec"}
+# What each part may import. A new part must be given its place here.
+MAY_IMPORT = {
+    "_spec": set(),
+    "_kernels": {"_spec"},
+    "_planning": {"_spec"},
+    "_interface": {"_planning", "_kernels", "_spec"},
+    **dict.fromkeys(["_sdpa", "_flash_attn", "_ggml", "_distributed"], BELOW_ADAPTERS),
+    "_transformers": {"_flash_attn", *BELOW_ADAPTERS},
+    **{name: {f"_{name}"} for name in ("distributed", "flash_attn", "ggml", "transformers")},
+    "__init__": {"_sdpa", "_interface"},
+    "_bench": {"__init__", "transformers", "_planning", *BELOW_ADAPTERS},
+    "_tuning": {"_bench", "_planning", "_kernels", *BELOW_ADAPTERS},
+    "_cli": {"__init__", "transformers", "_tuning", "_bench", "_planning", *BELOW_ADAPTERS},
+    "__main__": {"_cli"},
+}
+PUBLIC = {
+    "anyhead": "Paged Quantized attention batch_invariant explain merge override_sdpa quantize "
+    "scaled_dot_product_attention use_kernel varlen_attention write_cache",
+    "anyhead.distributed": "ring_attention shard sharded_attention unshard",
+    "anyhead.ggml": "flash_attn_ext",
+    "anyhead.transformers": "QuantizedCache apply register",
+}
+
+
+def file_of(module):
+    path = ROOT.joinpath(*module.split(".")[1:])
+    return next((file for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()), None)
+
+
+def imports_of(file):
+    """Those within functions too."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            members = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (
+                name if name.startswith("anyhead.") and file_of(name) else node.module for name in members
+            )
+
+
+IMPORTS = {file: set(imports_of(file)) for file in ROOT.rglob("*.py")}
+OWN_IMPORTS = {
+    file: {file_of(name) for name in names if name.split(".")[0] == "anyhead"}
+    for file, names in IMPORTS.items()
+}
+
+
+def parts_of(file):
+    return file.relative_to(ROOT).with_suffix("").parts
+
+
+def test_each_layer_imports_only_those_below_it():
+    for file, imported in OWN_IMPORTS.items():
+        own = parts_of(file)[0]
+        assert {parts_of(other)[0] for other in imported} <= {own, *MAY_IMPORT[own]}, file
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    assert len([*TopologicalSorter(OWN_IMPORTS).static_order()]) == len(IMPORTS)
+
+
+def test_shared_parts_know_no_kernel():
+    for file in ROOT.glob("_kernels/parts/*.py"):
+        folders = {parts_of(other)[1] for other in OWN_IMPORTS[file] if len(parts_of(other)) > 2}
+        assert folders <= {"parts"}, file
+
+
+def test_triton_stays_in_the_gpu_kernels_and_gluon_in_one_module():
+    for file, names in IMPORTS.items():
+        if any(name.startswith("triton.experimental") for name in names):
+            assert parts_of(file) == ("_kernels", "gluon")
+        if any(name.split(".")[0] == "triton" for name in names):
+            assert parts_of(file)[0] in ("_kernels", "_bench") and parts_of(file)[1] != "cpu", file
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names(name):
+    module, submodules = import_module(name), {"distributed", "flash_attn", "ggml", "transformers"}
+    assert module.__all__ == PUBLIC[name].split()
+    assert {name for name in vars(module) if name[0] != "_"} - submodules == {*module.__all__}
