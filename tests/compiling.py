@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -64,6 +65,7 @@ def shapes():
         ),
         "fp8": (call(64, 1, format="f8_e4m3", group=4), "sm_80 sm_89 gfx1100"),
         "bf16 options": (quantised, "sm_75 sm_86 sm_120 gfx942 newest-sm_80"),
+        "without Gluon": (call(40), "sm_75"),
         "forced tile": (call(72), ""),
         "forced turing": (call(40), ""),
         "d128 bias": (call(128, **bias), "sm_80 sm_90"),
@@ -129,9 +131,12 @@ def main(target):
             launches = gradients.planned_launches(checked, target)[1:]
             backward |= {f"{name} {index}": build(launch, target) for index, launch in enumerate(launches)}
             continue
+        usable = (
+            replace(target, runs_gluon=False) if "Gluon" in name and target.vendor == "nvidia" else target
+        )
         forced = name.split()[1] if name.startswith("forced") else None
         with anyhead.use_kernel(forced) if forced else contextlib.nullcontext():
-            plan = plan_for(checked, target)
+            plan = plan_for(checked, usable)
         launches = planned_launches(checked, target, plan)
         built = {launch.kernel.__name__: build(launch, target) for launch in launches}
         estimate = None

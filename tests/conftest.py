@@ -159,10 +159,11 @@ def calls(monkeypatch):
 @pytest.fixture(autouse=True)
 def _seeded_and_poisoned(monkeypatch):
     """Results are allocated full of NaN, so that an element that is never written shows."""
-    from anyhead._interface import dispatch
+    from anyhead._interface import dispatch, fallback
 
     def poisoned(call, allocate=dispatch._allocate):
         return tuple(None if tensor is None else tensor.fill_(float("nan")) for tensor in allocate(call))
 
     monkeypatch.setattr(dispatch, "_allocate", poisoned)
+    monkeypatch.setattr(fallback, "_without_gluon", {})
     torch.manual_seed(0)

@@ -20,7 +20,7 @@ from interpreting import speed_up_the_interpreter
 from random_calls import CASES_OF_A_KIND, Case, check_case
 
 import anyhead
-from anyhead._interface import dispatch
+from anyhead._interface import dispatch, fallback
 
 MOST_SCORES = {"cuda": 2**24, "cpu": 2**19, "interpreter": 2**15}  # bounds the reference's time and memory
 TURNS = [None, "hopper", None, "hopper", "turing", "hopper", None, "hopper", "tile", "hopper"]  # of the kinds
@@ -37,6 +37,10 @@ def check_on(case, family):
     check_case(case)
 
 
+def give_up_nothing(target, plain, failure):
+    raise failure
+
+
 def failures_of(numbers, family=None):
     """What went wrong with each case that failed, and how many calls each kernel served."""
     is_interpreted = family in ("mma", "tile") and os.environ.get("TRITON_INTERPRET") == "1"
@@ -49,6 +53,7 @@ def failures_of(numbers, family=None):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(dispatch, "_execute", counting))
+        stack.enter_context(patch.object(fallback, "_give_up", give_up_nothing))
         stack.enter_context(poisoned_allocations())
         if family:
             stack.enter_context(anyhead.use_kernel(family))

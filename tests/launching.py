@@ -104,10 +104,12 @@ def main(folder):
     q, k, v = first[1][1]
     with anyhead.use_kernel("turing"), patch.object(launcher, "run", return_value=None) as run:
         attention(q, k, v)
+    with anyhead.batch_invariant(), patch.object(launcher, "run", return_value=None) as run_invariant:
+        attention(q, k, v)
     planner.reread_tables()
     with patch.object(launcher, "run", return_value=None) as run_again:
         attention(q, k, v)
-    assert run.called and run_again.called
+    assert run.called and run_invariant.called and run_again.called
 
     attention(q, k, v, scale=1.0)
     with pytest.raises(TypeError, match="scale=True"):

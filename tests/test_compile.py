@@ -37,7 +37,7 @@ def expected_family(name, target):
     if name.startswith("forced"):
         return name.split()[1]
     if target == "sm_75":
-        return "tile" if "bf16" in name or "fp32" in name else "turing"
+        return "tile" if "bf16" in name or "fp32" in name or "Gluon" in name else "turing"
     if target == "sm_90" and name in ON_HOPPER:
         return "hopper"
     return "mma" if MMA_INSTRUCTIONS[target] else "tile"

@@ -51,7 +51,6 @@ def without_gluon():
     ids=["only Gluon fails", "all kernels fail", "no memory"],
 )
 def test_gluon_is_given_up_only_where_it_is_the_cause(failures, gives_up, monkeypatch):
-    monkeypatch.setattr(fallback, "_without_gluon", {})
     monkeypatch.setattr(dispatch, "target_of", lambda device: TARGETS["sm_90"])
     q, k, v = qkv("cpu", 600, 600, heads=16)
     with (

@@ -113,12 +113,13 @@ def test_gradients_are_still_right(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_the_drop_in_for_sdpa(dtype):
+def test_the_drop_in_for_sdpa(dtype, calls):
     q, k, v = (x.transpose(1, 2).contiguous() for x in qkv("cpu", 50, 600, batch=3, heads=5, dtype=dtype))
     mask = torch.rand(3, 1, 50, 600) < 0.8
     with anyhead.batch_invariant():
         together = anyhead.scaled_dot_product_attention(q, k, v, mask)
         assert torch.equal(anyhead.scaled_dot_product_attention(q[2:], k[2:], v[2:], mask[2:]), together[2:])
+    assert [call.k.heads for call in calls] == [5, 5]  # with some counts of threads, it bears on the bits
 
 
 @pytest.mark.parametrize("target", [name for name in TARGETS if name != "cpu"])
@@ -134,6 +135,15 @@ def test_no_length_bears_on_the_plan(target):
         with anyhead.batch_invariant():
             assert len({(plan.config, plan.multiply) for plan in plans(dim)}) == 1
             assert {plan.splits for plan in plans(dim)} == {1}
+
+
+def test_a_compiled_function_follows_the_mode_that_it_runs_in(calls):
+    compiled = torch.compile(anyhead.attention, backend="aot_eager", fullgraph=True)
+    q, k, v = qkv("cpu", 5, 9)
+    compiled(q, k, v)
+    with anyhead.batch_invariant():
+        compiled(q, k, v)
+    assert [call.batch_invariant for call in calls] == [False, True]
 
 
 def test_it_nests_ends_and_holds_for_one_thread():

@@ -117,7 +117,7 @@ def test_repeats_of_the_backward_pass(cuda, dim):
 
 
 @pytest.mark.parametrize("is_first_call", [False, True])
-def test_running_out_of_memory_for_scratch_space_changes_nothing(cuda, is_first_call):
+def test_running_out_of_memory_leaves_the_library_usable(cuda, is_first_call):
     q, k, v = qkv(cuda, 200, 20_000 + is_first_call, 128, heads=32, kv_heads=8)
     k, v = stored_as(k, "q8_0"), stored_as(v, "q8_0")
     plan = anyhead.explain(q, k, v)

@@ -49,8 +49,8 @@ def test_more_queries_than_keys_leave_rows_and_gradients_empty(route):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_a_row_of_the_lowest_number_is_not_empty(route, dtype):
     route.skip_unless(route.takes(dtype))
-    q, k, v = route.inputs(1104, 2, dtype=dtype)  # which no count of splits divides into whole blocks
-    mask = torch.zeros(2, 1104, dtype=dtype, device=q.device)
+    q, k, v = route.inputs(1104, min(route.q_len, 17), dtype=dtype)  # no count of splits divides it evenly
+    mask = torch.zeros(q.shape[1], 1104, dtype=dtype, device=q.device)
     mask[0] = mask[1, :700] = torch.finfo(dtype).min
     out = route.check(q, k, v, mask=mask)
     if dtype != torch.float16 and not route.format:
@@ -222,9 +222,9 @@ def test_any_layout_of_the_results_gradient(route):
 @pytest.mark.parametrize("axis", range(3))
 def test_tensors_that_reach_past_32_bits(route, axis):
     """The room between the rows is never touched, so on a CPU it takes no memory."""
-    q, k, v = route.inputs(32, min(route.q_len, 9), batch=2, heads=2 * route.heads, kv_heads=2)
+    q, k, v = route.inputs(32, min(route.q_len, 17), batch=2, heads=2 * route.heads, kv_heads=2)
     mask = torch.rand(2, q.shape[2], q.shape[1], 32, device=q.device) < 0.8
-    keys, values = route.store(k, v)
+    (keys, values), spread_out = route.store(k, v), Room(q.device).spread_out
     far_keys = spread_out(keys, axis)
     far_values = far_keys[..., : route.v_dim] if route.v_dim else spread_out(values, axis)
     far = spread_out(q, axis), far_keys, far_values
@@ -236,12 +236,21 @@ def test_tensors_that_reach_past_32_bits(route, axis):
         check_gradients(*far, [spread_out(torch.randn(*q.shape[:3], v.shape[3]).to(q), axis)])
 
 
-def spread_out(x, axis):
-    """The same values, with the last along an axis more than 2³¹ elements of 16 bits from the first."""
-    if isinstance(x, anyhead.Paged):
-        return anyhead.Paged(spread_out(x.pages, axis), x.table)
-    if isinstance(x, anyhead.Quantized):
-        return anyhead.Quantized(spread_out(x.data, axis), x.format)
-    strides = list(x.movedim(axis, 0).contiguous().movedim(0, axis).stride())
-    strides[axis] = (2**32 // x.itemsize // (x.shape[axis] - 1) // 16 + 1) * 16
-    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+class Room:
+    """Over 4 GB, in stripes of 16 MB. Each tensor gets its own MB of each stripe."""
+
+    def __init__(self, device):
+        self.stripes, self.lanes = (
+            torch.empty(300, 16, 2**20, dtype=torch.uint8, device=device),
+            iter(range(16)),
+        )
+
+    def spread_out(self, x, axis):
+        """The same values, with the last along an axis more than 2³² bytes from the first."""
+        if isinstance(x, anyhead.Paged):
+            return anyhead.Paged(self.spread_out(x.pages, axis), x.table)
+        if isinstance(x, anyhead.Quantized):
+            return anyhead.Quantized(self.spread_out(x.data, axis), x.format)
+        slices = x.movedim(axis, 0)
+        lane = self.stripes[:: 256 // (len(slices) - 1) + 1, next(self.lanes)].view(x.dtype)
+        return lane[: len(slices), : slices[0].numel()].view(slices.shape).copy_(slices).movedim(0, axis)

@@ -31,7 +31,7 @@ class Recording(NamedTuple):
 
 
 recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", default=None)
-_INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2, runs_gluon=False)  # programs take turns, so few splits
+_INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2, is_interpreted=True)  # its programs run in turn
 _KERNELS: dict[type, str] = {
     HopperConfig: "hopper",
     LatentConfig: "latent",

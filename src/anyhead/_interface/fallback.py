@@ -28,10 +28,10 @@ def with_fallback(
     plan = plan_on(target)
     try:
         return run(plan)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as failure:  # in an import, the compiler or the launcher
-        if not (plan.needs_gluon and isinstance(target, Nvidia)) or isinstance(
-            failure, torch.OutOfMemoryError
-        ):
+        if not (plan.needs_gluon and isinstance(target, Nvidia)):
             raise
         plain = replace(target, runs_gluon=False)
         result = run(plan_on(plain))

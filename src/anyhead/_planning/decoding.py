@@ -18,6 +18,7 @@ def serves(problem: Problem, target: Gpu) -> bool:
     return (
         isinstance(target, Nvidia)
         and target.runs_gluon
+        and not target.is_interpreted
         and target.capability >= 80
         and problem.dtype != torch.float32
         and "f32" not in formats

@@ -20,7 +20,8 @@ class Nvidia:
     capability: int
     shared_bytes: int  # a block's limit
     processors: int
-    runs_gluon: bool = True  # Triton's interpreter does not, and a later release may not
+    runs_gluon: bool = True  # a later release of Triton may break it
+    is_interpreted: bool = False  # the interpreter runs only kernels that are written in Triton
     vendor = "nvidia"
 
     @property
