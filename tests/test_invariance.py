@@ -122,6 +122,15 @@ def test_the_drop_in_for_sdpa(dtype, calls):
     assert [call.k.heads for call in calls] == [5, 5]  # with some counts of threads, it bears on the bits
 
 
+def test_dropout_keeps_its_mask_for_a_recomputation_outside_the_block():
+    def dropped():
+        torch.manual_seed(1)
+        return anyhead.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+
+    q, k, v = torch.randn(3, 2, 3, 9, 16)
+    torch.testing.assert_close(anyhead.batch_invariant()(dropped)(), dropped())
+
+
 @pytest.mark.parametrize("target", [name for name in TARGETS if name != "cpu"])
 def test_no_length_bears_on_the_plan(target):
     def plans(dim):

@@ -11,7 +11,7 @@ from anyhead._interface import checks
 from anyhead._interface.entry import attend, autocast
 from anyhead._interface.library import is_traced
 from anyhead._interface.modes import current_mode
-from anyhead._interface.options import Options
+from anyhead._interface.options import Options, drops
 from anyhead._interface.renaming import with_names
 from anyhead._interface.repeats import replayed
 from anyhead._sdpa.nested import attend_nested
@@ -86,7 +86,8 @@ def _attend_contiguous(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Ten
     (batch, heads, q_len, _), mask = q.shape, options.mask
     folds = batch == 1 or (mask is None and all(x.stride(0) == heads * x.stride(1) for x in (q, k, v)))
     # On a CPU the count of heads bears on the bits, so it must not follow the batch. A tracer knows no mode.
-    keeps_heads = q.is_cpu and (is_traced(q) or current_mode().batch_invariant)
+    # Folding renumbers dropout's rows, so there it must be the same when a call is computed again.
+    keeps_heads = q.is_cpu and not drops(options) and (is_traced(q) or current_mode().batch_invariant)
     if not folds or heads != k.shape[1] or keeps_heads:
         return _attend(q, k, v, options).contiguous()
     q, k, v = (x.flatten(0, 1)[:, None] for x in (q, k, v))
