@@ -35,6 +35,7 @@ def demo(
     """Run a pretrained vision tower on a photograph, through anyhead and through PyTorch."""
     if missing := [name for name in ("transformers", "PIL", "matplotlib") if not find_spec(name)]:
         fail(f"the demo needs {', '.join(missing)}; install anyhead with its 'demo' extra")
+    import transformers
     from matplotlib.cbook import get_sample_data
 
     from anyhead._cli.tower import Tower
@@ -43,6 +44,8 @@ def demo(
     photograph, device = _open(path), best_device()
     if errors.is_terminal:
         errors.print(f"Loading {as_text(model)}; the first time, it is downloaded.")
+    else:
+        transformers.logging.disable_progress_bar()
     try:
         tower = Tower(model, photograph, device)
     except Exception as problem:  # the hub, each file's reader and each model have errors of their own
