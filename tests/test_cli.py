@@ -86,10 +86,15 @@ def test_photographs_are_opened_as_they_look(tmp_path):
         (["bench", "encoder-d73"], "'encoder-d73' is no row"),
         (["bench", "--causal"], "--causal describes a shape"),
         (["bench", "encoder", "--head-dim", "8"], "not both"),
-        (["bench", *SMALL_SHAPE, "--kv-format", "q8_0"], "blocks of 32"),
-        (["bench", *SMALL_SHAPE, "--kv-format", "q9"], "format='q9'"),
+        (["bench", *SMALL_SHAPE, "--kv-format", "q8_0"], "multiple of 32"),
+        (["bench", *SMALL_SHAPE, "--kv-format", "q9"], "--kv-format='q9'"),
         (["bench", *SMALL_SHAPE, "--kv-heads", "3"], "q has 4 heads and k 3"),
         (["bench", "--json", "no/such/folder.json"], "does not exist"),
+        (["bench", "--json", "a.png", "--chart", "./a.png"], "both name a.png"),
+        (["bench", "--head-dim", "2000"], "--head-dim is 2000"),
+        (["bench", *SMALL_SHAPE, "--batch", str(10**12)], "--batch × --q-len × --q-heads is"),
+        (["explain", "--head-dim", "64", "--kv-len", str(10**20)], "--kv-len is"),
+        (["explain", "--head-dim", "64", "--backward", "--kv-format", "q8_0"], "has no gradients"),
     ],
 )
 def test_mistakes_get_one_line(arguments, message, monkeypatch, capsys):
@@ -99,6 +104,13 @@ def test_mistakes_get_one_line(arguments, message, monkeypatch, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert ended.value.code in (1, 2)
     assert line.startswith("anyhead: ") and message in line
+
+
+@pytest.mark.parametrize(("target", "kernels"), [("sm_90", "hopper"), ("gfx942", "portable")])
+def test_explain_shows_the_backward_pass_if_asked(target, kernels):
+    shape = ["explain", "--head-dim", 72, "--target", target]
+    assert "Backward" not in run(*shape).output
+    assert f"Backward on the {kernels} kernels" in run(*shape, "--backward").output
 
 
 def test_bench_times_what_batch_invariance_costs():

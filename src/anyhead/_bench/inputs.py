@@ -65,8 +65,7 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
             2 * torch.cuda.get_device_properties(device).L2_cache_size // row.kv_bytes(dtype) + 1, CALLS
         )
 
-    lengths = _lengths(row)
-    capacity = max(lengths)
+    capacity = max(_lengths(row)) if row.lengths else row.kv_len
     table = None
     if row.page_size:
         pages = row.batch * cdiv(capacity, row.page_size)
@@ -107,7 +106,7 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
     if row.window:
         options["window"] = (row.window - 1, 0)
     if row.lengths or capacity != row.kv_len:
-        options["kv_lens"] = torch.tensor(lengths, dtype=torch.int32, device=device)
+        options["kv_lens"] = torch.tensor(_lengths(row), dtype=torch.int32, device=device)
     mask, packing = None, None
     if row.pattern == "dense":
         hidden = torch.full((row.q_len, row.kv_len), -torch.inf, dtype=dtype, device=device)

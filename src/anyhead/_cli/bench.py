@@ -81,6 +81,8 @@ def _check_outputs(json: Path | None, chart: Path | None) -> None:
     for flag, path in (("--json", json), ("--chart", chart)):
         if path and not path.parent.is_dir():
             fail(f"{flag} {path}: the folder {path.parent} does not exist; create it")
+    if json and chart and json.resolve() == chart.resolve():
+        fail(f"--json and --chart both name {json}; give each a file of its own")
     if chart and chart.suffix not in (".png", ".svg", ".pdf"):
         fail(f"--chart {chart}: end the name with .png, .svg or .pdf")
     if chart and not find_spec("matplotlib"):

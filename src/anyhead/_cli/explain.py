@@ -8,8 +8,8 @@ from anyhead._bench.inputs import meta_call
 from anyhead._bench.rows import Row
 from anyhead._cli.shapes import Family, Precision, forcing, takes_shapes
 from anyhead._cli.terminal import console
-from anyhead._interface.dispatch import plan_for
-from anyhead._spec.target import target_named
+from anyhead._interface import dispatch, gradients
+from anyhead._spec.target import Gpu, target_named
 
 
 @takes_shapes
@@ -22,5 +22,10 @@ def explain(
     """Print the kernel that a shape would run, and why. It needs no GPU."""
     with forcing(family):
         for row in rows:
-            plan = plan_for(meta_call(row, dtype.dtype), None if target is None else target_named(target))
-            console.print(f"Shape   {row.name}, {dtype}\n{plan}\n")
+            call = meta_call(row, dtype.dtype)
+            processor = dispatch.target_for(call.q.device) if target is None else target_named(target)
+            console.print(f"Shape   {row.name}, {dtype}\n{dispatch.plan_for(call, processor)}")
+            if row.backward:
+                plan = gradients.plan_for(call, processor) if isinstance(processor, Gpu) else "on the CPU too"
+                console.print(f"Backward {plan}")
+            console.print()

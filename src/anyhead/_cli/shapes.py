@@ -14,6 +14,10 @@ from anyhead._bench.rows import Row, scoreboard
 from anyhead._cli.terminal import fail
 from anyhead._interface.modes import use_kernel
 from anyhead._interface.quantized import format_named
+from anyhead._interface.renaming import with_names
+from anyhead._spec.call import MAX_HEAD_DIM, MAX_LENGTH, MAX_ROWS
+
+_MOST_KEYS = 2**40  # more than any memory holds
 
 
 class Precision(StrEnum):
@@ -46,7 +50,7 @@ def _shape_flags(
     top_k: Annotated[int | None, Option(min=1, help="Keys that each query selects.")] = None,
     causal: Annotated[bool, Option("--causal")] = False,
     v_in_k: Annotated[bool, Option("--v-in-k", help="V is the leading columns of K.")] = False,
-    backward: Annotated[bool, Option("--backward", help="Time the backward pass as well.")] = False,
+    backward: Annotated[bool, Option("--backward", help="The backward pass as well.")] = False,
     heads_first: Annotated[bool, Option("--heads-first", help="Stored as (batch, heads, seq, dim).")] = False,
 ) -> None: ...
 
@@ -93,9 +97,35 @@ def _custom_rows(shape: dict[str, Any]) -> list[Row]:
                 Row(f"d{dim}-q{q_len}", "custom", **usual | shape | {"head_dim": dim, "q_len": q_len})
             )
     for row in rows:
-        format_named(row.kv_format)
-        if row.top_k > row.kv_len:
-            fail(f"--top-k {row.top_k} is more than the {row.kv_len} keys; lower it, or raise --kv-len")
-        if row.v_in_k and row.v_dim > row.head_dim:
-            fail(f"--v-dim {row.v_dim} is wider than K, its source with --v-in-k; use {row.head_dim} or less")
+        _check_sizes(row)
+        _check_cache(row)
     return rows
+
+
+def _check_sizes(row: Row) -> None:
+    """Before any tensor is made."""
+    for flags, size, limit in (
+        ("--head-dim", row.head_dim, MAX_HEAD_DIM),
+        ("--v-dim", row.v_dim, MAX_HEAD_DIM),
+        ("--q-len", row.q_len, MAX_LENGTH),
+        ("--kv-len", row.kv_len, MAX_LENGTH),
+        ("--kv-heads", row.kv_heads, row.q_heads),
+        ("--batch × --q-len × --q-heads", row.batch * row.q_len * row.q_heads, MAX_ROWS),
+        ("--batch × --kv-len × --kv-heads", row.batch * row.kv_len * row.kv_heads, _MOST_KEYS),
+    ):
+        if size > limit:
+            fail(f"{flags} is {size}; use {limit} or less")
+    if row.top_k > row.kv_len:
+        fail(f"--top-k {row.top_k} is more than the {row.kv_len} keys; lower it, or raise --kv-len")
+    if row.v_in_k and row.v_dim > row.head_dim:
+        fail(f"--v-dim {row.v_dim} is wider than K, its source with --v-in-k; use {row.head_dim} or less")
+
+
+def _check_cache(row: Row) -> None:
+    block = with_names({"format": "--kv-format"}, format_named, row.kv_format).block
+    for flag, dim in (("--head-dim", row.head_dim), ("--v-dim", row.v_dim)):
+        if dim % block:
+            fail(f"{flag} {dim} is not whole blocks of {row.kv_format}; use a multiple of {block}")
+    if row.backward and (row.top_k or row.kv_format != "f16"):
+        flag = f"--top-k {row.top_k}" if row.top_k else f"--kv-format {row.kv_format}"
+        fail(f"--backward is given with {flag}, which has no gradients; leave one of them out")

@@ -40,6 +40,7 @@ def tune(
     target = target_named(derive_for) if derive_for else target_of(best_device())
     if not isinstance(target, Gpu):
         fail("tuning needs a GPU, and none was found; the cpu family has nothing to tune")
+    folder.mkdir(parents=True, exist_ok=True)
     table.read(folder, target)  # a damaged table is reported before any work, and never overwritten
     with forcing(family):
         if derive_for:

@@ -122,6 +122,13 @@ class BackwardPlan:
     def needs_gluon(self) -> bool:
         return bool(self.hopper) or self.multiply.is_relabelled
 
+    def __str__(self) -> str:
+        lines = [f"on the {'hopper' if self.hopper else 'portable'} kernels"]
+        for index, name in enumerate(self.passes):
+            portable = self.queries if name == "q" else self.keys
+            lines.append(f"  {name:6}{in_words(self.hopper[index] if self.hopper else portable)}")
+        return "\n".join(lines)
+
 
 def in_words(config: Config) -> str:
     values = ((field, getattr(config, field.name)) for field in fields(config))
