@@ -129,6 +129,14 @@ def test_f8_with_a_scale(general_device, scale):
     check(q[:, :, 2:], *(x[:, :, 1:] for x in stored))
 
 
+def test_f8_with_a_head_of_zeros_and_so_a_scale_of_zero(general_device):
+    q, k, v = qkv(general_device, 3, 100)
+    k[:, :, 0] = v[:, :, 1] = 0
+    stored = [anyhead.quantize(x, "f8_e4m3", x.abs().amax((0, 1, 3)).float() / 448) for x in (k, v)]
+    assert not stored[0].dequantize()[:, :, 0].any()
+    check(q, *stored, causal=True)
+
+
 def test_plain_tensors_of_other_dtypes(general_device):
     q, k, v = qkv(general_device, 3, 100)
     check(q, k.to(torch.float8_e4m3fn), v.float())

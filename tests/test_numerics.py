@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from inputs import HALVES, qkv
+from inputs import DTYPES, HALVES, qkv
 from reference import check
+
+import anyhead
 
 
 def with_scores(device, scores, dtype=torch.float16, q_len=70):
@@ -47,3 +49,13 @@ def test_finfo_min_after_hidden_keys(device):
     mask = torch.zeros(70, 300, device=device)
     mask[3, :128], mask[3, 128:] = -torch.inf, torch.finfo(torch.float32).min
     check(q, k, v, mask=mask)
+
+
+@pytest.mark.parametrize("kv_len", [5, 600])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_cpus_quick_path_hides_no_overflow(dtype, bad, kv_len):
+    q, k, v = qkv("cpu", 4, kv_len, dtype=dtype)
+    q[0, 1, 0, 0] = bad
+    broken = ~anyhead.attention(q, k, v).isfinite()
+    assert broken[0, 1, 0].all() and broken.sum() == v.shape[3]

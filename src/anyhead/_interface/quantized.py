@@ -106,7 +106,9 @@ def quantize(x: Tensor, format: str, scale: Scale = None) -> Quantized:
 def _encode(x: Tensor, format: str, scale: Tensor | None) -> Tensor:
     if not x.numel():
         return _room_for(x, format, scale)
-    return FORMATS[format].encode(x if scale is None else x.float() / _along_heads(scale)).contiguous()
+    if scale is not None:
+        x = x.float() / _along_heads(scale.where(scale != 0, 1))  # a head of zeros may have a scale of 0
+    return FORMATS[format].encode(x).contiguous()
 
 
 def _room_for(x: Tensor, format: str, scale: Tensor | None) -> Tensor:

@@ -27,8 +27,8 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
         _attend_packed(call, out, lse)
     elif call.max_visible:
         attend(_with_visible_keys_listed(call), out, lse)
-    elif _is_plain(call):
-        _attend_fused(call, out)
+    elif _is_plain(call) and (fused := _attend_fused(call)) is not None:
+        out.copy_(fused)
     else:
         for batches, tokens, queries in query_blocks(call):
             block_out, block_lse = _attend_block(call, queries)
@@ -95,10 +95,12 @@ def _is_plain(call: Call) -> bool:
     )
 
 
-def _attend_fused(call: Call, out: Tensor) -> None:
+def _attend_fused(call: Call) -> Tensor | None:
+    """None if a score may not be finite: the kernel can then give a row of zeros, with such an lse."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     q, k, v = (tensor.transpose(1, 2) for tensor in (call.q, call.k.data, call.v.data))
-    out.copy_(kernel(q, k, v, scale=call.scale)[0].transpose(1, 2))
+    out, lse = kernel(q, k, v, scale=call.scale)
+    return out.transpose(1, 2) if lse.all() and lse.isfinite().all() else None
 
 
 def _attend_packed(call: Call, out: Tensor, lse: Tensor | None) -> None:
