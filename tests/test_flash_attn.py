@@ -147,6 +147,45 @@ def test_a_full_sequence_does_not_write_into_its_neighbour():
     assert k_cache.flatten(2).any(2).nonzero().tolist() == [[0, 7], [1, 4], [1, 5]]
 
 
+def test_queries_keep_their_places_where_the_cache_overflows():
+    q, k, v = qkv(DEVICE, 4, 10)
+    caches = [x[:, :8].clone() for x in (k, v)]
+    out = flash_attn_with_kvcache(q, *caches, k[:, 6:], v[:, 6:], cache_seqlens=6, causal=True)
+    assert_right(out, None, q, k[:, :8], v[:, :8], causal=True, q_offset=6)
+
+
+def test_left_padding_is_never_read():
+    q, k, v = qkv(DEVICE, 2, 20)
+    k[:, :5] = v[:, :5] = math.nan
+    out = flash_attn_with_kvcache(q, k, v, cache_leftpad=ints(DEVICE, [5]), causal=True)
+    assert_right(out, None, q, k[:, 5:], v[:, 5:], causal=True)
+
+
+def test_rotary_embedding_under_autocast_to_another_dtype():
+    def step():
+        caches = torch.zeros(2, 1, 4, 2, 8, dtype=q.dtype, device=DEVICE)
+        flash_attn_with_kvcache(q, *caches, k, v, angles.cos(), angles.sin(), cache_seqlens=1)
+        return caches
+
+    (q, k, v), angles = qkv(DEVICE, 2, 2, 8), torch.randn(4, 2, device=DEVICE)
+    assert torch.equal(torch.autocast(DEVICE, torch.bfloat16)(step)(), step())
+
+
+def test_a_refused_gradient_leaves_the_caches_as_they_were():
+    new, caches = torch.ones(2, 1, 2, 8), torch.zeros(2, 2, 4, 2, 8)
+    q, table = new.clone().requires_grad_(), ints("cpu", [[0], [1]])
+    with pytest.raises(NotImplementedError, match="gradient"):
+        flash_attn_with_kvcache(q, *caches, new, new, cache_seqlens=1, block_table=table)
+    assert not caches.any()
+
+
+def test_a_refusal_leaves_the_generator_as_it_was():
+    x, before = torch.ones(1, 3, 2, 8), torch.get_rng_state()
+    with pytest.raises((TypeError, ValueError), match="deterministic"):
+        flash_attn.flash_attn_func(x, x, x, 0.1, deterministic="yes")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -126,6 +126,14 @@ def test_a_quantised_cache_is_read_in_place(name, format, calls):
     ).shape == (2, 14)
 
 
+def test_a_quantised_cache_refuses_gradients_before_it_grows():
+    model = apply(decoder("llama"))
+    cache = QuantizedCache(model.config, "q8_0")
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match=r"key_states.*no_grad"):
+        model(**prompts(), past_key_values=cache)
+    assert cache.get_seq_length() == 0
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt-oss"])
 def test_continuous_batching(name, calls):
     model = decoder(name)

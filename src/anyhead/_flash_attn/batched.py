@@ -7,8 +7,8 @@ from torch import Tensor
 from anyhead._flash_attn.conventions import (
     NAMES,
     WindowSize,
-    dropout_options,
     score_options,
+    training_options,
     unpacked,
     with_probabilities,
 )
@@ -31,8 +31,8 @@ def flash_attn_func(
 ) -> Any:
     """Tensors are (batch, seq, heads, dim). With `return_attn_probs`, gives (out, lse, an empty tensor)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= dropout_options(dropout_p, return_attn_probs)
-    return with_probabilities(with_names(NAMES, attention, q, k, v, **options), deterministic)
+    options |= training_options(dropout_p, deterministic, return_attn_probs)
+    return with_probabilities(with_names(NAMES, attention, q, k, v, **options))
 
 
 def flash_attn_kvpacked_func(

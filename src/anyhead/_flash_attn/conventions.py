@@ -47,7 +47,8 @@ def flash_window(window_size: WindowSize) -> Window | None:
     return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
 
 
-def dropout_options(dropout_p: float, return_attn_probs: bool) -> dict[str, Any]:
+def training_options(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
+    checks.flag("deterministic", deterministic)  # both passes are, either way
     if checks.flag("return_attn_probs", return_attn_probs) and dropout_p:
         raise NotImplementedError(
             f"return_attn_probs=True with dropout_p={dropout_p} needs all the weights; pass False"
@@ -55,9 +56,8 @@ def dropout_options(dropout_p: float, return_attn_probs: bool) -> dict[str, Any]
     return {"dropout": dropout_p, "return_lse": return_attn_probs}
 
 
-def with_probabilities(result: Any, deterministic: bool) -> Any:
-    """flash-attn's third result is empty without dropout. Both passes are deterministic either way."""
-    checks.flag("deterministic", deterministic)
+def with_probabilities(result: Any) -> Any:
+    """flash-attn's third result is empty without dropout."""
     return (*result, result[0].new_empty(0)) if isinstance(result, tuple) else result
 
 

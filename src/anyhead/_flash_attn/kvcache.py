@@ -11,13 +11,19 @@ from anyhead._interface import checks
 from anyhead._interface.attention import attention
 from anyhead._interface.cache import checked_target, write_cache
 from anyhead._interface.explanation import explain
+from anyhead._interface.gradients import needs_gradients
 from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues
-from anyhead._interface.options import per_sequence
+from anyhead._interface.options import Options, per_sequence
 from anyhead._interface.paged import Paged
 from anyhead._interface.renaming import with_names
 
-_NAMES = NAMES | {"k": "k_cache", "v": "v_cache", "return_lse": "return_softmax_lse"}
+_NAMES = NAMES | {
+    "k": "k_cache",
+    "v": "v_cache",
+    "return_lse": "return_softmax_lse",
+    "kv_indices": "cache_leftpad",
+}
 
 
 def flash_attn_with_kvcache(
@@ -61,12 +67,14 @@ def flash_attn_with_kvcache(
     options |= {"return_lse": return_softmax_lse, "kv_lens": lengths}
     if cache_leftpad is not None:
         per_sequence("cache_leftpad", cache_leftpad, q.shape[0], q.device)
-        options["mask"] = torch.arange(keys.shape[1], device=q.device) >= cache_leftpad[:, None, None, None]
+        key = torch.arange(keys.shape[1], dtype=torch.int32, device=q.device)
+        options["kv_indices"] = key.where(key >= cache_leftpad[:, None, None], -1)  # a mask would read NaN
     rotates = rotary_cos is not None or rotary_sin is not None
     if k is None and v is None and not rotates:
         return with_names(_NAMES, attention, q, keys, values, **options)
 
     k, v, lengths = _checked_new_tokens(q, k, v, lengths)
+    with_names(_NAMES, needs_gradients, q, keys, values, Options(**options))
     if not is_traced(q):  # a refusal must come before the caches change
         with_names(_NAMES, explain, q, keys, values, **options)
     positions = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
@@ -76,6 +84,8 @@ def flash_attn_with_kvcache(
         steps = torch.arange(q.shape[1] if causal or options["window"] else 1, device=q.device)
         q, k = rotary.rotated(q, lengths[:, None] + steps, *tables), rotary.rotated(k, positions, *tables)
     options["kv_lens"] = lengths + k.shape[1]
+    # By default the last query would be on the last key that fits.
+    options["q_offset"] = lengths if k.shape[1] == q.shape[1] else options["kv_lens"] - q.shape[1]
     _append(keys, values, k.flatten(0, 1), v.flatten(0, 1), _slots(keys, positions))
     return attention(q, keys, values, **options)
 

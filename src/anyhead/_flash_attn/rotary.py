@@ -28,4 +28,4 @@ def rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved:
     pair_axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
     first, second = x[..., : 2 * half].unflatten(-1, pairs).unbind(pair_axis)
     turned = torch.stack([first * cos - second * sin, first * sin + second * cos], pair_axis)
-    return torch.cat([turned.flatten(-2).to(x.dtype), x[..., 2 * half :]], -1)
+    return torch.cat([turned.flatten(-2), x[..., 2 * half :].to(turned.dtype)], -1).to(x.dtype)

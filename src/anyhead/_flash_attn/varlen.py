@@ -7,9 +7,9 @@ from torch import Tensor
 from anyhead._flash_attn.conventions import (
     NAMES,
     WindowSize,
-    dropout_options,
     in_pages,
     score_options,
+    training_options,
     unpacked,
     with_probabilities,
 )
@@ -38,19 +38,19 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Tensors are (tokens, heads, dim). With `block_table`, `k` and `v` are (pages, tokens, heads, dim)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= dropout_options(dropout_p, return_attn_probs)
+    options |= training_options(dropout_p, deterministic, return_attn_probs)
     # These only guide the plan, so one that is a tensor is not worth waiting for.
     for name, longest in (("max_q_len", max_seqlen_q), ("max_kv_len", max_seqlen_k)):
         options[name] = None if isinstance(longest, Tensor) and longest.numel() == 1 else longest
     if block_table is None:
         result = with_names(NAMES, varlen_attention, q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
-        return with_probabilities(result, deterministic)
+        return with_probabilities(result)
     keys, values = in_pages("k", k, block_table), in_pages("v", v, block_table)
     checks.indices("cu_seqlens_k", cu_seqlens_k, block_table.device)
     checks.shape("cu_seqlens_k", cu_seqlens_k, "(batch + 1,)", (block_table.shape[0] + 1,))
     options["kv_lens"] = cu_seqlens_k.diff()
     result = with_names(NAMES, varlen_attention, q, keys, values, cu_seqlens_q, **options)
-    return with_probabilities(result, deterministic)
+    return with_probabilities(result)
 
 
 def flash_attn_varlen_kvpacked_func(

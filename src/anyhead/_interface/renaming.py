@@ -13,6 +13,6 @@ def with_names(
     """A refusal begins with the argument's name."""
     try:
         return function(*arguments, **options)
-    except (TypeError, ValueError) as refusal:
+    except (TypeError, ValueError, NotImplementedError) as refusal:
         refusal.args = (re.sub(r"^\w+", lambda name: names.get(name[0], name[0]), str(refusal)),)
         raise

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 
+from anyhead._interface import checks
 from anyhead._interface.quantized import Quantized, format_named, quantize
 from anyhead._transformers.names import runs_on_anyhead
 
@@ -36,6 +37,7 @@ class QuantizedCache(DynamicCache):
                 f"format={self.format!r} has blocks of {self._block}, but the model's head sizes are "
                 f"{key.shape[-1]} and {value.shape[-1]}; use 'f8_e4m3', or a DynamicCache"
             )
+        checks.no_gradient(key_states=key, value_states=value)
         keys, values = super().update(
             quantize(key, self.format).data, quantize(value, self.format).data, *args, **kwargs
         )
