@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, product
 
@@ -9,9 +10,13 @@ import pytest
 import torch
 from inputs import ints, paged, plan_of, qkv, stored_as
 from reference import assert_right, check_gradients, gradients
+from test_ggml import arguments as ggml_arguments
 from test_planning import meta
+from torch.utils.checkpoint import checkpoint
 
 import anyhead
+import anyhead.ggml
+from anyhead._interface import ops
 from anyhead._spec.target import TARGETS
 
 attend = partial(anyhead.attention, return_lse=True)
@@ -122,6 +127,29 @@ def test_the_drop_in_for_sdpa(dtype, calls):
     assert [call.k.heads for call in calls] == [5, 5]  # with some counts of threads, it bears on the bits
 
 
+def test_the_drop_in_takes_the_first_of_three_axes_as_a_batch(calls):
+    q, k, v = (x[:, :, 0] for x in qkv("cpu", 50, 600, batch=3, heads=1, dtype=torch.float32))
+    with anyhead.batch_invariant():
+        together = anyhead.scaled_dot_product_attention(q, k, v)
+        assert torch.equal(anyhead.scaled_dot_product_attention(q[2:], k[2:], v[2:]), together[2:])
+    assert [call.k.heads for call in calls] == [1, 1]
+
+
+def test_a_checkpoint_may_be_computed_again_outside_the_block():
+    x = torch.randn(2, 3, 9, 16, requires_grad=True)
+    with anyhead.batch_invariant():
+        out = checkpoint(anyhead.scaled_dot_product_attention, x, x, x, use_reentrant=False)
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (out, expected)))
+
+
+def test_the_count_of_queries_does_not_switch_llama_cpps_lists_of_keys(calls):
+    given = ggml_arguments("cpu", mask_fill="sparse", n_kv_max=40)
+    anyhead.ggml.flash_attn_ext(**given)
+    anyhead.batch_invariant()(anyhead.ggml.flash_attn_ext)(**given)
+    assert [call.max_visible for call in calls] == [40, 0]
+
+
 def test_dropout_keeps_its_mask_for_a_recomputation_outside_the_block():
     def dropped():
         torch.manual_seed(1)
@@ -153,6 +181,24 @@ def test_a_compiled_function_follows_the_mode_that_it_runs_in(calls):
     with anyhead.batch_invariant():
         compiled(q, k, v)
     assert [call.batch_invariant for call in calls] == [False, True]
+
+
+@pytest.mark.parametrize("order", [(False, True, False), (True, False, True)], ids=str)
+def test_a_compiled_backward_pass_keeps_the_mode_of_its_forward_pass(order, monkeypatch):
+    def watched(call, *others, differentiate=ops.differentiate):
+        seen.append(call.batch_invariant)
+        return differentiate(call, *others)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(ops, "differentiate", watched)
+    compiled, seen = torch.compile(anyhead.attention, backend="aot_eager", fullgraph=True), []
+    x = torch.randn(1, 5, 2, 8, requires_grad=True)
+    for is_invariant in order:
+        with anyhead.batch_invariant() if is_invariant else nullcontext():
+            out = compiled(x, x, x)
+        with ThreadPoolExecutor(1) as thread:  # as autograd's on a GPU
+            thread.submit(out.sum().backward).result()
+    assert seen == [*order]
 
 
 def test_it_nests_ends_and_holds_for_one_thread():

@@ -1,7 +1,6 @@
 """Each kernel on a real GPU: large grids, graphs, streams, threads, and running out of memory."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import partial
 
 import pytest
@@ -10,6 +9,7 @@ from inputs import ints, plan_of, qkv, stored_as
 from reference import assert_right, check, check_gradients, gradients
 
 import anyhead
+from anyhead._interface.modes import current_mode, in_mode
 
 REPEATS, THREADS = 1000, 4
 
@@ -66,7 +66,7 @@ def test_a_gpu_that_is_not_the_current_one(route):
 def test_a_new_thread_replays_on_other_tensors(route):
     route.check(*route.inputs(256))
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(copy_context().run, route.check, *route.inputs(256)).result()
+        thread.submit(in_mode(current_mode())(route.check), *route.inputs(256)).result()
 
 
 def assert_always_the_same_bits(run):
@@ -80,7 +80,9 @@ def assert_always_the_same_bits(run):
 
     assert mismatches(torch.cuda.current_stream()) == 0
     with ThreadPoolExecutor(THREADS) as threads:
-        tasks = [threads.submit(copy_context().run, mismatches, torch.cuda.Stream()) for _ in range(THREADS)]
+        tasks = [
+            threads.submit(in_mode(current_mode())(mismatches), torch.cuda.Stream()) for _ in range(THREADS)
+        ]
         assert [task.result() for task in tasks] == [0] * THREADS
 
 

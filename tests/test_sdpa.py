@@ -160,6 +160,11 @@ def test_the_result_is_laid_out_like_the_query(order, masked):
     assert ours(x[0], x[0], x[0], mask).is_contiguous()
 
 
+def test_a_head_size_of_zero_gives_the_mean():
+    q, k, v = normal((1, 2, 3, 0), (1, 2, 7, 0), (1, 2, 7, 8))
+    assert_as_pytorch(ours(q, k, v), q, k, v)
+
+
 def test_numbers_may_be_tensors():
     (x,) = normal((1, 2, 7, 40))
     for scale in (0.5, 0.25):
@@ -195,6 +200,7 @@ def test_jagged_tensors(is_causal):
     q, k, v = (torch.nested.nested_tensor(part, layout=torch.jagged).transpose(1, 2) for part in parts)
     out = ours(q, k, v, is_causal=is_causal)
     assert out.shape == q.shape
+    assert out.transpose(1, 2).to_padded_tensor(0).shape == (2, 6, 2, 40)
     for result, *sequence in zip(out.unbind(), *parts, strict=True):
         assert_as_pytorch(result, *(x.transpose(0, 1) for x in sequence), is_causal=is_causal)
 

@@ -9,6 +9,7 @@ from anyhead._ggml.shapes import ggml_call
 from anyhead._interface import checks
 from anyhead._interface.dispatch import execute
 from anyhead._interface.library import is_traced, torch_op
+from anyhead._interface.modes import MODE_SCHEMA, in_mode, mode_for_graph, mode_of_op
 from anyhead._interface.op_arguments import PAIR_SCHEMA, PairParts
 from anyhead._interface.quantized import Quantized
 from anyhead._interface.repeats import replayed
@@ -45,7 +46,7 @@ def flash_attn_ext(
     options = (mask, scale, max_bias, logit_softcap, sinks, n_kv_max, kv_rows)
     checks.no_gradient(q=q, k=k, v=v, mask=mask, sinks=sinks)
     if is_traced(q):
-        return _op(q, *PairParts.of(k, v), *options)
+        return _op(q, *PairParts.of(k, v), *options, *mode_for_graph())
     return replayed(_run, q, k, v, *options)
 
 
@@ -54,8 +55,9 @@ def _run(*arguments: Any) -> Tensor:
 
 
 def _run_op(q: Tensor, *arguments: Any) -> Tensor:
-    pair, options = PairParts.leading(arguments)
-    return replayed(_run, q, *pair.joined(), *options)
+    pair, options = PairParts.leading(arguments[:-2])
+    with in_mode(mode_of_op(*arguments[-2:])):
+        return replayed(_run, q, *pair.joined(), *options)
 
 
 def _result_shape(q: Tensor, *arguments: Any) -> Tensor:
@@ -64,8 +66,8 @@ def _result_shape(q: Tensor, *arguments: Any) -> Tensor:
 
 
 _op = torch_op(
-    f"ggml_flash_attn_ext(Tensor q, {PAIR_SCHEMA}, Tensor? mask, float scale, "
-    "float max_bias, float logit_softcap, Tensor? sinks, SymInt n_kv_max, Tensor? kv_rows) -> Tensor",
+    f"ggml_flash_attn_ext(Tensor q, {PAIR_SCHEMA}, Tensor? mask, float scale, float max_bias, "
+    f"float logit_softcap, Tensor? sinks, SymInt n_kv_max, Tensor? kv_rows, {MODE_SCHEMA}) -> Tensor",
     _run_op,
     _result_shape,
 )

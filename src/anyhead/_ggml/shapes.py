@@ -51,12 +51,13 @@ def ggml_call(
         name = f"max_bias={max_bias}" if max_bias else f"n_kv_max={n_kv_max}" if n_kv_max else "kv_rows"
         raise ValueError(f"mask is None, but {name} needs one; pass the mask")
     stored = {call.k.format.dtype, call.v.format.dtype}
+    lists_keys = n_kv_max < call.k.length and q.shape[2] <= MAX_SELECTING_QUERIES and not call.batch_invariant
     return replace(
         call,
         product_dtype=next((t for t in (torch.float32, torch.bfloat16) if t in stored), torch.float16),
         mask=mask,
         mask_gains=_alibi_slopes(q.shape[1], max_bias, q.device) if max_bias else None,
-        max_visible=n_kv_max if n_kv_max < call.k.length and q.shape[2] <= MAX_SELECTING_QUERIES else 0,
+        max_visible=n_kv_max if lists_keys else 0,
     )
 
 

@@ -1,5 +1,6 @@
 """The way in for `attention` and `varlen_attention`: autocast, then the torch op or a direct call."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from anyhead._interface.layouts import checked_call
 from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.ops import run, through_op
-from anyhead._interface.options import Options, drops
+from anyhead._interface.options import Options
 from anyhead._interface.repeats import replayed
 from anyhead._interface.request import Request
 from anyhead._spec.call import Packing
@@ -25,12 +26,12 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Packed results have a batch axis of 1."""
     q, k, v = autocast(q, k, v)
-    needs_seed = drops(options) and isinstance(q, Tensor)
+    drops = isinstance(options.dropout, Real) and options.dropout != 0 and isinstance(q, Tensor)
     is_differentiated, traced = needs_gradients(q, k, v, options), is_traced(q)
     # The op would convert some bad arguments, and a refused call must leave the generator as it was.
-    if (is_differentiated or needs_seed) and not traced:
+    if (is_differentiated or drops) and not traced:
         checked_call(q, k, v, options, packing, None)
-    seed = draw_seed(q.device) if needs_seed else None
+    seed = draw_seed(q.device) if drops else None
     if not (is_differentiated or traced):
         return replayed(run, q, k, v, options, packing, seed)
     checks.no_tangent(

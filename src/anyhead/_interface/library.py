@@ -34,7 +34,7 @@ def is_traced(tensor: Any) -> bool:
     """Whether something records or transforms this call, so that it must go through an op."""
     return (
         torch.compiler.is_compiling()
-        or (type(tensor) is not Tensor and isinstance(tensor, Tensor) and _is_stand_in(tensor))
+        or (type(tensor) is not Tensor and isinstance(tensor, Tensor) and is_stand_in(tensor))
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
@@ -42,5 +42,5 @@ def is_traced(tensor: Any) -> bool:
     )
 
 
-def _is_stand_in(tensor: Tensor) -> bool:
+def is_stand_in(tensor: Tensor) -> bool:
     return not tensor.is_nested and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

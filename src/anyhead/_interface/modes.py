@@ -1,11 +1,15 @@
 """What the caller asks of all the calls within a `with` block."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import NamedTuple
 
+import torch
+
 from anyhead._planning.planner import FAMILIES
+
+MODE_SCHEMA = "str? family, bool batch_invariant"
 
 
 class Mode(NamedTuple):
@@ -13,18 +17,35 @@ class Mode(NamedTuple):
     batch_invariant: bool = False
 
 
-_USUAL = Mode()
-_mode = ContextVar("anyhead_mode", default=_USUAL)
-current_mode = _mode.get
+class _Thread(threading.local):  # torch.compile can guard on this, but not on a ContextVar
+    def __init__(self) -> None:
+        self.mode = Mode()
+
+
+_thread = _Thread()
+
+
+def current_mode() -> Mode:
+    return _thread.mode
+
+
+def mode_for_graph() -> Mode:
+    """What an op is told. Other tracers than torch.compile's would keep it after it has ended."""
+    return current_mode() if torch.compiler.is_dynamo_compiling() else Mode()
+
+
+def mode_of_op(family: str | None, batch_invariant: bool) -> Mode:
+    """What it was told, and what holds as it runs."""
+    return Mode(family or current_mode().family, batch_invariant or current_mode().batch_invariant)
 
 
 @contextmanager
 def in_mode(mode: Mode) -> Iterator[None]:
-    token = _mode.set(mode)
+    before, _thread.mode = _thread.mode, mode
     try:
         yield
     finally:
-        _mode.reset(token)
+        _thread.mode = before
 
 
 @contextmanager

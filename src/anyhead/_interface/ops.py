@@ -9,8 +9,8 @@ from anyhead._interface import checks
 from anyhead._interface.dispatch import execute
 from anyhead._interface.gradients import differentiate
 from anyhead._interface.layouts import checked_call
-from anyhead._interface.library import torch_op
-from anyhead._interface.modes import Mode, current_mode, in_mode
+from anyhead._interface.library import is_stand_in, torch_op
+from anyhead._interface.modes import MODE_SCHEMA, Mode, in_mode, mode_for_graph, mode_of_op
 from anyhead._interface.op_arguments import PairParts
 from anyhead._interface.options import sum_dtype
 from anyhead._interface.repeats import replayed
@@ -21,7 +21,7 @@ _RETURN_LSE = ARGUMENT_NAMES.index("return_lse")
 _DIFFERENTIABLE = [ARGUMENT_NAMES.index(name) for name in ("q", "k", "v", "mask", "sinks")]
 _BACKWARD_SCHEMA = (
     "Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad, bool is_part, bool of_mask, "
-    f"str? family, bool batch_invariant, {SCHEMA}"
+    f"{MODE_SCHEMA}, {SCHEMA}"
 )
 
 
@@ -46,7 +46,7 @@ def run(*request: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def through_op(request: Request) -> tuple[Tensor, Tensor]:
-    return tuple(_attention(*flattened(request)))
+    return tuple(_attention(*flattened(request), *mode_for_graph()))
 
 
 def gradients_of(request: Request, upstream: Upstream, mode: Mode) -> tuple[Tensor, ...]:
@@ -55,8 +55,8 @@ def gradients_of(request: Request, upstream: Upstream, mode: Mode) -> tuple[Tens
 
 
 def _run_forward(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    with torch.no_grad():
-        out, lse = replayed(run, *unflattened(q, *arguments))
+    with torch.no_grad(), in_mode(mode_of_op(*arguments[-2:])):
+        out, lse = replayed(run, *unflattened(q, *arguments[:-2]))
     return out, q.new_empty(0) if lse is None else lse
 
 
@@ -74,8 +74,7 @@ def _run_backward(*flat: Any) -> tuple[Tensor, ...]:
     given = _BackwardArguments.of(flat)
     q, k, v, mask, sinks = given.leaves()
     upstream = given.upstream._replace(lse=given.upstream.lse.contiguous())
-    # A compiled graph holds the mode in which it was traced, which may not be the one that it runs in.
-    with in_mode(Mode(given.mode.family, given.mode.batch_invariant or current_mode().batch_invariant)):
+    with in_mode(mode_of_op(*given.mode)._replace(family=given.mode.family)):
         call = checked_call(*unflattened(*given.forward))
         found, of_sinks = differentiate(call, upstream, None if mask is None else mask.shape)
     of_mask = q.new_empty(0)
@@ -91,9 +90,10 @@ def _gradient_shapes(*flat: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
-    ctx.others = [None if isinstance(x, Tensor) else x for x in inputs]
-    ctx.mode = current_mode()  # autograd has threads of its own
+    request, told = inputs[:-2], inputs[-2:]
+    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in request))
+    ctx.others = [None if isinstance(x, Tensor) else x for x in request]
+    ctx.mode = told if is_stand_in(inputs[0]) else mode_of_op(*told)  # autograd has threads of its own
     ctx.set_materialize_grads(False)
 
 
@@ -104,7 +104,7 @@ def _differentiate(ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -
     ]
     if not arguments[_RETURN_LSE]:  # it was traced without gradients
         arguments[_RETURN_LSE] = True
-        lse, lse_grad = _attention(*arguments)[1], None
+        lse, lse_grad = _attention(*arguments, *ctx.mode)[1], None
     out_grad = torch.zeros_like(out) if out_grad is None else out_grad
     of_mask = ctx.needs_input_grad[ARGUMENT_NAMES.index("mask")]
     gradients = _backward(out, lse, out_grad, lse_grad, False, of_mask, *ctx.mode, *arguments)
@@ -119,7 +119,11 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
 
 
 _attention = torch_op(
-    f"attention({SCHEMA}) -> (Tensor, Tensor)", _run_forward, _result_shapes, _differentiate, _save
+    f"attention({SCHEMA}, {MODE_SCHEMA}) -> (Tensor, Tensor)",
+    _run_forward,
+    _result_shapes,
+    _differentiate,
+    _save,
 )
 _backward = torch_op(
     f"attention_backward({_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",

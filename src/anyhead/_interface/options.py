@@ -1,6 +1,5 @@
 """Checks the score options and builds the Call."""
 
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -27,11 +26,6 @@ class Options(NamedTuple):
     kv_indices: Tensor | None = None
     dropout: float = 0.0
     return_lse: bool = False
-
-
-def drops(options: Options) -> bool:
-    """Before they are checked."""
-    return isinstance(options.dropout, Real) and options.dropout != 0
 
 
 def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None = None) -> Call:

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.entry import attend, autocast
-from anyhead._interface.library import is_traced
-from anyhead._interface.modes import current_mode
-from anyhead._interface.options import Options, drops
+from anyhead._interface.options import Options
 from anyhead._interface.renaming import with_names
 from anyhead._interface.repeats import replayed
 from anyhead._sdpa.nested import attend_nested
@@ -83,13 +81,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
 
 def _attend_contiguous(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """The kernels write the heads innermost. Where each head can pass as a sequence, that saves a copy."""
-    (batch, heads, q_len, _), mask = q.shape, options.mask
+    (batch, heads, _, _), mask = q.shape, options.mask
     folds = batch == 1 or (mask is None and all(x.stride(0) == heads * x.stride(1) for x in (q, k, v)))
-    # On a CPU the count of heads bears on the bits, so it must not follow the batch. A tracer knows no mode.
-    # Folding renumbers dropout's rows, so there it must be the same when a call is computed again.
-    keeps_heads = q.is_cpu and not drops(options) and (is_traced(q) or current_mode().batch_invariant)
-    if not folds or heads != k.shape[1] or keeps_heads:
+    # On a CPU the count of heads bears on the bits, so it must not follow the batch.
+    if not folds or heads != k.shape[1] or q.is_cpu:
         return _attend(q, k, v, options).contiguous()
+    return _attend_folded(q, k, v, options)
+
+
+def _attend_folded(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    (batch, heads, q_len, _), mask = q.shape, options.mask
     q, k, v = (x.flatten(0, 1)[:, None] for x in (q, k, v))
     out = _attend(q, k, v, options if mask is None else options._replace(mask=mask.transpose(0, 1)))
     return out.view(batch, heads, q_len, v.shape[3])
@@ -117,11 +118,15 @@ def _attend_broadcast(
         _check_mask(mask, (*shape[:-1], k.shape[-2])[-axes:])
         mask = mask[(None,) * (q.ndim - mask.ndim)]
         mask = mask if q.ndim == 4 else in_four_axes(mask)  # expanded, its gradient would be too
-    if 0 in (heads, kv_heads, q.shape[-1], v.shape[-1]):
+    if q.shape[-1] == 0:  # all the scores are 0
+        q, k = (torch.nn.functional.pad(x, (0, 1)) for x in (q, k))
+    if 0 in (heads, kv_heads, v.shape[-1]):
         nothing = sum(x.flatten()[:0].sum() for x in (q, k, v))  # which autograd can follow
         return query.new_zeros(shape[-axes:]) + nothing
     q, k, v = (in_four_axes(_with_heads(x, count)) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
     run = _attend_like_query if axes == 4 else _attend_contiguous
+    if axes == 3 and heads == kv_heads:  # the first axis is as likely a batch
+        run = _attend_folded
     return run(q, k, v, options._replace(mask=mask)).view(shape[-axes:])
 
 

@@ -23,4 +23,6 @@ def attend_nested(query: Any, key: Any, value: Any, options: Options, enable_gqa
         raise ValueError(f"query has {query.shape[1]} heads and key {key.shape[1]}; pass enable_gqa=True")
     q, k, v = (x.values().transpose(0, 1) for x in (query, key, value))
     out = attend(q, k, v, options, Packing(query.offsets().int(), key.offsets().int(), None, None))[0]
-    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets()).transpose(1, 2)
+    return torch.nested.nested_tensor_from_jagged(
+        out[0], query.offsets(), min_seqlen=query._maybe_min_seqlen, max_seqlen=query._maybe_max_seqlen
+    ).transpose(1, 2)
