@@ -20,6 +20,7 @@ from anyhead._cli.app import app, main
 from anyhead._kernels.cpu import attend as cpu
 
 SMALL_SHAPE = ["--head-dim", "72", "--q-len", "128", "--q-heads", "4"]
+UNPARSABLE = [["frob"], ["bench", "--nope"], ["bench", "--head-dim", "x"]]
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU's path")
 
 
@@ -77,9 +78,7 @@ def test_photographs_are_opened_as_they_look(tmp_path):
     [
         (["demo", "no such.jpg"], "cannot read the image no such.jpg"),
         (["demo", "[red]\udcff\n.jpg"], r"[red]\udcff .jpg"),
-        (["frob"], "'frob'"),
-        (["bench", "--nope"], "--nope"),
-        (["bench", "--head-dim", "x"], "--head-dim"),
+        *zip(UNPARSABLE, ["'frob'", "--nope", "--head-dim"], strict=True),
         (["bench", "training", "--against-invariant"], "forward kernels alone"),
         (["demo", __file__], "cannot read the image"),
         (["demo", "--model", "./no/such/folder"], "--model ./no/such/folder"),
@@ -102,7 +101,7 @@ def test_mistakes_get_one_line(arguments, message, monkeypatch, capsys):
     with pytest.raises(SystemExit) as ended:
         main()
     (line,) = capsys.readouterr().err.splitlines()
-    assert ended.value.code in (1, 2)
+    assert ended.value.code == (2 if arguments in UNPARSABLE else 1)
     assert line.startswith("anyhead: ") and message in line
 
 

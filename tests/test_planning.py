@@ -2,6 +2,7 @@
 
 from ast import literal_eval
 from collections import defaultdict
+from functools import cache
 from itertools import product
 
 import pytest
@@ -141,10 +142,10 @@ def test_v_within_k_is_read_once():
             assert (is_latent or any(getattr(shape, "v_in_k", False) for shape in launch.arguments)) == shared
 
 
-def counts_of_variants():
-    """Over 200 lengths, for each kind of call."""
+def counts_of_variants(step):
+    """Over 200 lengths, for each kind of call. A step of 20 gives only odd lengths, in one size of batch."""
     target, found = TARGETS["sm_90"], defaultdict(set)
-    for n, is_prefill in product(range(1, 4000, 20), (False, True)):
+    for n, is_prefill in product(range(1, 4000, step), (False, True)):
         batch, q_len = n % 5 + 1, n if is_prefill else 1
         q, k, v = meta(128, q_len, n, batch, kv_heads=4)
         wide, latent, _ = meta(576, q_len, n, batch, heads=20, kv_heads=1)
@@ -167,12 +168,25 @@ def counts_of_variants():
     return {name: len(variants) for name, variants in found.items()}
 
 
-def test_new_lengths_compile_only_a_few_kernels():
-    counts = literal_eval(
-        in_a_fresh_process("import test_planning; print(test_planning.counts_of_variants())")
-    )
-    assert counts.pop("masked") <= 12  # with the passes over the mask
-    assert max(counts.values()) <= 10, counts
+@cache
+def counted_afresh(step):
+    return literal_eval(in_a_fresh_process(f"import test_planning as t; print(t.counts_of_variants({step}))"))
+
+
+@pytest.mark.parametrize("step", [19, 20])
+def test_new_lengths_compile_only_a_few_kernels(step):
+    counts = counted_afresh(step)
+    assert max(count for name, count in counts.items() if name != "masked") <= 10, counts
+
+
+two_alignments = pytest.mark.xfail(
+    reason="a tile is compiled again for a mask whose rows are aligned", raises=AssertionError, strict=True
+)
+
+
+@pytest.mark.parametrize("step", [pytest.param(19, marks=two_alignments), 20])
+def test_new_lengths_of_a_mask_compile_only_a_few_kernels(step):
+    assert counted_afresh(step)["masked"] <= 12  # with the passes over the mask
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_86", "gfx1030", "gfx942"])
