@@ -62,13 +62,9 @@ def failures_of(numbers, family=None):
             stack.enter_context(checked_accesses())
         for number in numbers:
             case = Case(number, device, MOST_SCORES["interpreter" if is_interpreted else device])
+            turn = TURNS[number // CASES_OF_A_KIND % len(TURNS)]
             try:
-                check_on(
-                    case,
-                    TURNS[number // CASES_OF_A_KIND % len(TURNS)]
-                    if device == "cuda" and not family
-                    else None,
-                )
+                check_on(case, turn if device == "cuda" and not family else None)
             except Exception as failure:
                 failures.append(f"case {number}: {case}\n    {type(failure).__name__}: {str(failure)[-300:]}")
     if device == "cuda":

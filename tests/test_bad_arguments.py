@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from inputs import ints
 
 import anyhead
 from anyhead import flash_attn, ggml
@@ -22,10 +23,6 @@ JUNK = [
 ]
 
 
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
 x, heads = torch.ones(1, 2, 2, 32), torch.ones(2)
 SCORES = {
     "scale": 1.0,
@@ -35,9 +32,15 @@ SCORES = {
     "softcap": 1.0,
     "alibi_slopes": heads,
 }
-OTHERS = {"sinks": heads, "kv_lens": ints(2), "kv_indices": ints([[0]]), "dropout": 0.0, "return_lse": False}
+OTHERS = {
+    "sinks": heads,
+    "kv_lens": ints("cpu", [2]),
+    "kv_indices": ints("cpu", [[[0]]]),
+    "dropout": 0.0,
+    "return_lse": False,
+}
 QKV, PACKED = dict.fromkeys("qkv", x), dict.fromkeys("qkv", x[0])
-STARTS = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], ints(0, 2))
+STARTS = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], ints("cpu", [0, 2]))
 FLASH = {"softmax_scale": 1.0, "causal": True, "window_size": (1, 1), "softcap": 1.0, "alibi_slopes": heads}
 TRAINING = {"dropout_p": 0.0, "deterministic": False, "return_attn_probs": False}
 CALLS = {
@@ -50,13 +53,13 @@ CALLS = {
     anyhead.Quantized.empty: {"shape": (2, 32), "format": "f8_e4m3", "device": "cpu", "scale": 1.0},
     anyhead.quantize(x, "q8_0").dequantize: {"dtype": torch.float16},
     anyhead.quantize(x, "q8_0").to: {"device": "cpu"},
-    anyhead.Paged: {"pages": x, "table": ints([0])},
-    anyhead.write_cache: {"cache": x.clone(), "new": x[0], "slots": ints(0, 1)},
+    anyhead.Paged: {"pages": x, "table": ints("cpu", [[0]])},
+    anyhead.write_cache: {"cache": x.clone(), "new": x[0], "slots": ints("cpu", [0, 1])},
     anyhead.scaled_dot_product_attention: dict.fromkeys(["query", "key", "value"], x)
     | {"attn_mask": heads, "dropout_p": 0.0, "is_causal": False, "scale": 1.0, "enable_gqa": False},
     ggml.flash_attn_ext: QKV
     | {"mask": x[..., :2], "scale": 1.0, "max_bias": 1.0, "logit_softcap": 1.0, "sinks": heads, "n_kv_max": 0}
-    | {"kv_rows": ints([0, 1])},
+    | {"kv_rows": ints("cpu", [[0, 1]])},
     flash_attn.flash_attn_func: QKV | FLASH | TRAINING,
     flash_attn.flash_attn_qkvpacked_func: {"qkv": torch.stack([x] * 3, 2)} | FLASH | TRAINING,
     flash_attn.flash_attn_varlen_func: PACKED
@@ -66,18 +69,23 @@ CALLS = {
     | {"max_seqlen_q": 2, "max_seqlen_k": 2},
     partial(flash_attn.flash_attn_varlen_func, max_seqlen_q=2, max_seqlen_k=2): QKV
     | STARTS
-    | {"q": x[0], "block_table": ints([0])},
+    | {"q": x[0], "block_table": ints("cpu", [[0]])},
     flash_attn.flash_attn_varlen_qkvpacked_func: {
         "qkv": torch.stack([x[0]] * 3, 1),
-        "cu_seqlens": ints(0, 2),
+        "cu_seqlens": ints("cpu", [0, 2]),
         "max_seqlen": 2,
     },
     flash_attn.flash_attn_with_kvcache: QKV
     | FLASH
     | dict.fromkeys(["k_cache", "v_cache"], x.clone())
     | dict.fromkeys(["rotary_cos", "rotary_sin"], x[0, 0, :, :4])
-    | dict.fromkeys(["cache_seqlens", "cache_leftpad"], ints(0))
-    | {"block_table": ints([0]), "rotary_interleaved": True, "num_splits": 0, "return_softmax_lse": False},
+    | dict.fromkeys(["cache_seqlens", "cache_leftpad"], ints("cpu", [0]))
+    | {
+        "block_table": ints("cpu", [[0]]),
+        "rotary_interleaved": True,
+        "num_splits": 0,
+        "return_softmax_lse": False,
+    },
 }
 
 

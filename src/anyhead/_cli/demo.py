@@ -66,9 +66,8 @@ def _open(path: Path) -> "Image":
         image = ImageOps.exif_transpose(Image.open(path))
         if image.mode.startswith("I;16"):  # converting would clip it to white
             image = image.convert("I").point(lambda grey: grey / 257)
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
-            "RGB"
-        )
+        paper = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as problem:
         fail(f"cannot read the image {path}: {getattr(problem, 'strerror', None) or problem}")
 

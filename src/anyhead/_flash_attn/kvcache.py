@@ -84,7 +84,7 @@ def flash_attn_with_kvcache(
         steps = torch.arange(q.shape[1] if causal or options["window"] else 1, device=q.device)
         q, k = rotary.rotated(q, lengths[:, None] + steps, *tables), rotary.rotated(k, positions, *tables)
     options["kv_lens"] = lengths + k.shape[1]
-    # By default the last query would be on the last key that fits.
+    # By default the last query would be on the last key that fits. Equal counts save a launch.
     options["q_offset"] = lengths if k.shape[1] == q.shape[1] else options["kv_lens"] - q.shape[1]
     _append(keys, values, k.flatten(0, 1), v.flatten(0, 1), _slots(keys, positions))
     return attention(q, keys, values, **options)

@@ -74,7 +74,8 @@ def _run_backward(*flat: Any) -> tuple[Tensor, ...]:
     given = _BackwardArguments.of(flat)
     q, k, v, mask, sinks = given.leaves()
     upstream = given.upstream._replace(lse=given.upstream.lse.contiguous())
-    with in_mode(mode_of_op(*given.mode)._replace(family=given.mode.family)):
+    # An exported graph is told no mode, so invariance may come from this thread. The family never does.
+    with in_mode(Mode(given.mode.family, mode_of_op(*given.mode).batch_invariant)):
         call = checked_call(*unflattened(*given.forward))
         found, of_sinks = differentiate(call, upstream, None if mask is None else mask.shape)
     of_mask = q.new_empty(0)

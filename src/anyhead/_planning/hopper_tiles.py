@@ -23,9 +23,8 @@ _FREE_REGISTERS = {
 def fitting_configs(problem: Problem, target: Gpu) -> Iterator[HopperConfig]:
     """For each count of warpgroups, the most keys a step that registers and shared memory hold."""
     for warpgroups, free in _FREE_REGISTERS[kind_of_scores(problem)].items():
-        for block_k, q_stages in product(
-            (128, 64) if warpgroups == 2 and not is_brief(problem, target) else (64,), (2, 1)
-        ):
+        blocks = (128, 64) if warpgroups == 2 and not is_brief(problem, target) else (64,)
+        for block_k, q_stages in product(blocks, (2, 1)):
             config = HopperConfig(block_k, warpgroups, 4, q_stages)
             registers = problem.v_dim // 2 + block_k * 3 // 4  # the weights have 16 bits
             is_last_resort = (warpgroups, block_k) == (2, 64)

@@ -38,11 +38,8 @@ def scaled_dot_product_attention(
 
 
 def _number(value: Any) -> Any:
-    return (
-        float(value)
-        if isinstance(value, bool) or (isinstance(value, Tensor) and value.numel() == 1)
-        else value
-    )
+    is_scalar = isinstance(value, bool) or (isinstance(value, Tensor) and value.numel() == 1)
+    return float(value) if is_scalar else value
 
 
 def _translate(

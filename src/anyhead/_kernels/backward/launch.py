@@ -52,9 +52,7 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     )
     repairing = _for_queries(call, plan, inputs, statistics, wanted, 2 * torch.finfo(call.q.dtype).eps)
     if plan.hopper:
-        from anyhead._kernels.backward.hopper_launch import (
-            on_hopper,  # it needs Gluon, which the others do not
-        )
+        from anyhead._kernels.backward.hopper_launch import on_hopper  # only this needs Gluon
 
         main = [
             on_hopper(call, config, inputs, statistics, wanted, which)
