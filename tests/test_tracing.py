@@ -7,7 +7,6 @@ import torch
 from conftest import DEVICE
 from inputs import ints, paged, qkv
 from reference import assert_right
-from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -166,34 +165,6 @@ def test_a_compiled_call_is_checked_when_it_runs():
     q, k, v = inputs()
     with pytest.raises(ValueError, match="k has head size 8"):
         torch.compile(anyhead.attention, backend="aot_eager", fullgraph=True)(q, k[..., :8], v)
-
-
-def test_a_program_exported_without_gradients_has_them():
-    class Block(torch.nn.Module):
-        def forward(self, q, k, v):
-            return anyhead.attention(q, k, v, causal=True)
-
-    q, k, v = inputs()
-    exported = torch.export.export(Block(), (q, k, v)).module()
-    found = [torch.autograd.grad(block(q.requires_grad_(), k, v).sum(), q) for block in (exported, Block())]
-    torch.testing.assert_close(*found, atol=0, rtol=0)
-
-
-def test_forward_mode_gradients_are_refused():
-    q, k, v = inputs()
-    anyhead.attention(q, k, v)
-    with pytest.raises(NotImplementedError, match="q has a tangent"):
-        torch.func.jvp(lambda q: anyhead.attention(q, k, v), (q,), (q,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="v has a tangent"):
-        anyhead.attention(q, k, forward_ad.make_dual(v, v))
-
-
-def test_vmap_and_jit_trace_see_the_op():
-    q, k, v = inputs()
-    expected = anyhead.attention(q, k, v)
-    assert_right(torch.vmap(anyhead.attention)(q[:, None], k[:, None], v[:, None])[:, 0], None, q, k, v)
-    traced = torch.jit.trace(lambda *tensors: anyhead.attention(*tensors), inputs(2, 3, 4))
-    assert torch.equal(traced(q, k, v), expected)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

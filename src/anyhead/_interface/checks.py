@@ -92,21 +92,23 @@ def at_most(name: str, count: int, what: str, limit: int, fix: str) -> None:
         raise ValueError(f"{name} has {count} {what}, over the limit of {limit}; {fix}")
 
 
-def no_tangent(**tensors: Any) -> None:
+def no_gradient(**tensors: Any) -> None:
     if forward_ad._current_level >= 0:
         for name, value in tensors.items():
             if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
-                raise NotImplementedError(
-                    f"{name} has a tangent, and anyhead has no forward mode; detach {name}"
-                )
-
-
-def no_gradient(**tensors: Any) -> None:
-    no_tangent(**tensors)
+                raise tangent_error(name)
     if torch.is_grad_enabled():
         for name, value in tensors.items():
             if isinstance(value, Tensor) and value.requires_grad:
-                raise NotImplementedError(
-                    f"{name} has requires_grad=True, and anyhead gives it no gradient here; "
-                    f"call it under torch.no_grad(), or detach {name}"
-                )
+                raise gradient_error(name)
+
+
+def tangent_error(name: str) -> NotImplementedError:
+    return NotImplementedError(f"{name} has a tangent, and anyhead has no forward mode; detach {name}")
+
+
+def gradient_error(name: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{name} has requires_grad=True, and anyhead gives it no gradient here; "
+        f"call it under torch.no_grad(), or detach {name}"
+    )

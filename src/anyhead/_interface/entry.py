@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyhead._interface import checks
 from anyhead._interface.gradients import needs_gradients
 from anyhead._interface.layouts import checked_call
 from anyhead._interface.library import is_traced
@@ -34,9 +33,6 @@ def attend(
     seed = draw_seed(q.device) if drops else None
     if not (is_differentiated or traced):
         return replayed(run, q, k, v, options, packing, seed)
-    checks.no_tangent(
-        q=q, k=k, v=v, mask=options.mask, alibi_slopes=options.alibi_slopes, sinks=options.sinks
-    )
     for_op = options._replace(return_lse=True) if is_differentiated else options
     out, lse = through_op(Request(q, k, v, for_op, packing, seed))
     return out, lse if options.return_lse else None

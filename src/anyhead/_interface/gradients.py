@@ -30,6 +30,11 @@ def needs_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
     if not any(isinstance(x, Tensor) and x.requires_grad for x in given):
         return False
     checks.no_gradient(alibi_slopes=options.alibi_slopes)
+    check_differentiable(k, v, options)
+    return True
+
+
+def check_differentiable(k: Any, v: Any, options: Options) -> None:
     fix = "call it under torch.no_grad(), or pass plain tensors"
     for name, x in (("k", k), ("v", v)):
         if isinstance(x, (Paged, Quantized)) or (isinstance(x, Tensor) and x.dtype == torch.float8_e4m3fn):
@@ -42,7 +47,6 @@ def needs_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
             "kv_indices is given, and anyhead has no gradients through selected keys; "
             "call it under torch.no_grad(), or pass a mask instead"
         )
-    return True
 
 
 def differentiate(

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from anyhead._interface import derivatives
+
 _LIBRARY = torch.library.Library("anyhead", "DEF")
 
 
@@ -25,9 +27,10 @@ def torch_op(
     name = _LIBRARY.define(schema, tags=tags)
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"anyhead::{name}", shapes, lib=_LIBRARY)
-    if backward is not None:
-        torch.library.register_autograd(f"anyhead::{name}", backward, setup_context=save, lib=_LIBRARY)
-    return getattr(torch.ops.anyhead, name).default
+    op = getattr(torch.ops.anyhead, name).default
+    kernel = derivatives.recording(op, backward, save) if backward else derivatives.refusing(op)
+    _LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
+    return op
 
 
 def is_traced(tensor: Any) -> bool:

@@ -1,13 +1,13 @@
 """The torch ops of attention and of its backward pass. Tracers and autograd see only these."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.dispatch import execute
-from anyhead._interface.gradients import differentiate
+from anyhead._interface.gradients import check_differentiable, differentiate
 from anyhead._interface.layouts import checked_call
 from anyhead._interface.library import is_stand_in, torch_op
 from anyhead._interface.modes import MODE_SCHEMA, Mode, in_mode, mode_for_graph, mode_of_op
@@ -73,10 +73,12 @@ def _result_shapes(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _run_backward(*flat: Any) -> tuple[Tensor, ...]:
     given = _BackwardArguments.of(flat)
     q, k, v, mask, sinks = given.leaves()
+    request = unflattened(*given.forward)
+    check_differentiable(request.k, request.v, request.options)  # the call may have been traced without them
     upstream = given.upstream._replace(lse=given.upstream.lse.contiguous())
     # An exported graph is told no mode, so invariance may come from this thread. The family never does.
     with in_mode(Mode(given.mode.family, mode_of_op(*given.mode).batch_invariant)):
-        call = checked_call(*unflattened(*given.forward))
+        call = checked_call(*request)
         found, of_sinks = differentiate(call, upstream, None if mask is None else mask.shape)
     of_mask = q.new_empty(0)
     if found.mask is not None:
@@ -95,10 +97,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in request))
     ctx.others = [None if isinstance(x, Tensor) else x for x in request]
     ctx.mode = told if is_stand_in(inputs[0]) else mode_of_op(*told)  # autograd has threads of its own
-    ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: Any, wanted: tuple[bool, ...], out_grad: Tensor | None, lse_grad: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    if wanted[ARGUMENT_NAMES.index("alibi_slopes")]:
+        raise checks.gradient_error("alibi_slopes")
     out, lse, *tensors = ctx.saved_tensors
     arguments = [
         other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)
@@ -107,13 +112,13 @@ def _differentiate(ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None) -
         arguments[_RETURN_LSE] = True
         lse, lse_grad = _attention(*arguments, *ctx.mode)[1], None
     out_grad = torch.zeros_like(out) if out_grad is None else out_grad
-    of_mask = ctx.needs_input_grad[ARGUMENT_NAMES.index("mask")]
+    of_mask = wanted[ARGUMENT_NAMES.index("mask")]
     gradients = _backward(out, lse, out_grad, lse_grad, False, of_mask, *ctx.mode, *arguments)
     found = dict(zip(_DIFFERENTIABLE, gradients, strict=True))
-    return tuple(found.get(place) if needed else None for place, needed in enumerate(ctx.needs_input_grad))
+    return tuple(found.get(place) if needed else None for place, needed in enumerate(wanted))
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
+def _refuse_second_derivative(*unused: Any) -> NoReturn:
     raise NotImplementedError(
         "anyhead has no second derivative; detach the gradients, or use PyTorch's math attention there"
     )

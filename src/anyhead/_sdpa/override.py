@@ -1,5 +1,6 @@
 """Sends the calls of PyTorch's function to anyhead's."""
 
+import warnings
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -48,8 +49,9 @@ def _install() -> None:
     # The operator serves those that took the function earlier. The compiler's cache cannot see that.
     library = torch.library.Library("aten", "IMPL")
     _undo.callback(library._destroy)
-    for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
-        library.impl(_NAME, scaled_dot_product_attention, key)
+    with warnings.catch_warnings(action="ignore"):  # that vmap's own kernel is replaced
+        for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "FuncTorchVmapMode"):
+            library.impl(_NAME, scaled_dot_product_attention, key)
     _replace(torch.compiler.config, "cache_key_tag", f"{torch.compiler.config.cache_key_tag}+anyhead")
 
     # TorchScript cannot compile the function, and gets the operator.
