@@ -9,10 +9,12 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from conftest import INTERPRETED
+from packaging.version import Version
 
 from anyhead._spec.target import TARGETS
 
@@ -77,6 +79,8 @@ def test_every_target_is_compiled():
     ids=lambda text: Path(text or "installed").name,
 )
 def test_kernels_compile(triton, target, tmp_path):
+    if target == "gfx1030" and not triton and Version(version("triton")) >= Version("3.9"):
+        pytest.skip("the installed Triton has dropped this target")
     report = json.loads(run_script("compiling.py", target, triton, tmp_path))
     assert not triton or list(Path(triton).glob(f"triton-{report['triton']}*.dist-info"))
     expected = {"mma.sync", "HMMA"} if target == "sm_75" else MMA_INSTRUCTIONS[target]

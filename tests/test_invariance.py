@@ -9,7 +9,7 @@ from itertools import accumulate, product
 import pytest
 import torch
 from inputs import ints, paged, plan_of, qkv, stored_as
-from reference import assert_right, check_gradients, gradients
+from reference import assert_gradients_right, assert_right, check_gradients, gradients, reference
 from test_ggml import arguments as ggml_arguments
 from test_planning import meta
 from torch.utils.checkpoint import checkpoint
@@ -136,11 +136,15 @@ def test_the_drop_in_takes_the_first_of_three_axes_as_a_batch(calls):
 
 
 def test_a_checkpoint_may_be_computed_again_outside_the_block():
-    x = torch.randn(2, 3, 9, 16, requires_grad=True)
-    with anyhead.batch_invariant():
-        out = checkpoint(anyhead.scaled_dot_product_attention, x, x, x, use_reentrant=False)
-    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (out, expected)))
+    @anyhead.batch_invariant()
+    def checkpointed(q, k, v):
+        by_head = (x.transpose(1, 2) for x in (q, k, v))
+        return [
+            checkpoint(anyhead.scaled_dot_product_attention, *by_head, use_reentrant=False).transpose(1, 2)
+        ]
+
+    q, k, v, upstream = torch.randn(4, 2, 9, 3, 16)
+    assert_gradients_right(checkpointed, reference, {"q": q, "k": k, "v": v}, [upstream])
 
 
 def test_the_count_of_queries_does_not_switch_llama_cpps_lists_of_keys(calls):

@@ -171,6 +171,7 @@ def test_numbers_may_be_tensors():
         assert_as_pytorch(ours(x, x, x, dropout_p=False, scale=torch.tensor(scale)), x, x, x, scale=scale)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_follows_the_override(calls):
     def use(x):
         return functional.scaled_dot_product_attention(x, x, x)

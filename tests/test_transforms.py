@@ -77,9 +77,14 @@ def test_func_grad_runs_the_kernels_that_autograd_runs(device):
     torch.testing.assert_close(grad(total, (0, 1, 2))(*tensors), expected, atol=0, rtol=0)
 
 
-def test_vmap_and_jit_trace_see_the_op():
+def test_vmap_sees_the_op():
     q, k, v = inputs()
     assert_right(vmap(anyhead.attention)(q[:, None], k[:, None], v[:, None])[:, 0], None, q, k, v)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_jit_trace_sees_the_op():
+    q, k, v = inputs()
     traced = torch.jit.trace(lambda *tensors: anyhead.attention(*tensors), qkv(DEVICE, 5, 4, 32))
     assert torch.equal(traced(q, k, v), anyhead.attention(q, k, v))
 

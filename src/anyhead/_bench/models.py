@@ -74,7 +74,7 @@ def _llama(dtype: torch.dtype, device: torch.device, fewer_keys_each_turn: int) 
         cache, first = transformers.DynamicCache(config=config), turn * fewer_keys_each_turn
         for layer in range(layers):
             cache.update(keys[:, :, first:], values[:, :, first:], layer)
-        return lambda: model(token, past_key_values=cache).last_hidden_state
+        return lambda: model(token, None, None, cache).last_hidden_state  # its keyword differs by release
 
     return _workload(model, start)
 

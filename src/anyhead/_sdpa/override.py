@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
-from torch.jit._builtins import _get_builtin_table, _register_builtin
 
 from anyhead._sdpa.function import scaled_dot_product_attention
 
@@ -41,7 +40,8 @@ class _Override(AbstractContextManager[None]):
 def _install() -> None:
     from torch.nn.attention.bias import CausalBias
 
-    _get_builtin_table()  # it is filled in on first use, from the names
+    if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
+        _give_torchscript_the_operator()
 
     # The name serves most callers quickest, and torch.compile notices when it changes.
     _replace(torch.nn.functional, _NAME, scaled_dot_product_attention)
@@ -53,10 +53,6 @@ def _install() -> None:
         for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "FuncTorchVmapMode"):
             library.impl(_NAME, scaled_dot_product_attention, key)
     _replace(torch.compiler.config, "cache_key_tag", f"{torch.compiler.config.cache_key_tag}+anyhead")
-
-    # TorchScript cannot compile the function, and gets the operator.
-    _register_builtin(scaled_dot_product_attention, f"aten::{_NAME}")
-    _undo.callback(_get_builtin_table().pop, id(scaled_dot_product_attention))
 
     # A CausalBias knows the function by the name that was just replaced.
     def with_bias(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,6 +67,14 @@ def _install() -> None:
     # nn.MultiheadAttention's fast path has kernels of its own.
     _undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
+
+
+def _give_torchscript_the_operator() -> None:
+    """It cannot compile the function. Its table is filled in from the names, so this comes first."""
+    from torch.jit._builtins import _get_builtin_table, _register_builtin
+
+    _register_builtin(scaled_dot_product_attention, f"aten::{_NAME}")
+    _undo.callback(_get_builtin_table().pop, id(scaled_dot_product_attention))
 
 
 def _replace(owner: object, name: str, value: object) -> None:
