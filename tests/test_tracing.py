@@ -1,6 +1,7 @@
 """torch.compile, torch.export, the ops themselves, autocast and inference mode."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -165,6 +166,36 @@ def test_a_compiled_call_is_checked_when_it_runs():
     q, k, v = inputs()
     with pytest.raises(ValueError, match="k has head size 8"):
         torch.compile(anyhead.attention, backend="aot_eager", fullgraph=True)(q, k[..., :8], v)
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "value"),
+    [
+        *((anyhead.attention, name, True) for name in ("scale", "softcap", "dropout", "q_offset")),
+        *((anyhead.attention, "causal", value) for value in (2, 0.5, None)),
+        (anyhead.attention, "return_lse", 2),
+        (anyhead.attention, "window", (True, None)),
+        (partial(ggml.flash_attn_ext, scale=0.1), "logit_softcap", True),
+    ],
+)
+def test_a_compiled_call_converts_no_bad_option(function, name, value):
+    x = inputs()[0]
+    with pytest.raises(TypeError, match=f"{name}="):
+        torch.compile(lambda x: function(x, x, x, **{name: value}), backend="aot_eager")(x)
+
+
+def test_causal_may_depend_on_a_dynamic_size():
+    def use(q, k, v):
+        causal, by_head = q.shape[1] > 4, k.transpose(1, 2)
+        return (
+            anyhead.attention(q, k, v, causal=causal),
+            anyhead.scaled_dot_product_attention(by_head, by_head, by_head, is_causal=causal),
+            flash_attn.flash_attn_func(q, k, v, causal=causal),
+        )
+
+    compiled = torch.compile(use, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tensors in (inputs(q_len=5), inputs(q_len=4)):
+        torch.testing.assert_close(compiled(*tensors), use(*tensors), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

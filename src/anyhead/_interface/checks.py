@@ -75,9 +75,24 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (True, False):
+    # A compiler cannot look for a symbolic bool among constants.
+    if not (isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1))):
         raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
     return bool(value)
+
+
+def not_bools(**numbers: Any) -> None:
+    """For a torch op, which would take True for 1. The other checks run inside it."""
+    for name, value in numbers.items():
+        if isinstance(value, bool):
+            raise TypeError(f"{name}={value} is a bool; pass a number")
+
+
+def flags(**given: Any) -> None:
+    """For a torch op, which would take any number or None for a bool. A symbolic one passes."""
+    for name, value in given.items():
+        if value is None or isinstance(value, int | float):
+            flag(name, value)
 
 
 def device(value: Any) -> torch.device:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyhead._interface import checks
 from anyhead._interface.gradients import needs_gradients
 from anyhead._interface.layouts import checked_call
 from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.ops import run, through_op
-from anyhead._interface.options import Options
+from anyhead._interface.options import Options, window_sides
 from anyhead._interface.repeats import replayed
 from anyhead._interface.request import Request
 from anyhead._spec.call import Packing
@@ -28,7 +29,9 @@ def attend(
     drops = isinstance(options.dropout, Real) and options.dropout != 0 and isinstance(q, Tensor)
     is_differentiated, traced = needs_gradients(q, k, v, options), is_traced(q)
     # The op would convert some bad arguments, and a refused call must leave the generator as it was.
-    if (is_differentiated or drops) and not traced:
+    if traced:
+        _check_constants(options)
+    elif is_differentiated or drops:
         checked_call(q, k, v, options, packing, None)
     seed = draw_seed(q.device) if drops else None
     if not (is_differentiated or traced):
@@ -36,6 +39,15 @@ def attend(
     for_op = options._replace(return_lse=True) if is_differentiated else options
     out, lse = through_op(Request(q, k, v, for_op, packing, seed))
     return out, lse if options.return_lse else None
+
+
+def _check_constants(options: Options) -> None:
+    checks.flags(causal=options.causal, return_lse=options.return_lse)
+    checks.not_bools(
+        scale=options.scale, q_offset=options.q_offset, softcap=options.softcap, dropout=options.dropout
+    )
+    for side in window_sides(options.window):
+        checks.not_bools(window=side)
 
 
 def autocast(*values: Any) -> tuple[Any, ...]:
