@@ -150,6 +150,20 @@ def test_opcheck(use, names):
         torch.library.opcheck(op, args)
 
 
+def test_the_options_of_an_exported_drop_in_may_depend_on_a_dynamic_size():
+    class Module(torch.nn.Module):
+        def forward(self, q, k, v):
+            length = k.shape[1]
+            return flash_attn.flash_attn_with_kvcache(
+                q, k, v, cache_seqlens=length - 3, window_size=(length // 2, 0), causal=length > 1
+            )
+
+    keys = {1: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Module(), inputs(), dynamic_shapes=[None, keys, keys]).module()
+    tensors = inputs(kv_len=30)
+    assert torch.equal(program(*tensors), Module()(*tensors))
+
+
 def test_compiled_code_follows_the_override(calls):
     def use(x):
         return functional.scaled_dot_product_attention(x, x, x)

@@ -66,17 +66,20 @@ def finite_number(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt):
         raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass an int")
-    if not low <= int(value) <= high:
+    number: Any = value if isinstance(value, torch.SymInt) else int(value)
+    if not low <= number <= high:
         bounds = f"{low} or more" if high == math.inf else f"{low} to {high}"
         raise ValueError(f"{name}={value} is out of range; use {bounds}")
-    return int(value)
+    return number
 
 
 def flag(name: str, value: Any) -> bool:
     # A compiler cannot look for a symbolic bool among constants.
-    if not (isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1))):
+    if not (
+        isinstance(value, bool | np.bool_ | torch.SymBool) or (isinstance(value, int) and value in (0, 1))
+    ):
         raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
     return bool(value)
 
@@ -89,7 +92,7 @@ def not_bools(**numbers: Any) -> None:
 
 
 def flags(**given: Any) -> None:
-    """For a torch op, which would take any number or None for a bool. A symbolic one passes."""
+    """For a torch op, which would take any number or None for a bool."""
     for name, value in given.items():
         if value is None or isinstance(value, int | float):
             flag(name, value)
