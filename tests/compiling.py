@@ -152,4 +152,6 @@ def main(target):
 
 
 if __name__ == "__main__":
+    # Hashing all of Triton for the cache's key takes seconds.
+    triton.runtime.cache.triton_key = lambda: triton.__version__
     main(target_named(sys.argv[1]))
