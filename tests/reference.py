@@ -41,9 +41,8 @@ def reference(
         repeats = repeats * (ahead <= right)
 
     k, v = (x.where(in_use, 0).to(dtype).repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.to(product_dtype or dtype), k.to(product_dtype or dtype)).to(
-        wide
-    )
+    q, k = (x.to(product_dtype or dtype).contiguous() for x in (q, k))  # cuBLAS has 32-bit strides
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k).to(wide)
     scores = scores * (head_dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
@@ -115,6 +114,7 @@ def assert_gradients_right(ours, plainly, leaves, upstream):
     """`plainly` takes a dtype as well. The bound is that of `assert_right`."""
     dtype = leaves["q"].dtype
     found = gradients(ours, leaves, upstream)
+    upstream = [given.contiguous() for given in upstream]
     exact = gradients(partial(plainly, dtype=torch.float64), leaves, upstream, torch.float64)
     plain = gradients(partial(plainly, dtype=dtype), leaves, upstream)
     for name, leaf in leaves.items():

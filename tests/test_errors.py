@@ -1,7 +1,10 @@
 """Bad input is refused with the argument's name and its value."""
 
 import math
+import sys
+from functools import partial
 
+import psutil
 import pytest
 import torch
 from inputs import qkv
@@ -141,7 +144,13 @@ def test_a_refused_call_draws_no_seed():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_running_out_of_memory_leaves_the_library_usable():
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+def test_running_out_of_memory_leaves_the_library_usable(request):
+    process = psutil.Process()
+    request.addfinalizer(
+        partial(process.rlimit, psutil.RLIMIT_AS, limits := process.rlimit(psutil.RLIMIT_AS))
+    )
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**34, limits[1]))  # Linux may overcommit
     with pytest.raises(RuntimeError, match="memory"):
         attention(huge(1, 2**28, 4, 8, dtype=torch.float64), one, huge(1, 1, 1, 1024))  # a result of 8 TB
     check(*qkv("cpu", 9, 9))

@@ -106,10 +106,12 @@ def test_gradients_keep_the_mode_of_their_forward_pass(portable_device):
             return attend(**given, causal=True, q_offset=20)
 
     leaves = {"q": q, "k": k, "v": v}
-    together = gradients(partial(invariant, kv_lens=ints(q.device, [90, 50])), leaves, [upstream])
     own = {name: x[1:, : 33 if name == "q" else 50] for name, x in leaves.items()}
-    for name, found in gradients(invariant, own, [upstream[1:, :33]]).items():
-        assert torch.equal(found, together[name][1:, : found.shape[1]]), name
+    expected, lengths = gradients(invariant, own, [upstream[1:, :33]]), ints(q.device, [90, 50])
+    mask = torch.arange(90, device=q.device) < lengths.view(2, 1, 1, 1)
+    for padding in ({"kv_lens": lengths}, {"mask": mask}):
+        for name, found in gradients(partial(invariant, **padding), leaves, [upstream]).items():
+            assert torch.equal(found[1:, : expected[name].shape[1]], expected[name]), name
 
 
 def test_gradients_are_still_right(device):

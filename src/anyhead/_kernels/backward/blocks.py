@@ -26,6 +26,7 @@ class Shape:
     biased: bool
     masked: bool
     drops: bool
+    invariant: bool
 
 
 class Inputs(NamedTuple):

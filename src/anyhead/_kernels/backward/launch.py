@@ -11,7 +11,7 @@ from anyhead._kernels.backward.queries import query_gradients
 from anyhead._kernels.backward.statistics import Statistics, estimate_deltas
 from anyhead._kernels.backward.tiles import key_tiles, query_tiles
 from anyhead._kernels.masks import launch as masks
-from anyhead._kernels.portable.launch import compiler_options
+from anyhead._kernels.portable.launch import compiler_options, fusion_options
 from anyhead._kernels.runtime import Launch, Options
 from anyhead._spec.call import Call, is_aligned
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
@@ -19,6 +19,7 @@ from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
 
 _ROWS_OF_A_DELTA_PROGRAM = 32
+_TOLERATED_ROUNDINGS = 1.5  # of Q's gradient, through a delta; 1 would redo many tiles of peaked rows
 
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
@@ -45,12 +46,15 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
         lse, lse_grad, sinks, int(upstream.is_part), shifts, factors, deltas, corrections, spreads
     )
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
+    constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant)
     estimating = Launch(
         estimate_deltas,
         batch * heads * cdiv(q_len, _ROWS_OF_A_DELTA_PROGRAM),
-        (_in_rows(upstream.out), inputs.out_grad, statistics, q_len, heads, head, _ROWS_OF_A_DELTA_PROGRAM),
+        (_in_rows(upstream.out), inputs.out_grad, statistics, q_len, heads, *constants),
+        fusion_options(call),
     )
-    repairing = _for_queries(call, plan, inputs, statistics, wanted, 2 * torch.finfo(call.q.dtype).eps)
+    tolerance = _TOLERATED_ROUNDINGS * torch.finfo(call.q.dtype).eps / 2
+    repairing = _for_queries(call, plan, inputs, statistics, wanted, tolerance)
     if plan.hopper:
         from anyhead._kernels.backward.hopper_launch import on_hopper  # only this needs Gluon
 
@@ -124,5 +128,7 @@ def _compiled_as(call: Call, config: PortableConfig, multiply: Multiply) -> tupl
         biased=call.biased,
         masked=call.mask is not None,
         drops=call.dropout is not None,
+        invariant=call.batch_invariant,
     )
-    return shape, (("num_warps", config.warps), ("num_stages", config.stages), *compiler_options(multiply))
+    options = (("num_warps", config.warps), ("num_stages", config.stages))
+    return shape, options + compiler_options(call, multiply)

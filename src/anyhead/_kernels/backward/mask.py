@@ -12,7 +12,7 @@ from anyhead._kernels.backward.blocks import (
     survival,
 )
 from anyhead._kernels.backward.statistics import load_statistics, row_places
-from anyhead._kernels.parts.arithmetic import convert
+from anyhead._kernels.parts.arithmetic import convert, row_sums
 from anyhead._kernels.parts.sequences import divided, sequence_of
 from anyhead._kernels.parts.softmax import weights_at
 
@@ -55,7 +55,7 @@ def mask_gradients(inputs, statistics, mask_grad, batches, heads, tokens, shape:
             for start in tl.range(first_token, end_token, shape.block_q, num_stages=1):
                 sums += _score_gradients(inputs, statistics, batch, head, start, origin, shape)
     if tokens == 1:
-        sums = tl.zeros_like(sums) + tl.sum(sums, 0)[None, :]
+        sums = tl.zeros_like(sums) + row_sums(sums.T, shape.invariant)[None, :]
     token = first_token + tl.arange(0, shape.block_q)[:, None]
     key = origin + tl.arange(0, shape.block_k)[None, :]
     places = (plane.to(tl.int64) * tokens + token) * seqs.kv_len + key

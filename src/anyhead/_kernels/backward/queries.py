@@ -16,7 +16,7 @@ from anyhead._kernels.backward.blocks import (
     zeros_for,
 )
 from anyhead._kernels.backward.statistics import RowSums, begin_rows, finish_rows, row_places
-from anyhead._kernels.parts.arithmetic import convert
+from anyhead._kernels.parts.arithmetic import convert, row_sums
 from anyhead._kernels.parts.heads import store_head
 from anyhead._kernels.parts.sequences import divided, find_tile, key_blocks, whole_blocks
 from anyhead._kernels.parts.softmax import LOG2_E, no_keys_yet, raise_level, weights_at
@@ -74,11 +74,12 @@ def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.cons
             total, excess, spread = total * decay, excess * decay, spread * decay
             sums = [chunk * decay[:, None] for chunk in sums]
         weights = weights_at(scores, level, not shape.biased)
-        total += tl.sum(weights, 1)
+        total += row_sums(weights, shape.invariant)
         if shape.drops:
             weight_grads *= survival(inputs, batch, seq, token, head, origin + step)
         score_grads = weights * (weight_grads - delta[:, None])
-        excess, spread = excess + tl.sum(score_grads, 1), spread + tl.sum(tl.abs(score_grads), 1)
+        excess += row_sums(score_grads, shape.invariant)
+        spread += row_sums(tl.abs(score_grads), shape.invariant)
         score_grads = through_softcap(score_grads, products, scoring)
         sums = add_products(sums, convert(score_grads, shape.dtype), k_chunks, shape)
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.backward.blocks import chunks_of, operand
-from anyhead._kernels.parts.arithmetic import flag
+from anyhead._kernels.parts.arithmetic import flag, row_sums
 from anyhead._kernels.parts.sequences import divided, given
 from anyhead._kernels.parts.softmax import finish
 
@@ -36,16 +36,17 @@ def row_places(seqs, batch, seq, token, head):
 
 
 @triton.jit
-def estimate_deltas(out, out_grad, statistics, tokens, heads, head: tl.constexpr, block: tl.constexpr):
+def estimate_deltas(
+    out, out_grad, statistics, tokens, heads, head: tl.constexpr, block: tl.constexpr, invariant: tl.constexpr
+):
     """From the result, which spares a pass over the keys."""
     plane, run = divided(tl.program_id(0), tl.cdiv(tokens, block))
     number, dots = tl.arange(0, block), tl.full([block], 0, tl.float32)
     left = operand(out, plane // heads, plane % heads, run * block, number, tokens)
     right = operand(out_grad, plane // heads, plane % heads, run * block, number, tokens)
     for start in tl.range(0, head.dim, head.edges[-1], num_stages=1):
-        dots += tl.sum(
-            chunks_of(left, start, head, tl.float32)[0] * chunks_of(right, start, head, tl.float32)[0], 1
-        )
+        terms = chunks_of(left, start, head, tl.float32)[0] * chunks_of(right, start, head, tl.float32)[0]
+        dots += row_sums(terms, invariant)
     places = plane * tokens + run * block + number
     dots -= tl.load(statistics.lse_grads + places, left.ok & given(statistics.lse_grads), other=0.0)
     is_empty = tl.load(statistics.lses + places, left.ok) == float("-inf")

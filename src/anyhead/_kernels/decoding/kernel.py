@@ -180,7 +180,8 @@ def attend(
     first, end = blocks_to_visit(tile, selection, scoring, shape.block_k)
     key_list = find_key_list(selection, tile.seq, tile.first_token) if shape.gathered else None
     queries, weights = operand_buffers(shape)
-    inputs, ring = Inputs(queries, weights, k, v, scoring, mask, key_list), make_ring(shape)
+    inputs = Inputs(queries, weights, k, v, scoring, mask, key_list)
+    ring = make_ring(k, v, seqs, grid.kv_heads, shape)
     q_units = _load_queries(q, tile, seqs, grid, shape)
     fill(ring, inputs, tile, first, end, shape)
     for i in gl.static_range(len(q_units)):

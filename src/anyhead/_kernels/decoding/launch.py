@@ -47,7 +47,14 @@ def _stored(source: Source, within: Source) -> Stored:
     stored, lines = source.format, lines_of(within.row_bytes, within.granule)
     units = max(32 // stored.block, 1)  # an element format's block is a unit
     sizes = (source.dim, stored.block * units, stored.block_bytes * units, within.row_bytes)
-    return Stored(*sizes, within.granule == 16, binary_edges(lines), ring_pitch(lines))
+    return Stored(
+        *sizes, within.granule == 16, binary_edges(lines), ring_pitch(lines), _is_ragged(within.data)
+    )
+
+
+def _is_ragged(data: Tensor) -> bool:
+    last = sum((size - 1) * stride for size, stride in zip(data.shape, data.stride(), strict=True))
+    return (data.data_ptr() + (last + 1) * data.itemsize) % 16 != 0
 
 
 def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:

@@ -25,16 +25,44 @@ class Stored:
     aligned: bool
     edges: tuple[int, ...]  # of chunks of 16-byte lines, each copied by neighbouring threads
     pitch: int  # bytes from row to row in the ring
+    ragged: bool  # the tensor ends within a line
 
 
 class Ring(NamedTuple):
     start: Value
     rows: Value  # K's and V's addresses for one block; 0 for a key that is not seen
     keys: Value  # of each block in the ring; -1 likewise
+    last_lines: Value  # of K's and V's tensors
+
+
+# A copy reads its whole line, however few bytes it keeps. So a tensor's last line is read in pairs of bytes.
+_COPY = gl.constexpr("cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3;")
+_COPY_UNLESS_LAST = gl.constexpr(f"""{{
+    .reg .pred p; .reg .b16 pair; .reg .b32 left, to; .reg .b64 from;
+    setp.ne.u64 p, $2, $4; @p {_COPY.value} @p bra DONE;
+    mov.b32 left, 0; st.shared.v4.b32 [$1], {{left, left, left, left}};
+    mov.b32 left, $3; mov.b32 to, $1; mov.b64 from, $2;
+    NEXT: setp.eq.s32 p, left, 0; @p bra DONE;
+    ld.global.b16 pair, [from]; st.shared.b16 [to], pair;
+    sub.s32 left, left, 2; add.s32 to, to, 2; add.s64 from, from, 2; bra NEXT;
+    DONE:
+}}""")
 
 
 @jit
-def make_ring(shape: gl.constexpr):
+def _last_line(cache, seqs, kv_heads, stored: gl.constexpr):
+    if cache.pages is None:
+        entries, tokens = seqs.count, seqs.kv_len
+    else:
+        entries, tokens = cache.pages.count, cache.pages.size
+    rows = cache.rows
+    last = (entries - 1) * rows.batch_stride + (tokens - 1) * rows.token_stride
+    last_row = rows.data + last + (kv_heads - 1) * rows.head_stride
+    return last_row.to(gl.int64) + stored.row_bytes - 1 & -16
+
+
+@jit
+def make_ring(k, v, seqs, kv_heads, shape: gl.constexpr):
     locate: gl.constexpr = (
         "{ .reg .b32 at; mov.u32 at, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, at; }"
     )
@@ -43,6 +71,10 @@ def make_ring(shape: gl.constexpr):
         gl.inline_asm_elementwise(locate, "=r", [], gl.int32, True, 1) - shape.ring_bytes,
         gl.allocate_shared_memory(gl.int64, [2, shape.block_k], plain),
         gl.allocate_shared_memory(gl.int32, [shape.stages, shape.block_k], plain),
+        (
+            _last_line(k, seqs, kv_heads, gl.constexpr(shape.k)),
+            _last_line(v, seqs, kv_heads, gl.constexpr(shape.v)),
+        ),
     )
 
 
@@ -58,15 +90,21 @@ def _copy_layout(lines: int, warps: int):
 
 
 @jit
-def _copy(addresses, to, stored: gl.constexpr, shape: gl.constexpr):
+def _copy(addresses, to, last_line, stored: gl.constexpr, shape: gl.constexpr):
     """A row that is not seen becomes zeros."""
     for i in gl.static_range(len(stored.edges) - 1):
-        _copy_chunk(addresses, to, stored.edges[i], stored.edges[i + 1], stored, shape)
+        _copy_chunk(addresses, to, last_line, stored.edges[i], stored.edges[i + 1], stored, shape)
 
 
 @jit
 def _copy_chunk(
-    addresses, to, first: gl.constexpr, end: gl.constexpr, stored: gl.constexpr, shape: gl.constexpr
+    addresses,
+    to,
+    last_line,
+    first: gl.constexpr,
+    end: gl.constexpr,
+    stored: gl.constexpr,
+    shape: gl.constexpr,
 ):
     layout: gl.constexpr = _copy_layout(end - first, shape.warps)
     row = addresses.load(gl.SliceLayout(1, layout))[:, None]
@@ -74,8 +112,12 @@ def _copy_chunk(
     place = to + gl.arange(0, shape.block_k, gl.SliceLayout(1, layout))[:, None] * stored.pitch + offset
     lead = 0 if stored.aligned else row.to(gl.int32) & 15
     size = gl.where(row == 0, 0, clamp(lead + stored.row_bytes - offset, 0, 16))
-    copy: gl.constexpr = "cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3;"
-    gl.inline_asm_elementwise(copy, "=r,r,l,r", [place, row - lead + offset, size], gl.int32, False, 1)
+    line = row - lead + offset
+    if stored.ragged:
+        operands = (place, line, size, last_line)
+        gl.inline_asm_elementwise(_COPY_UNLESS_LAST, "=r,r,l,r,l", operands, gl.int32, False, 1)
+    else:
+        gl.inline_asm_elementwise(_COPY, "=r,r,l,r", [place, line, size], gl.int32, False, 1)
 
 
 @jit
@@ -121,7 +163,8 @@ def start_copies(ring, slot, is_needed, of_v: gl.constexpr, shape: gl.constexpr)
     """Of K or V, in the block last looked up. Each is a group of its own, so one is always under way."""
     if is_needed:
         start = ring.start + slot * shape.slot_bytes + of_v * shape.v_start
-        _copy(ring.rows.index(of_v), start, gl.constexpr(shape.v if of_v else shape.k), shape)
+        stored: gl.constexpr = shape.v if of_v else shape.k
+        _copy(ring.rows.index(of_v), start, ring.last_lines[of_v], stored, shape)
     gl.inline_asm_elementwise("cp.async.commit_group;", "=r", [], gl.int32, False, 1)
 
 

@@ -50,3 +50,12 @@ def anchored(number):
     That keeps a read of shared memory behind its barrier, and a rare branch's work out of a loop's registers.
     """
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], tl.int32, False, 1)
+
+
+@triton.jit
+def row_sums(x, invariant: tl.constexpr):
+    """A sum's order follows the layout that Triton chose for this variant, unless it has just two terms."""
+    if invariant and x.shape[1] > 2:
+        return row_sums(tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 2), 1), True)
+    else:
+        return tl.sum(x, 1)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.arguments import Head, Value
-from anyhead._kernels.parts.arithmetic import convert, dot
+from anyhead._kernels.parts.arithmetic import convert, dot, row_sums
 from anyhead._kernels.parts.dropout import is_kept, row_seeds
 from anyhead._kernels.parts.heads import load_head
 from anyhead._kernels.parts.keys import blocks_to_visit, find_key_list, key_rows, listed_keys
@@ -36,6 +36,7 @@ class Shape:
     biased: bool
     masked: bool  # Triton 3.6 cannot compare a tuple that holds None with None
     drops: bool
+    invariant: bool
 
 
 class Inputs(NamedTuple):
@@ -116,7 +117,7 @@ def _sweep(
             scores = hide_outside_band(scores, seq, rows.token, origin, step[None, :], scoring)
         level, decay = raise_level(scores, level, tile.scale, not shape.biased)
         weights = weights_at(scores, level, not shape.biased)
-        total = total * decay + tl.sum(weights, 1)
+        total = total * decay + row_sums(weights, shape.invariant)
         if shape.drops:
             kept = is_kept(inputs.dropout, inputs.seeds[0][:, None], inputs.seeds[1][:, None], key[None, :])
             weights = tl.where(kept, weights, 0.0)

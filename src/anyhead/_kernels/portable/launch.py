@@ -43,12 +43,21 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     options = (("num_warps", config.warps), ("num_stages", config.stages), *row_launch.spread_options(plan))
     return [
         *before,
-        Launch(kernel.attend, programs, given, options + compiler_options(plan.multiply)),
+        Launch(kernel.attend, programs, given, options + compiler_options(call, plan.multiply)),
         *after,
     ]
 
 
-def compiler_options(multiply: Multiply) -> Options:
+def compiler_options(call: Call, multiply: Multiply) -> Options:
+    return _product_options(multiply) + fusion_options(call)
+
+
+def fusion_options(call: Call) -> Options:
+    """Which product the compiler fuses into a sum, and so leaves unrounded, differs between variants."""
+    return (("enable_fp_fusion", False),) if call.batch_invariant else ()
+
+
+def _product_options(multiply: Multiply) -> Options:
     if multiply.is_relabelled:
         from anyhead._kernels.portable import relabelled  # it needs Gluon, which mma does not
 
@@ -78,4 +87,5 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         drops=call.dropout is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
         overlaps=plan.overlaps,
+        invariant=call.batch_invariant,
     )
