@@ -210,11 +210,13 @@ def test_every_plan_fits_a_small_shared_memory(target):
 
 def test_the_disk_cache_holds_whatever_the_order_of_use():
     script = """
-from anyhead._kernels import runtime
+from anyhead._kernels.runtime import Launch
 from anyhead._kernels.hopper.kernel import attend as hopper
 from anyhead._kernels.portable.kernel import attend as mma
 from anyhead._kernels.splits.kernel import join_splits
-print(sorted(runtime._hash_callees_first(kernel) for kernel in [hopper, mma, join_splits][::{}]))
+kernels = [hopper, mma, join_splits][::{}]
+variants = [Launch(kernel, 1, (None,) * len(kernel.params)).variant() for kernel in kernels]
+print(sorted(variant.kernel.cache_key for variant in set(variants)))
 """
     assert in_a_fresh_process(script.format(1)) == in_a_fresh_process(script.format(-1))
 

@@ -77,6 +77,8 @@ class Launch(NamedTuple):
     scratch: tuple[torch.Tensor, ...] = ()  # memory that a call's launches fill for one another
 
     def variant(self) -> Variant:
+        for function in (self.kernel, *self.arguments):
+            _hash_callees_first(function)
         pairs = zip(self.kernel.params, self.arguments, strict=True)
         types = tuple(value if param.is_constexpr else _type_of(value) for param, value in pairs)
         return Variant(self.kernel, types, self.options)
@@ -89,9 +91,6 @@ def overlap_options(overlaps: bool) -> Options:
 
 def compile_variant(variant: Variant, target: Gpu) -> Any:
     kernel = variant.kernel
-    for function in (kernel, *variant.arguments):
-        if isinstance(function, triton.JITFunction):
-            _hash_callees_first(function)
     attributes = {}
     constants: dict[tuple[int, ...], Any] = {}
     for index, (param, argument) in enumerate(zip(kernel.params, variant.arguments, strict=True)):
@@ -116,16 +115,16 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
     return binary
 
 
-def _hash_callees_first(function: Any) -> str:
+def _hash_callees_first(function: Any) -> None:
     """A function's key in the disk cache depends on which of its callees were hashed before it.
 
     Left to chance, a process that meets the kernels in another order would compile them all again.
     """
-    for name in function.fn.__code__.co_names:
-        callee = function.fn.__globals__.get(name)
-        if isinstance(callee, triton.JITFunction) and callee.hash is None and callee is not function:
-            _hash_callees_first(callee)
-    return str(function.cache_key)
+    if isinstance(function, triton.JITFunction) and function.hash is None:
+        for name in function.fn.__code__.co_names:
+            if name != function.__name__:
+                _hash_callees_first(function.fn.__globals__.get(name))
+        hash(function)
 
 
 def _triton_target(target: Gpu) -> GPUTarget:
