@@ -5,6 +5,7 @@ Here the types of the arguments alone choose the binary, so the variants can be 
 for any target without its card.
 """
 
+import ast
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cache
@@ -121,9 +122,9 @@ def _hash_callees_first(function: Any) -> None:
     Left to chance, a process that meets the kernels in another order would compile them all again.
     """
     if isinstance(function, triton.JITFunction) and function.hash is None:
-        for name in function.fn.__code__.co_names:
-            if name != function.__name__:
-                _hash_callees_first(function.fn.__globals__.get(name))
+        for node in ast.walk(function.parse()):
+            if isinstance(node, ast.Name) and node.id != function.__name__:
+                _hash_callees_first(function.fn.__globals__.get(node.id))
         hash(function)
 
 
