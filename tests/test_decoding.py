@@ -26,7 +26,7 @@ def test_every_format_is_decoded_for_the_tensor_cores(cuda, format, dtype):
     assert_replays_alike(q, k, v, causal=True)
 
 
-@pytest.mark.parametrize(("dim", "rows"), [(64, 1), (64, 32), (192, 13), (256, 16), (256, 27)])
+@pytest.mark.parametrize(("dim", "rows"), [(64, 1), (64, 32), (128, 70), (192, 13), (256, 16), (256, 27)])
 @pytest.mark.parametrize("formats", [("q8_0", "q4_0"), ("q5_1", None)], ids=str)
 def test_quantised_pages_with_every_option(cuda, dim, rows, formats):
     q, k, v = qkv(cuda, 1, 2500, dim, batch=3, heads=2 * rows, kv_heads=2)

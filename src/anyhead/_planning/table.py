@@ -31,7 +31,7 @@ _SLICES = (0, 16, 32, 64, 128, 256)
 _LEGAL: dict[type, dict[str, Any]] = {
     HopperConfig: {"block_k": (64, 128), "warpgroups": (2, 3, 4), "stages": (2, 3, 4), "q_stages": (1, 2)},
     DecodingConfig: {
-        "block_q": (8, 16, 32),
+        "block_q": (8, 16, 32, 64),
         "block_k": (32, 64, 128, 256),
         "warps": (2, 4, 8),
         "stages": (2, 3, 4),
