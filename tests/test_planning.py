@@ -179,12 +179,7 @@ def test_new_lengths_compile_only_a_few_kernels(step):
     assert max(count for name, count in counts.items() if name != "masked") <= 10, counts
 
 
-two_alignments = pytest.mark.xfail(
-    reason="a tile is compiled again for a mask whose rows are aligned", raises=AssertionError, strict=True
-)
-
-
-@pytest.mark.parametrize("step", [pytest.param(19, marks=two_alignments), 20])
+@pytest.mark.parametrize("step", [19, 20])
 def test_new_lengths_of_a_mask_compile_only_a_few_kernels(step):
     assert counted_afresh(step)["masked"] <= 12  # with the passes over the mask
 
@@ -211,10 +206,12 @@ def test_every_plan_fits_a_small_shared_memory(target):
 def test_the_disk_cache_holds_whatever_the_order_of_use():
     script = """
 from anyhead._kernels.runtime import Launch
-from anyhead._kernels.hopper.kernel import attend as hopper
+from anyhead._kernels.decoding.kernel import attend as decoding
+from anyhead._kernels.latent.kernel import attend as latent
+from anyhead._kernels.masks.kernel import classify_blocks
 from anyhead._kernels.portable.kernel import attend as mma
 from anyhead._kernels.splits.kernel import join_splits
-kernels = [hopper, mma, join_splits][::{}]
+kernels = [latent, decoding, mma, classify_blocks, join_splits][::{}]
 variants = [Launch(kernel, 1, (None,) * len(kernel.params)).variant() for kernel in kernels]
 print(sorted(variant.kernel.cache_key for variant in set(variants)))
 """

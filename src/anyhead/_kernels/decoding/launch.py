@@ -21,12 +21,14 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     programs, grid, output, after = row_launch.tiling(call, plan, out, lse)
     selection, before = row_launch.selected_keys(call)
     shape = _shape(call, plan, config)
+    # With long steps, the survey of even one row is much of a call's time.
+    use_alignment = selection is None and (masks.has_many_rows(call) or config.block_k > 32)
     given = (
         arguments.strided(call.q),
         *(row_launch.cache(x, use_alignment=False) for x in (call.k, call.v)),
         arguments.sequences(call),
         arguments.scoring(call),
-        None if call.mask is None else masks.unclassified(call, use_alignment=selection is None),
+        None if call.mask is None else masks.unclassified(call, use_alignment),
         selection,
         output,
         grid,

@@ -31,7 +31,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     mask, steps = None, []
     if call.mask is not None:
         mask, classifying = masks.classified(
-            call, config.block_q // plan.pack, config.block_k, True, plan.overlaps
+            call, config.block_q // plan.pack, config.block_k, masks.has_many_rows(call), plan.overlaps
         )
         steps.append(classifying)
     keys = min(plan.staged_keys or call.k.length, call.k.length)

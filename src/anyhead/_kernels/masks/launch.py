@@ -8,10 +8,17 @@ from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
 
 
+def has_many_rows(call: Call) -> bool:
+    """A single row, as for padding, is too little to read for its alignment to be worth a variant."""
+    return call.mask is not None and call.mask.shape[2] > 1
+
+
 def unclassified(call: Call, use_alignment: bool = False) -> Mask:
     mask, keys = call.mask, call.k.length
     assert mask is not None
     entries = strided(mask.transpose(1, 2), use_alignment and keys * mask.itemsize % 16 == 0)
+    if keys == 1:  # needs no variant of its own
+        entries = entries._replace(column_stride=None)
     nothing = Strided(null(torch.uint8, mask.device), Stride(0), Stride(0), Stride(0), Stride(0))
     return Mask(entries, mask.shape[0], mask.shape[1], type(entries.token_stride)(keys), nothing, 1)
 

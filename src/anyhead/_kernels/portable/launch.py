@@ -23,7 +23,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     selection, before = row_launch.selected_keys(call)
     mask = None if call.mask is None else masks.unclassified(call)
     if mask is not None and selection is None:
-        aligned = config.block_q > 32  # a small tile reads too little of it for that to be worth a variant
+        aligned = config.block_q > 32 and masks.has_many_rows(call)  # a small tile reads little of it too
         mask, classifying = masks.classified(call, _TOKENS_PER_STATE, config.block_k, aligned, plan.overlaps)
         before = [classifying]
     given = (
