@@ -100,6 +100,21 @@ def test_rows_that_give_all_their_weight_to_one_key(device):
     check_gradients(q, k, v, [torch.randn_like(q)])
 
 
+@pytest.mark.parametrize("seed", [44, 45, 46, 94])
+def test_among_few_scores_the_rounding_of_the_result_does_not_show(device, seed):
+    """With these seeds it would, in a row whose gradients are small beside its neighbours'."""
+    torch.manual_seed(seed)
+    q, k, v = qkv(device, 4, 6, 64, heads=1)
+    check_gradients(q, k * torch.linspace(2, 0.1, 6).to(k)[:, None, None], v)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lone_keys_mask_gets_the_gradient_of_lse_alone(general_device, seed):
+    torch.manual_seed(seed)
+    q, k, v = qkv(general_device, 1, 1, 56, 113, heads=3, dtype=torch.float32, peak=0.3)
+    check_gradients(q, k, v, mask=q.new_zeros(1))
+
+
 def test_equal_huge_scores(device):
     q, k, v = qkv(device, 3, 70, 40)
     attend = partial(anyhead.attention, q.fill_(300), k.fill_(-300), return_lse=True)

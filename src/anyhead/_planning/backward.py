@@ -32,6 +32,8 @@ def plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     else:
         sums = keys.block_k * _width(keys, problem) // (32 * keys.warps)
     mask = sliced(PortableConfig(32, 32, 4, 1), problem, 64, 64)
+    if problem.dtype == torch.float32:  # only products that round alike cancel against the corrected delta
+        mask = replace(queries, stages=1)
     passes = ("q", "k", "v") if sums > _MOST_SUMS else ("q", "kv")
     configs = tuple(_hopper_config(problem, target, which) for which in passes if on_hopper)
     return BackwardPlan(queries, keys, mask, configs, passes, multiply)

@@ -108,9 +108,10 @@ def produce(held, streamed, ring, work, seqs, statistics, shape: gl.constexpr):
             slot = count % shape.stages
             if not shape.of_q:
                 token = step * shape.step + gl.arange(0, shape.step, order_layout(1))
-                found = load_statistics(
+                shift, factor, delta, correction = load_statistics(
                     statistics, row_places(seqs, rows.batch, work.seq, token, head), token < rows.length
                 )
+                found = (shift, factor, delta + correction)
             mbarrier.wait(ring.freed.index(slot), count // shape.stages & 1 ^ 1)
             if not shape.of_q:
                 for i in gl.static_range(3):

@@ -16,7 +16,7 @@ from anyhead._kernels.backward.blocks import (
     through_softcap,
     zeros_for,
 )
-from anyhead._kernels.backward.statistics import load_statistics, row_places
+from anyhead._kernels.backward.statistics import less_delta, load_statistics, row_places
 from anyhead._kernels.parts.arithmetic import convert, flag
 from anyhead._kernels.parts.heads import store_head
 from anyhead._kernels.parts.sequences import bisected, clamp, divided, given, sequence_of
@@ -85,7 +85,7 @@ def key_gradients(
             first_row, end_row = seq.q_start + first_token, seq.q_start + seq.q_len
             q = operand(inputs.q, batch, head, first_row, number, end_row)
             out_grad = operand(inputs.out_grad, batch, head, first_row, number, end_row)
-            shift, factor, delta = load_statistics(
+            shift, factor, delta, correction = load_statistics(
                 statistics, row_places(seqs, batch, seq, token, head), q.ok
             )
             products, q_chunks = multiply(k_chunks, k, q, slice, k_head, shape)
@@ -106,7 +106,8 @@ def key_gradients(
             if of_v:
                 v_sums = add_products(v_sums, convert(kept, shape.dtype), out_grad_chunks, shape)
             if of_k:
-                score_grads = through_softcap(weights * (weight_grads - delta[None, :]), products, scoring)
+                centred = less_delta(weight_grads, delta[None, :], correction[None, :], shape.dtype)
+                score_grads = through_softcap(weights * centred, products, scoring)
                 k_sums = add_products(k_sums, convert(score_grads, shape.dtype), q_chunks, shape)
 
     ones = tl.full([shape.block_k], 1, tl.float32)

@@ -11,7 +11,7 @@ from anyhead._kernels.backward.blocks import (
     scores_of,
     survival,
 )
-from anyhead._kernels.backward.statistics import load_statistics, row_places
+from anyhead._kernels.backward.statistics import less_delta, load_statistics, row_places
 from anyhead._kernels.parts.arithmetic import convert, row_sums
 from anyhead._kernels.parts.sequences import divided, sequence_of
 from anyhead._kernels.parts.softmax import weights_at
@@ -32,12 +32,13 @@ def _score_gradients(inputs, statistics, batch, head, first_token, origin, shape
     weight_grads, _ = multiply(chunks_of(out_grad, 0, v_head, shape.dtype), out_grad, v, 0, v_head, shape)
     if shape.drops:
         weight_grads *= survival(inputs, batch, seq, token, head, origin + step)
-    shift, factor, delta = load_statistics(statistics, row_places(inputs.seqs, batch, seq, token, head), q.ok)
+    places = row_places(inputs.seqs, batch, seq, token, head)
+    shift, factor, delta, correction = load_statistics(statistics, places, q.ok)
     scores = scores_of(products, inputs, seq, token, head, origin, True, shape)
     return (
         weights_at(scores, level_with(shift, inputs.scoring.scale), False)
         * factor[:, None]
-        * (weight_grads - delta[:, None])
+        * less_delta(weight_grads, delta[:, None], correction[:, None], shape.dtype)
     )
 
 

@@ -15,18 +15,27 @@ from anyhead._kernels.backward.blocks import (
     through_softcap,
     zeros_for,
 )
-from anyhead._kernels.backward.statistics import RowSums, begin_rows, finish_rows, row_places
+from anyhead._kernels.backward.statistics import RowSums, begin_rows, finish_rows, less_delta, row_places
 from anyhead._kernels.parts.arithmetic import convert, row_sums
 from anyhead._kernels.parts.heads import store_head
-from anyhead._kernels.parts.sequences import divided, find_tile, key_blocks, whole_blocks
+from anyhead._kernels.parts.sequences import divided, find_tile, key_blocks, visible_keys, whole_blocks
 from anyhead._kernels.parts.softmax import LOG2_E, no_keys_yet, raise_level, weights_at
+
+_FEW_KEYS, _FEW_QUERIES = tl.constexpr(32), tl.constexpr(16)
+
+
+@triton.jit
+def _is_strict(seq, token, scoring, shape: tl.constexpr):
+    """Among few scores, no other rounding hides a delta's. And an invariant row must not heed others."""
+    start, end = visible_keys(seq, token, scoring)
+    return (end - start <= _FEW_KEYS) | (seq.q_len <= _FEW_QUERIES) | shape.invariant
 
 
 @triton.jit
 def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.constexpr):
     """With a tolerance it runs a second time, and only redoes the tiles whose deltas were too far off.
 
-    Those are tiles whose rows each give nearly all their weight to one key.
+    Those are tiles with few scores, and tiles whose rows each give nearly all their weight to one key.
     """
     k_head: tl.constexpr = shape.k
     v_head: tl.constexpr = shape.v
@@ -43,13 +52,13 @@ def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.cons
     out_grad = operand(inputs.out_grad, batch, head, first_row, number, end_row)
     places = row_places(seqs, batch, seq, token, head)
     lse, delta = begin_rows(statistics, places, q.ok)
+    correction = tl.zeros_like(delta)
     if tolerance > 0:
         correction = tl.load(statistics.corrections + places, q.ok, other=0.0)
-        if not tl.max(tl.abs(correction)) > tolerance * tl.max(
-            tl.load(statistics.spreads + places, q.ok, other=0.0)
-        ):
+        allowed = tolerance * tl.max(tl.load(statistics.spreads + places, q.ok, other=0.0))
+        excesses = tl.abs(correction) - tl.where(_is_strict(seq, token, scoring, shape), 0.0, allowed)
+        if not tl.max(excesses) > 0:
             return
-        delta += correction
 
     q_chunks = chunks_of(q, 0, k_head, shape.dtype)
     out_grad_chunks = chunks_of(out_grad, 0, v_head, shape.dtype)
@@ -77,7 +86,7 @@ def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.cons
         total += row_sums(weights, shape.invariant)
         if shape.drops:
             weight_grads *= survival(inputs, batch, seq, token, head, origin + step)
-        score_grads = weights * (weight_grads - delta[:, None])
+        score_grads = weights * less_delta(weight_grads, delta[:, None], correction[:, None], shape.dtype)
         excess += row_sums(score_grads, shape.invariant)
         spread += row_sums(tl.abs(score_grads), shape.invariant)
         score_grads = through_softcap(score_grads, products, scoring)

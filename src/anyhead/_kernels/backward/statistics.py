@@ -81,10 +81,19 @@ def finish_rows(statistics, places, ok, leads, head, peak, shift, delta, sums):
 
 @triton.jit
 def load_statistics(statistics, places, ok):
-    """Shift, factor and corrected delta. A row that does not exist gets no weights."""
+    """Shift, factor, delta and its correction. A row that does not exist gets no weights."""
     return (
         tl.load(statistics.shifts + places, ok, other=float("inf")),
         tl.load(statistics.factors + places, ok, other=0.0),
-        tl.load(statistics.deltas + places, ok, other=0.0)
-        + tl.load(statistics.corrections + places, ok, other=0.0),
+        tl.load(statistics.deltas + places, ok, other=0.0),
+        tl.load(statistics.corrections + places, ok, other=0.0),
     )
+
+
+@triton.jit
+def less_delta(weight_grads, delta, correction, dtype: tl.constexpr):
+    """A correction below the delta's last bit still shows in fp32, where the difference is small."""
+    if dtype == tl.float32:
+        return weight_grads - delta - correction
+    else:
+        return weight_grads - (delta + correction)
