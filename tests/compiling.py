@@ -114,6 +114,7 @@ def build(launch, target):
         "shared_bytes": binary.metadata.shared,
         "instructions": sorted(set(re.findall(INSTRUCTIONS, assembly))),
         "product_widths": sorted({int(width) for width in re.findall(r"\.m64n(\d+)k16", assembly)}),
+        "has_one_copy": "bar.sync %own_barrier" in assembly,
         "serialised": "wgmma.mma_async instructions are serialized" in log.getvalue(),
     }
 

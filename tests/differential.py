@@ -42,10 +42,10 @@ def give_up_nothing(target, plain, failure):
 
 
 def failures_of(numbers, family=None):
-    """What went wrong with each case that failed, and how many calls each kernel served."""
+    """What went wrong with each case that failed, by its number, and how many calls each kernel served."""
     is_interpreted = family in ("mma", "tile") and os.environ.get("TRITON_INTERPRET") == "1"
     device = "cuda" if torch.cuda.is_available() and family != "cpu" and not is_interpreted else "cpu"
-    failures, kernels = [], Counter()
+    failures, kernels = {}, Counter()
 
     def counting(call, plan, usual=dispatch._execute):
         kernels[f"{plan.family} {type(plan.config).__name__}" if plan.config else plan.family] += 1
@@ -66,7 +66,9 @@ def failures_of(numbers, family=None):
             try:
                 check_on(case, turn if device == "cuda" and not family else None)
             except Exception as failure:
-                failures.append(f"case {number}: {case}\n    {type(failure).__name__}: {str(failure)[-300:]}")
+                failures[number] = (
+                    f"case {number}: {case}\n    {type(failure).__name__}: {str(failure)[-300:]}"
+                )
     if device == "cuda":
         torch.cuda.empty_cache()  # the processes share the card
     return failures, kernels
@@ -81,14 +83,20 @@ def main():
     args = parser.parse_args()
     numbers = range(args.first, args.first + args.count * args.step, args.step)
     groups = [numbers[first : first + CASES_OF_A_KIND] for first in range(0, args.count, CASES_OF_A_KIND)]
-    failed, kernels = 0, Counter()
+    failed, kernels = {}, Counter()
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(os.cpu_count(), 16), spawn, torch.set_num_threads, (1,)) as pool:
         for failures, used in pool.map(partial(failures_of, family=args.family), groups):
-            failed, kernels = failed + len(failures), kernels + used
-            for failure in failures:
-                print(failure, flush=True)
-    print(f"{args.count - failed} passed, {failed} failed; calls that were planned: {dict(kernels)}")
+            failed, kernels = failed | failures, kernels + used
+    # Several large references at once can fill the card, so those cases run again alone.
+    crowded = [number for number, failure in failed.items() if "OutOfMemoryError" in failure]
+    failed = {number: failed[number] for number in failed if number not in crowded}
+    failed |= failures_of(crowded, args.family)[0]
+    for failure in failed.values():
+        print(failure)
+    print(
+        f"{args.count - len(failed)} passed, {len(failed)} failed; calls that were planned: {dict(kernels)}"
+    )
     return 1 if failed else 0
 
 

@@ -97,6 +97,7 @@ def test_kernels_compile(triton, target, tmp_path):
             assert instructions == {"cp.async.bulk.tensor", "wgmma.mma_async"}, name
             assert not kernel["serialised"], name
             assert name not in ("d40", "d72") or int(name[1:]) in kernel["product_widths"], name
+            assert kernel["has_one_copy"] == (report["triton"].startswith("3.6") and name != "latent"), name
             continue
         assert kernel["shared_bytes"] <= kernel["estimated_bytes"], name
         if family == "turing":

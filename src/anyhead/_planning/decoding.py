@@ -9,7 +9,7 @@ from anyhead._spec.plan import Config, DecodingConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
-_MOST_ROWS = 32  # of a tile; twice that if the heads are narrow
+_MOST_ROWS = 32  # of a tile; twice that for narrow heads in a block format
 _MOST_SUMS = 128  # of a thread
 
 
@@ -58,8 +58,8 @@ def _key(problem: Problem, target: Gpu) -> TableKey:
 
 
 def _block_q(problem: Problem) -> int:
-    is_narrow = max(problem.head_dim, problem.v_dim) <= 128
-    return min(max(power_of_two_above(problem.rows), 8), _MOST_ROWS * (2 if is_narrow else 1))
+    narrow_blocks = problem.k_format.block > 1 and max(problem.head_dim, problem.v_dim) <= 128
+    return min(max(power_of_two_above(problem.rows), 8), _MOST_ROWS * (2 if narrow_blocks else 1))
 
 
 def _is_short(problem: Problem, target: Gpu) -> bool:

@@ -3,7 +3,7 @@
 import torch
 
 from anyhead._planning import latent, table
-from anyhead._planning.hopper_costs import duration, saved_by_cuts, splits_for
+from anyhead._planning.hopper_costs import draws_tickets, duration, saved_by_cuts, splits_for
 from anyhead._planning.hopper_tiles import (
     fitting_configs,
     is_brief,
@@ -21,7 +21,6 @@ from anyhead._spec.target import Gpu, Nvidia
 
 _MAX_HEAD_DIM = 256
 _FEWEST_ROWS_TO_STAGE = 256
-_FEW_SEQUENCES = 30  # up to here, the spare slots of a packed batch come last
 
 
 def refusal(problem: Problem, target: Gpu) -> str | None:
@@ -83,7 +82,7 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
         pack=pack,
         resident_programs=target.processors,
         cuts_tiles=saved_by_cuts(config, problem, target) > 0,
-        draws_tickets=problem.uneven and not (problem.evenly_packed and problem.batch <= _FEW_SEQUENCES),
+        draws_tickets=draws_tickets(config, problem, target),
         streams_mask=with_mask is not None,
         staged_keys=staged_keys(problem) if problem.stageable else 0,
     )  # fmt: skip

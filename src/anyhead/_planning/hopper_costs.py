@@ -1,4 +1,4 @@
-"""How long a config of hopper takes, and whether cuts or splits shorten that."""
+"""How long a config of hopper takes, and whether cuts, splits or tickets shorten that."""
 
 from math import ceil
 
@@ -9,10 +9,11 @@ from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
 # Measured costs, in keys of one tile.
-_TILE_START_PER_QUERY = 0.75
+_TILE_START = 96
 _CUT = 850
 _JOIN = 600
 _FEWEST_KEYS_OF_A_SPLIT = 256
+_FEW_SEQUENCES = 30  # up to here, the spare slots of a packed batch come last
 
 
 def duration(config: Config, problem: Problem, target: Gpu) -> float:
@@ -20,11 +21,7 @@ def duration(config: Config, problem: Problem, target: Gpu) -> float:
     assert isinstance(config, HopperConfig)
     rounds = _rounds(config, problem, target)
     splits = splits_for(config, problem, target)
-    longest = (
-        padded(cdiv(problem.kv_len, splits), config.block_k)
-        + _TILE_START_PER_QUERY * config.block_q
-        + _JOIN * (splits > 1)
-    )
+    longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START + _JOIN * (splits > 1)
     # Under a causal mask, short tiles fill the last round.
     spread = min(problem.q_len, problem.kv_len) if problem.causal and splits == 1 else 0
     mean = longest - max(spread / 2 - config.block_q, 0)
@@ -44,6 +41,13 @@ def _rounds(config: HopperConfig, problem: Problem, target: Gpu) -> float:
         problem.batch * problem.kv_heads * problem.group // pack * cdiv(problem.q_len * pack, config.block_q)
     )
     return tiles / target.processors
+
+
+def draws_tickets(config: HopperConfig, problem: Problem, target: Gpu) -> bool:
+    """Unequal tiles need them. Many short, wide ones gain too, as their reads then stay in order."""
+    if problem.uneven:
+        return not (problem.evenly_packed and problem.batch <= _FEW_SEQUENCES)
+    return problem.head_dim > 80 and problem.kv_len <= 512 and _rounds(config, problem, target) > 3
 
 
 def splits_for(config: HopperConfig, problem: Problem, target: Gpu) -> int:

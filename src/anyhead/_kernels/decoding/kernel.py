@@ -192,7 +192,9 @@ def attend(
     unclear = first if shape.masked else end
     if not (shape.masked and shape.gathered):
         if shape.masked:
-            visible, end, unclear = survey(mask, tile, seqs.group, first, end, shape.block_k, shape.warps)
+            visible, end, unclear = survey(
+                mask, tile, seqs.group, first, end, shape.block_k, shape.warps, 8 if shape.block_q > 16 else 4
+            )
             unclear = gl.where(visible > first, first, unclear)
         while state.block < unclear:
             state = _step(state, ring, inputs, tile, rows, end, None, False, shape, load_k, load_v)

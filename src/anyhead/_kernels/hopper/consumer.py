@@ -1,6 +1,7 @@
 """A warpgroup that attends with 64 queries of each tile."""
 
 from anyhead._kernels.gluon import gl, jit, warpgroup_mma_wait
+from anyhead._kernels.hopper.one_copy import opaque_number
 from anyhead._kernels.hopper.orders import (
     DONE,
     FIRST,
@@ -51,8 +52,9 @@ def _multiply(weights, sums, ring, slot, visits, work, order, flags, warpgroup, 
 
 
 @jit
-def consume(ring, work, result, warpgroup, shape: gl.constexpr):
+def consume(ring, work, result, number, shape: gl.constexpr):
     """Steps follow one another across the tiles' ends too."""
+    warpgroup = opaque_number(number)
     dtype: gl.constexpr = ring.k[0].dtype
     rare_options: gl.constexpr = PARTIAL if len(ring.mask) > 0 else PARTIAL | MASKED
     sums, scores = no_sums(shape), zeros(shape.block_k)

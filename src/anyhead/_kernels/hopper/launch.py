@@ -5,9 +5,9 @@ from anyhead._kernels import arguments
 from anyhead._kernels.arguments import Head, null
 from anyhead._kernels.gluon import GluonASTSource
 from anyhead._kernels.hopper import descriptors, kernel
-from anyhead._kernels.hopper.narrowing import narrowing
 from anyhead._kernels.hopper.registers import REGISTERS, at_launch
 from anyhead._kernels.hopper.results import Handovers
+from anyhead._kernels.hopper.rewriting import rewriting
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.runtime import Launch
@@ -18,7 +18,7 @@ from anyhead._spec.chunks import binary_edges, cdiv, tma_edges, tma_value_edges
 from anyhead._spec.plan import HopperConfig, Plan
 
 _SECTION_BYTES = 24 * 2**20  # of K and V in use at a time: about half the L2 cache
-_OPTIONS = (("source", GluonASTSource), ("within", narrowing), ("num_warps", 4), ("launch_pdl", True))
+_OPTIONS = (("source", GluonASTSource), ("within", rewriting), ("num_warps", 4), ("launch_pdl", True))
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
@@ -91,7 +91,7 @@ def _schedule(call: Call, plan: Plan, config: HopperConfig, keys: int) -> tuple[
     programs = min(plan.resident_programs, tiles)
     shared = programs + tiles % programs if plan.cuts_tiles and tiles % programs else 0
     section = 1
-    if call.right < UNBOUNDED or call.mask is not None or call.packing is not None:
+    if call.right < UNBOUNDED or masks.has_many_rows(call) or call.packing is not None:
         # Like tiles run side by side, for as many heads as the cache holds. They then share a mask too.
         keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
         section = max(_SECTION_BYTES // (keys * (call.k.dim + call.v.dim) * 2), 1) * call.group // plan.pack

@@ -5,16 +5,8 @@ wider product, and its PTX is narrowed here. Without that it would give the same
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from threading import Lock
-from typing import Any
-
-from triton import knobs
 
 from anyhead._kernels.gluon import constexpr_function, gl, jit
-
-_ONE_HOOK_AT_A_TIME = Lock()
 
 
 @constexpr_function
@@ -27,7 +19,7 @@ def ask_to_narrow(wide: gl.constexpr, narrow: gl.constexpr):
     gl.inline_asm_elementwise(_request(wide, narrow), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
-def _narrowed(ptx: str) -> str:
+def narrowed(ptx: str) -> str:
     request = re.search(r"// narrow P\.V from (\d+) to (\d+)", ptx)
     if request is None:  # another thread's kernel
         return ptx
@@ -40,18 +32,3 @@ def _narrowed(ptx: str) -> str:
     # Only P·V ends in 1, which transposes its second operand.
     pattern = rf"m64n{wide}k16(?P<types>\S+) \{{(?P<sums>[^}}]+)\}}(?P<operands>[^;]+, 1;)"
     return re.sub(pattern, with_fewer_sums, ptx)
-
-
-def _hook(_backend: Any = None, stages: dict[str, Any] | None = None, *_: Any) -> tuple[str, int]:
-    """Later releases also call it with no arguments, for a key and its hash."""
-    if stages is not None:
-        usual = stages["ptx"]
-        stages["ptx"] = lambda *arguments: _narrowed(usual(*arguments))
-    return "narrowed", 0
-
-
-@contextmanager
-def narrowing() -> Iterator[None]:
-    with _ONE_HOOK_AT_A_TIME, knobs.runtime.scope():
-        knobs.runtime.add_stages_inspection_hook = _hook
-        yield

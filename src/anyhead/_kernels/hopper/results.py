@@ -62,14 +62,24 @@ def _sums_at(handovers, places, like, first: gl.constexpr, shape: gl.constexpr):
 
 
 @jit
+def _await_and_wipe(flag):
+    """Each warp reads it by itself: an atomic's result would go round through shared memory."""
+    load: gl.constexpr = "ld.acquire.gpu.b64 $0, [$1];"
+    waiting = gl.to_tensor(True)
+    while waiting:
+        waiting = gl.inline_asm_elementwise(load, "=l,l,~{memory}", [flag], gl.int64, False, 1) != RAISED
+    barrier()
+    gl.store(flag, 0)
+
+
+@jit
 def begin_tile(like, work, tile, takes_over, warpgroup, shape: gl.constexpr):
     sums = [gl.zeros_like(chunk) for chunk in like.sums]
     totals, level = gl.zeros_like(like.totals), no_keys_yet(gl.zeros_like(like.level.peak))
     if takes_over != WHOLE:
         places, ok, flag = _handover(work, tile, takes_over, warpgroup, shape)
-        waiting = given(work.handovers.flags)
-        while waiting:
-            waiting = gl.atomic_xchg(flag, 0, sem="acquire") != RAISED
+        if given(work.handovers.flags):
+            _await_and_wipe(flag)
         sums = ()
         for i in gl.static_range(len(like.sums)):
             pointers = _sums_at(work.handovers, places, like.sums[i], shape.sum_edges[i], shape)

@@ -6,23 +6,25 @@ from anyhead._kernels.parts.mask_states import CLEAR, HIDDEN, states_of
 from anyhead._kernels.parts.scores import columns, mask_rows
 from anyhead._kernels.parts.sequences import divided
 
-_KEYS_PER_WARP = gl.constexpr(512)  # at a time
-_ROWS_AT_ONCE = gl.constexpr(4)
+_ENTRIES_PER_WARP = gl.constexpr(2048)  # at a time
 
 
 @jit
-def survey(mask, tile, group, first, end, block_k: gl.constexpr, warps: gl.constexpr):
+def survey(
+    mask, tile, group, first, end, block_k: gl.constexpr, warps: gl.constexpr, rows_at_once: gl.constexpr = 4
+):
     """The range of blocks without the hidden ones at its ends, and the first in it that is not clear."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [1, warps], [1, 0])
+    keys_at_once: gl.constexpr = _ENTRIES_PER_WARP * warps // rows_at_once
     heads = gl.where(mask.heads > 1, group, 1)
     rows = gl.where(mask.entries.token_stride != 0, tile.last_token - tile.first_token + 1, 1) * heads
-    lane = anchored(0) * 8 + gl.arange(0, _KEYS_PER_WARP * warps, gl.SliceLayout(0, layout))
+    lane = anchored(0) * 8 + gl.arange(0, keys_at_once, gl.SliceLayout(0, layout))
     low, high, unclear = end * block_k + lane * 0, lane * 0 - 1, end * block_k + lane * 0
-    for start in range(first * block_k, end * block_k, _KEYS_PER_WARP * warps):
+    for start in range(first * block_k, end * block_k, keys_at_once):
         key = start + lane
         ok = (key < end * block_k) & (key < mask.keys.to(gl.int32))
-        for first_row in range(0, rows, _ROWS_AT_ONCE):
-            row = gl.minimum(first_row + gl.arange(0, _ROWS_AT_ONCE, gl.SliceLayout(1, layout)), rows - 1)
+        for first_row in range(0, rows, rows_at_once):
+            row = gl.minimum(first_row + gl.arange(0, rows_at_once, gl.SliceLayout(1, layout)), rows - 1)
             token, member = divided(row, heads)
             starts = mask_rows(
                 mask.entries, mask, tile.seq, tile.first_token + token, tile.kv_head * group + member
@@ -42,6 +44,6 @@ def next_visible(mask, tile, group, block, end, block_k: gl.constexpr, warps: gl
     """The first block from this one on that is not hidden. It reads little further than that."""
     horizon = block
     while (block == horizon) & (block < end):
-        horizon = gl.minimum(block + _KEYS_PER_WARP * warps // block_k, end)
+        horizon = gl.minimum(block + _ENTRIES_PER_WARP // 4 * warps // block_k, end)
         block = survey(mask, tile, group, block, horizon, block_k, warps)[0]
     return block
