@@ -74,6 +74,13 @@ def failures_of(numbers, family=None):
     return failures, kernels
 
 
+def report(failures):
+    """Prints them at once, since a long run may be cut short, and gives their count."""
+    for failure in failures:
+        print(failure, flush=True)
+    return len(failures)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
@@ -83,20 +90,16 @@ def main():
     args = parser.parse_args()
     numbers = range(args.first, args.first + args.count * args.step, args.step)
     groups = [numbers[first : first + CASES_OF_A_KIND] for first in range(0, args.count, CASES_OF_A_KIND)]
-    failed, kernels = {}, Counter()
+    failed, kernels, crowded = 0, Counter(), []
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(os.cpu_count(), 16), spawn, torch.set_num_threads, (1,)) as pool:
         for failures, used in pool.map(partial(failures_of, family=args.family), groups):
-            failed, kernels = failed | failures, kernels + used
-    # Several large references at once can fill the card, so those cases run again alone.
-    crowded = [number for number, failure in failed.items() if "OutOfMemoryError" in failure]
-    failed = {number: failed[number] for number in failed if number not in crowded}
-    failed |= failures_of(crowded, args.family)[0]
-    for failure in failed.values():
-        print(failure)
-    print(
-        f"{args.count - len(failed)} passed, {len(failed)} failed; calls that were planned: {dict(kernels)}"
-    )
+            kernels += used
+            # Several large references at once can fill the card, so those cases run again alone.
+            crowded += [number for number, failure in failures.items() if "OutOfMemoryError" in failure]
+            failed += report([failure for number, failure in failures.items() if number not in crowded])
+    failed += report(failures_of(crowded, args.family)[0].values())
+    print(f"{args.count - failed} passed, {failed} failed; calls that were planned: {dict(kernels)}")
     return 1 if failed else 0
 
 

@@ -207,11 +207,12 @@ def test_the_disk_cache_holds_whatever_the_order_of_use():
     script = """
 from anyhead._kernels.runtime import Launch
 from anyhead._kernels.decoding.kernel import attend as decoding
+from anyhead._kernels.hopper.kernel import attend as hopper
 from anyhead._kernels.latent.kernel import attend as latent
 from anyhead._kernels.masks.kernel import classify_blocks
 from anyhead._kernels.portable.kernel import attend as mma
 from anyhead._kernels.splits.kernel import join_splits
-kernels = [latent, decoding, mma, classify_blocks, join_splits][::{}]
+kernels = [latent, decoding, hopper, mma, classify_blocks, join_splits][::{}]
 variants = [Launch(kernel, 1, (None,) * len(kernel.params)).variant() for kernel in kernels]
 print(sorted(variant.kernel.cache_key for variant in set(variants)))
 """
