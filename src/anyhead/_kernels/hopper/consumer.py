@@ -54,7 +54,7 @@ def _multiply(weights, sums, ring, slot, visits, work, order, flags, warpgroup, 
 @jit
 def consume(ring, work, result, number, shape: gl.constexpr):
     """Steps follow one another across the tiles' ends too."""
-    warpgroup = opaque_number(number)
+    warpgroup = opaque_number(number, shape.warpgroups)
     dtype: gl.constexpr = ring.k[0].dtype
     rare_options: gl.constexpr = PARTIAL if len(ring.mask) > 0 else PARTIAL | MASKED
     sums, scores = no_sums(shape), zeros(shape.block_k)

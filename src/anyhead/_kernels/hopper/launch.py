@@ -3,11 +3,10 @@ from torch import Tensor
 
 from anyhead._kernels import arguments
 from anyhead._kernels.arguments import Head, null
-from anyhead._kernels.gluon import GluonASTSource
 from anyhead._kernels.hopper import descriptors, kernel
 from anyhead._kernels.hopper.registers import REGISTERS, at_launch
 from anyhead._kernels.hopper.results import Handovers
-from anyhead._kernels.hopper.rewriting import rewriting
+from anyhead._kernels.hopper.rewriting import RewrittenSource, rewriting
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.runtime import Launch
@@ -18,7 +17,7 @@ from anyhead._spec.chunks import binary_edges, cdiv, tma_edges, tma_value_edges
 from anyhead._spec.plan import HopperConfig, Plan
 
 _SECTION_BYTES = 24 * 2**20  # of K and V in use at a time: about half the L2 cache
-_OPTIONS = (("source", GluonASTSource), ("within", rewriting), ("num_warps", 4), ("launch_pdl", True))
+_OPTIONS = (("source", RewrittenSource), ("within", rewriting), ("num_warps", 4), ("launch_pdl", True))
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:

@@ -1,34 +1,39 @@
 """P·V at V's real width, in one instruction.
 
 The instruction takes any multiple of 8 columns, and Triton only powers of two. So the kernel asks for the
-wider product, and its PTX is narrowed here. Without that it would give the same results, more slowly.
+wider product, and its PTX is narrowed here. PTX with any other count of such products than the kernel
+announced is left alone, and gives the same results more slowly.
 """
 
 import re
 
 from anyhead._kernels.gluon import constexpr_function, gl, jit
 
+_REQUEST = re.compile(r"// narrow (\d+) products from (\d+) to (\d+)")
+
 
 @constexpr_function
-def _request(wide: int, narrow: int) -> str:
-    return f"// narrow P.V from {wide} to {narrow}"
+def _request(count: int, wide: int, narrow: int) -> str:
+    return f"// narrow {count} products from {wide} to {narrow}"
 
 
 @jit
-def ask_to_narrow(wide: gl.constexpr, narrow: gl.constexpr):
-    gl.inline_asm_elementwise(_request(wide, narrow), "=r", [], gl.int32, is_pure=False, pack=1)
+def ask_to_narrow(count: gl.constexpr, wide: gl.constexpr, narrow: gl.constexpr):
+    gl.inline_asm_elementwise(_request(count, wide, narrow), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 def narrowed(ptx: str) -> str:
-    request = re.search(r"// narrow P\.V from (\d+) to (\d+)", ptx)
-    if request is None:  # another thread's kernel
+    requests = _REQUEST.findall(ptx)  # one for each consumer
+    if len(set(requests)) != 1:
         return ptx
-    wide, narrow = request.groups()
+    count, wide, narrow = map(int, requests[0])
 
     def with_fewer_sums(product: re.Match[str]) -> str:
-        sums = ",".join(product["sums"].split(",")[: int(narrow) // 2])
+        sums = ",".join(product["sums"].split(",")[: narrow // 2])
         return f"m64n{narrow}k16{product['types']} {{{sums}}}{product['operands']}"
 
-    # Only P·V ends in 1, which transposes its second operand.
-    pattern = rf"m64n{wide}k16(?P<types>\S+) \{{(?P<sums>[^}}]+)\}}(?P<operands>[^;]+, 1;)"
-    return re.sub(pattern, with_fewer_sums, ptx)
+    # Only P·V takes its first operand from registers and ends in 1, which transposes the second.
+    sums = rf"(?P<sums>(?:[^,}}]+,){{{wide // 2 - 1}}}[^,}}]+)"
+    pattern = rf"m64n{wide}k16(?P<types>\.f32\S+) \{{{sums}\}}(?P<operands>, \{{[^;]+, 1;)"
+    changed, matches = re.subn(pattern, with_fewer_sums, ptx)
+    return changed if matches == count * len(requests) else ptx

@@ -1,65 +1,82 @@
 """One copy of the consumers' code for all their warpgroups.
 
 Triton emits a copy for each. Where tiles are short, most of each copy is in use, and together they overflow
-the instruction cache. So the PTX is changed to send every consumer into the first worker's copy. PTX that
-is not as expected is left alone, and gives the same results more slowly.
+the instruction cache. Triton has no way to share one: its barriers span a whole partition.
 
 In Triton's PTX, the first warpgroup sets up and then runs its own partition. The others are workers: in a
-loop, each looks its partition up and runs it, until the first warpgroup tells them to end.
+loop, each looks its partition up by its warp's number and runs it, until the first warpgroup ends them.
+Here every consumer takes the thread numbers of the first worker, and so runs that one's copy.
+
+PTX that differs from this in any point is left alone, and gives the same results more slowly.
 """
 
 import re
 
-from anyhead._kernels.gluon import gl, jit
+from anyhead._kernels.gluon import constexpr_function, gl, jit
 
 _LABEL = r"\$L__BB\d+_\d+"
 _BRANCH = rf"bra(?:\.uni)?\s+({_LABEL});"
-_LOOK_UP = re.compile(r"ld\.shared\.b8\s+(%(rs?)\d+), \[[^]]+\];")
-_NUMBER = re.compile(r"shfl\.sync\.idx\.b32 (%r\d+), [^;]+; // the warpgroup's number")
-_OWN_BARRIER = re.compile(r"bar\.sync\s+(\d+), 128;")  # 0 is the first warpgroup's, and 2 the first worker's
-_START_OR_END = re.compile(r"barrier\.sync\s+1;")  # of a partition
-_SCRATCH = re.compile(r"st\.shared|stmatrix")  # which the warpgroups would have to share
+_MEETING = r"barrier\.sync\s+1;"  # of all warps, around each partition
+_STRAIGHT = r"(?:(?!\bbra\b|\bbarrier\.|\$L__BB).)*"
+_ENTRY = re.compile(
+    rf"mov\.u32\s+(?P<thread>%r\d+), %tid\.x;(?P<head>{_STRAIGHT})"
+    rf"(?:@%p\d+ {_BRANCH}\s+bra\.uni|@!%p\d+ bra)\s+(?P<workers>{_LABEL});"
+    rf"(?P<set_up>(?:\s+\3:)?{_STRAIGHT}){_MEETING}",
+    re.DOTALL,
+)
+_TABLE = re.compile(r"st\.shared\S*\.b32\s+\[global_smem\+(\d+)\], \{?([\d, ]+)\}?;")  # a byte for each warp
+_LOOK_UP = re.compile(r"ld\.shared(?:::cta)?\.b8\s")
+_FIRST_TARGET = re.compile(rf"\.branchtargets\s+({_LABEL})")
+_NUMBER = re.compile(r"shfl\.sync\.idx\.b32 (%r\d+), [^;]+; // one of (\d) consumers")
+_OWN_BARRIER = re.compile(r"bar\.sync\s+2, 128;")  # the first worker's
+_ANY_BARRIER = re.compile(r"\bbar(?:rier)?\.(?!warp)[^;]+;")
+_TURN = re.compile(r"bar\.(?:sync|arrive) %r\d+, 256;")
+_SCRATCH = re.compile(r"\b(?:st|atom|red)\.shared|stmatrix")  # which the warpgroups would have to share
 _FIRST_OWN_BARRIER = 12  # after those for the turns
 
 
+@constexpr_function
+def _numbering(consumers: int) -> str:
+    return f"shfl.sync.idx.b32 $0, $1, 0, 31, -1; // one of {consumers} consumers"
+
+
 @jit
-def opaque_number(warpgroup):
+def opaque_number(warpgroup, consumers: gl.constexpr):
     """The same number, but no constant. The shuffle shows the assembler that a warp's threads agree on it."""
-    asm: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1; // the warpgroup's number"
-    return gl.inline_asm_elementwise(asm, "=r,r", [warpgroup], gl.int32, is_pure=False, pack=1)
+    return gl.inline_asm_elementwise(
+        _numbering(consumers), "=r,r", [warpgroup], gl.int32, is_pure=False, pack=1
+    )
 
 
 def with_one_copy(ptx: str) -> str:
-    head, *rest = re.split(rf"^({_LABEL}):", ptx, flags=re.MULTILINE)
-    blocks = dict(zip(rest[::2], rest[1::2], strict=True))
-    starts = [label for label, text in blocks.items() if _NUMBER.search(text)]
-    copies = {_barriers_in(copy, blocks): copy for copy in (_partition(x, blocks) for x in starts)}
-    loops = [label for label, text in blocks.items() if _LOOK_UP.search(text) and _START_OR_END.search(text)]
-    to_first = re.search(_BRANCH, head)
+    counts = [int(count) for _, count in _NUMBER.findall(ptx)]
+    entry, first_target = _ENTRY.search(ptx), _FIRST_TARGET.search(ptx)
+    if not (entry and first_target and counts and counts == [len(counts)] * len(counts)):
+        return ptx
+    unlabelled, *rest = re.split(rf"^({_LABEL}):", ptx[entry.end() :], flags=re.MULTILINE)
+    blocks = {"": unlabelled, **dict(zip(rest[::2], rest[1::2], strict=True))}
+    loops = [label for label, text in blocks.items() if _LOOK_UP.search(text) and re.search(_MEETING, text)]
+    shared = _partition(first_target[1], blocks)
     if not (
-        {(0,), (2,)} <= copies.keys()
-        and len(loops) == 1
-        and to_first
-        and to_first[1] == copies[0,][0]
-        and not any(_SCRATCH.search(blocks[label]) for label in copies[2,])
+        len(re.findall(r"%tid\.|%warpid", ptx)) == len(loops) == ptx.count(".branchtargets") == 1
+        and _has_consumers_first(entry["set_up"], len(counts))
+        and _can_be_shared("".join(blocks[label] for label in shared))
     ):
         return ptx
 
-    for label in copies[2,]:
-        blocks[label] = _with_own_number(blocks[label])
-    for label in starts:  # the assembler then drops the other copies
-        blocks[label] = _NUMBER.sub("exit;", blocks[label])
-    blocks[to_first[1]] = _START_OR_END.sub("bra.uni $L__workers;", blocks[to_first[1]], 1)
-    blocks[loops[0]] = _LOOK_UP.sub(lambda load: _to_first_worker(load, len(starts)), blocks[loops[0]], 1)
-    head = head.replace(".reg ", ".reg .b32 %number, %own_barrier; .reg .pred %consumes, %has_run; .reg ", 1)
-    head = re.sub(rf"@\S+ {_BRANCH}", r"mov.pred %has_run, 0; \g<0> $L__workers:", head, count=1)
-    return head + "".join(f"{label}:{text}" for label, text in blocks.items())
+    for label, text in blocks.items():  # the assembler drops what follows an exit
+        blocks[label] = _with_own_number(text) if label in shared else _NUMBER.sub("exit;", text)
+    # Nobody is left to end the workers, so they do that when they come here again.
+    blocks[loops[0]] = _LOOK_UP.sub(r"@%has_run exit; mov.pred %has_run, 1; \g<0>", blocks[loops[0]], 1)
+    body = "".join(f"{label}:{text}" if label else text for label, text in blocks.items())
+    return ptx[: entry.start()] + _entry_as_workers(entry, len(counts)) + body
 
 
 def _partition(start: str, blocks: dict[str, str]) -> list[str]:
+    """Its blocks, up to the meeting that ends it."""
     labels, found = list(blocks), [start]
     for label in found:
-        if label == start or not _START_OR_END.search(blocks[label]):
+        if label == start or not re.search(_MEETING, blocks[label]):
             following = re.findall(_BRANCH, blocks[label])
             if not re.search(r"^\s*bra\.uni", blocks[label], re.MULTILINE):
                 following += labels[labels.index(label) + 1 :][:1]
@@ -67,19 +84,37 @@ def _partition(start: str, blocks: dict[str, str]) -> list[str]:
     return found
 
 
-def _barriers_in(partition: list[str], blocks: dict[str, str]) -> tuple[int, ...]:
-    return tuple({int(number) for label in partition for number in _OWN_BARRIER.findall(blocks[label])})
+def _has_consumers_first(set_up: str, consumers: int) -> bool:
+    stores = sorted((int(address), words) for address, words in _TABLE.findall(set_up))
+    table = [int(word) for _, words in stores for word in words.split(",")]
+    return table[: consumers - 1] == [0x01010101 * worker for worker in range(consumers - 1)]
+
+
+def _can_be_shared(code: str) -> bool:
+    barriers = [x for x in _ANY_BARRIER.findall(code) if not (_OWN_BARRIER.match(x) or _TURN.match(x))]
+    return (
+        len(_NUMBER.findall(code)) == 1
+        and len(barriers) == len(re.findall(_MEETING, code)) == 2
+        and not _SCRATCH.search(code)
+    )
 
 
 def _with_own_number(block: str) -> str:
-    numbering = rf"shfl.sync.idx.b32 \1, %number, 0, 31, -1; add.s32 %own_barrier, \1, {_FIRST_OWN_BARRIER};"
+    numbering = (
+        r"mov.u32 \1, %tid.x; shr.u32 \1, \1, 7; shfl.sync.idx.b32 \1, \1, 0, 31, -1;"
+        rf" add.s32 %own_barrier, \1, {_FIRST_OWN_BARRIER};"
+    )
     return _OWN_BARRIER.sub("bar.sync %own_barrier, 128;", _NUMBER.sub(numbering, block))
 
 
-def _to_first_worker(load: re.Match[str], consumers: int) -> str:
-    """Nobody is left to tell the workers to end, so they do that when they come here again."""
+def _entry_as_workers(entry: re.Match[str], consumers: int) -> str:
+    """After the set-up, all warps work out again whatever follows from a thread's number."""
+    thread, set_up = entry["thread"], entry["set_up"]
+    fork = entry.string[entry.start() : entry.start("workers")]
+    head = re.sub(r"^\$L__tmp\d+:|^\s*\.loc\s.*", "", entry["head"], flags=re.MULTILINE)
     return (
-        f"@%has_run exit; mov.pred %has_run, 1; {load[0]}"
-        f" mov.u32 %number, %tid.x; shr.u32 %number, %number, 7; setp.lt.u32 %consumes, %number, {consumers};"
-        f" @%consumes mov.b{16 if load[2] == 'rs' else 32} {load[1]}, 0;"
+        f".reg .b32 %own_barrier; .reg .pred %consumes, %has_run;\n{fork}$L__workers;{set_up}\n$L__workers:\n"
+        f"mov.u32 {thread}, %tid.x; setp.lt.u32 %consumes, {thread}, {128 * consumers};\n"
+        f"@%consumes lop3.b32 {thread}, {thread}, 127, 128, 0xEA; mov.pred %has_run, 0;\n"
+        f"{head}\nbra.uni {entry['workers']};"
     )

@@ -1,33 +1,54 @@
 """Changes the kernel's PTX on its way from Triton to the assembler."""
 
+import hashlib
+import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from threading import Lock
+from functools import cache
+from threading import Lock, get_ident
 from typing import Any
 
 import triton
 
-from anyhead._kernels.hopper.narrowing import narrowed
-from anyhead._kernels.hopper.one_copy import with_one_copy
+from anyhead._kernels.gluon import GluonASTSource
+from anyhead._kernels.hopper import narrowing, one_copy
 
 _ONE_HOOK_AT_A_TIME = Lock()
 
 
-def _rewritten(ptx: str) -> str:
-    # Another release may start and end its warps otherwise, and the kernel would then hang.
-    return with_one_copy(narrowed(ptx)) if triton.__version__.startswith("3.6.") else narrowed(ptx)
+class RewrittenSource(GluonASTSource):
+    """Triton's disk cache does not see the rewriters, so their text is a part of the source's hash."""
+
+    def hash(self) -> str:
+        return f"{_rewriters_hash()}-{super().hash()}"
 
 
-def _hook(_backend: Any = None, stages: dict[str, Any] | None = None, *_: Any) -> tuple[str, int]:
-    """Later releases also call it with no arguments, for a key and its hash."""
-    if stages is not None:
-        usual = stages["ptx"]
-        stages["ptx"] = lambda *arguments: _rewritten(usual(*arguments))
-    return "rewritten", 0
+def rewritten(ptx: str) -> str:
+    return one_copy.with_one_copy(narrowing.narrowed(ptx))
 
 
 @contextmanager
 def rewriting() -> Iterator[None]:
-    with _ONE_HOOK_AT_A_TIME, triton.knobs.runtime.scope():
-        triton.knobs.runtime.add_stages_inspection_hook = _hook
-        yield
+    """Triton has one hook for all threads. What other threads compile meanwhile stays as it is."""
+    with _ONE_HOOK_AT_A_TIME:
+        owner, earlier = get_ident(), triton.knobs.runtime.add_stages_inspection_hook
+
+        def hook(*arguments: Any) -> Any:
+            """With no arguments, Triton asks for an addition to its cache's key, and for the hash of that."""
+            if arguments and get_ident() == owner:
+                usual = arguments[1]["ptx"]
+                arguments[1]["ptx"] = lambda *given: rewritten(usual(*given))
+            return earlier(*arguments) if earlier else ("", "")
+
+        triton.knobs.runtime.add_stages_inspection_hook = hook
+        try:
+            yield
+        finally:
+            triton.knobs.runtime.add_stages_inspection_hook = earlier
+
+
+@cache
+def _rewriters_hash() -> str:
+    text = "".join(map(inspect.getsource, (sys.modules[__name__], narrowing, one_copy)))
+    return hashlib.sha256(text.encode()).hexdigest()

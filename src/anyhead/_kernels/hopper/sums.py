@@ -41,7 +41,7 @@ def _parted(whole, columns: gl.constexpr):
 @jit
 def no_sums(shape: gl.constexpr):
     wide: gl.constexpr = shape.v.edges[-1] - shape.v.edges[-2]
-    ask_to_narrow(wide, shape.v.dim - shape.v.edges[-2])
+    ask_to_narrow(shape.block_k // 16, wide, shape.v.dim - shape.v.edges[-2])
     sums = ()
     for i in gl.static_range(len(shape.sum_edges) - 1):
         sums += (zeros(shape.sum_edges[i + 1] - shape.sum_edges[i]),)
