@@ -28,6 +28,12 @@ class Options(NamedTuple):
     return_lse: bool = False
 
 
+def _product_dtype(q: Tensor, k: Source, v: Source) -> torch.dtype:
+    """fp16 lacks the range of a wider K or V, and bf16 the precision of q."""
+    is_wider = not {k.format.dtype, v.format.dtype}.isdisjoint((torch.bfloat16, torch.float32))
+    return torch.float32 if q.dtype == torch.float16 and is_wider else q.dtype
+
+
 def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None = None) -> Call:
     batch = q.shape[0] if packing is None else len(packing.q_starts) - 1
     left, right = _band(options.causal, options.window)
@@ -35,7 +41,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         q,
         k,
         v,
-        product_dtype=q.dtype,
+        product_dtype=_product_dtype(q, k, v),
         scale=k.dim**-0.5 if options.scale is None else checks.finite_number("scale", options.scale),
         left=left,
         right=right,

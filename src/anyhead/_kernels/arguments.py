@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 
 from anyhead._kernels.runtime import Stride, stride_type
-from anyhead._spec.call import Call, is_aligned
+from anyhead._spec.call import Call, Source, is_aligned
 from anyhead._spec.chunks import cdiv
 
 Value = Any  # a tensor or number on the host; a Triton value in a kernel
+
+# A block's scale times its largest code can pass fp16's range. So its loader gives the values divided by
+# 2 to this power, and the scores and the result are multiplied by it.
+SHIFTS = {"q8_0": 7, "iq4_nl": 7, "q5_1": 5, "q5_0": 4, "q4_1": 4, "q4_0": 3, "q2_0": 1}
 
 
 class Strided(NamedTuple):
@@ -64,6 +68,7 @@ class Result(NamedTuple):
     out: Value  # contiguous
     lse: Value
     sinks: Value
+    gain: Value  # undoes the shift of V's loader
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ def sequences(call: Call) -> Sequences:
 def scoring(call: Call) -> Scoring:
     device, slopes = call.q.device, call.slopes
     return Scoring(
-        scale=call.scale,
+        scale=call.scale * _gain(call.k),
         softcap=call.softcap,
         left=call.left,
         right=call.right,
@@ -131,8 +136,12 @@ def scoring(call: Call) -> Scoring:
 
 
 def result(call: Call, out: Tensor, lse: Tensor | None) -> Result:
-    device = call.q.device
-    return Result(out, optional(lse, torch.float32, device), optional(call.sinks, torch.float32, device))
+    lses, sinks = (optional(x, torch.float32, call.q.device) for x in (lse, call.sinks))
+    return Result(out, lses, sinks, _gain(call.v))
+
+
+def _gain(source: Source) -> float:
+    return 2.0 ** SHIFTS.get(source.format.name, 0)
 
 
 def tile_slots(call: Call, rows_per_token: int, block_q: int) -> int:

@@ -132,6 +132,14 @@ class Call:
         return self.kv_indices.ndim == 2 or self.kv_indices.shape[1] != 1
 
     @property
+    def most_keys(self) -> int:
+        """That one query may see."""
+        if self.gathered:
+            return self.max_visible if self.kv_indices is None else self.kv_indices.shape[-1]
+        longest = self.packing and self.packing.max_kv_len
+        return min(longest or self.k.length, self.k.length, self.left + self.right + 1)
+
+    @property
     def sees_no_key(self) -> bool:
         no_indices = self.kv_indices is not None and self.kv_indices.numel() == 0
         return no_indices or 0 in (self.batch, self.k.length, self.k.data.numel(), self.v.data.numel())

@@ -100,6 +100,11 @@ class Plan:
     def needs_gluon(self) -> bool:
         return not isinstance(self.config, PortableConfig | None) or self.multiply.is_relabelled
 
+    @property
+    def fewest_splits(self) -> int:
+        """No program sums more than this share of a row's keys."""
+        return 1 if self.whole_tiles else self.splits - self.balances
+
     def __str__(self) -> str:
         lines = [f"Family  {self.family} on {self.target}", f"Reason  {self.reason}"]
         if self.config is not None:

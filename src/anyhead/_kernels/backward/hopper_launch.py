@@ -4,9 +4,9 @@ from anyhead._kernels.backward.hopper import hopper_gradients
 from anyhead._kernels.backward.hopper_producer import Pair, Shape
 from anyhead._kernels.backward.statistics import Statistics
 from anyhead._kernels.backward.tiles import key_tiles, query_tiles
-from anyhead._kernels.gluon import GluonASTSource
 from anyhead._kernels.hopper.descriptors import for_keys
 from anyhead._kernels.hopper.registers import REGISTERS, at_launch
+from anyhead._kernels.hopper.rewriting import REWRITTEN
 from anyhead._kernels.runtime import Launch
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import tma_edges
@@ -53,5 +53,5 @@ def on_hopper(
         slots,
         shape,
     )
-    options = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", at_launch(config.warpgroups)))
+    options = (*REWRITTEN, ("num_warps", 4), ("maxnreg", at_launch(config.warpgroups)))
     return Launch(hopper_gradients, slots * planes, given, options)

@@ -79,7 +79,7 @@ def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.cons
         is_partial = (block < whole_first) | (block >= whole_end)
         scores = scores_of(products, inputs, seq, token, head, origin, is_partial, shape)
         if shape.biased:
-            level, decay = raise_level(scores, level, None, False)
+            level, decay = raise_level(scores, level, None, False, 0.0)
             total, excess, spread = total * decay, excess * decay, spread * decay
             sums = [chunk * decay[:, None] for chunk in sums]
         weights = weights_at(scores, level, not shape.biased)

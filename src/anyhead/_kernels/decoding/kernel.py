@@ -27,7 +27,14 @@ from anyhead._kernels.parts.row_tiles import find_row_tile, query_rows, rows_of,
 from anyhead._kernels.parts.scores import apply_entries, bias, columns, hide_outside_band, load_entries
 from anyhead._kernels.parts.sequences import whole_blocks
 from anyhead._kernels.parts.shares import MAX_BALANCED
-from anyhead._kernels.parts.softmax import level_at, natural_peak, no_keys_yet, raise_level, weights_at
+from anyhead._kernels.parts.softmax import (
+    level_at,
+    depth_for,
+    natural_peak,
+    no_keys_yet,
+    raise_level,
+    weights_at,
+)
 from anyhead._kernels.parts.survey import next_visible, survey
 
 
@@ -49,6 +56,7 @@ class Shape:
     overlaps: bool
     biased: bool  # the mask aside
     masked: bool
+    two_levels: bool  # each block is summed by itself
 
 
 class Inputs(NamedTuple):
@@ -115,7 +123,7 @@ def _keys_at(state, ring, shape: gl.constexpr):
 
 @jit
 def _step(
-    state, ring, inputs, tile, rows, end, entries,
+    state, ring, inputs, tile, rows, end, entries, depth,
     masked: gl.constexpr, shape: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
 ):  # fmt: skip
     """The state with one more block folded in."""
@@ -127,16 +135,19 @@ def _step(
     start = advance(ring, slot, ahead < end, 0, shape)
     scores = multiply_keys(start, leads_of(inputs.k, tile), inputs.q, shape, load_k).permute(1, 0)
     scores = _with_options(scores, key, entries, tile, rows, block, inputs.scoring, masked, shape)
-    level, decay = raise_level(scores, level, tile.scale, fused)
+    level, decay = raise_level(scores, level, tile.scale, fused, depth)
     weights = weights_at(scores, level, fused)
     inputs.weights.store(weights.to(shape.dtype).permute(1, 0))  # each warp needs them all
     if not shape.v_in_k:
         start = advance(ring, slot, ahead < end, 1, shape)
     per_column = gl.convert_layout(decay, gl.SliceLayout(0, product_layout(shape.warps)), assert_trivial=True)
     sums = [chunk * per_column[None, :] for chunk in sums]
-    sums = add_values(sums, start, leads_of(inputs.v, tile), inputs.weights, shape, load_v)
+    begun = [gl.zeros_like(chunk) for chunk in sums] if shape.two_levels else sums
+    added, updated = add_values(begun, start, leads_of(inputs.v, tile), inputs.weights, shape, load_v), ()
+    for i in gl.static_range(len(sums)):
+        updated += (sums[i] + added[i] if shape.two_levels else added[i],)
     slot = gl.where(slot == shape.stages - 1, 0, slot + 1)
-    return State(sums, level, totals * decay[:, None] + weights, block + 1, slot)
+    return State(updated, level, totals * decay[:, None] + weights, block + 1, slot)
 
 
 @jit
@@ -196,11 +207,13 @@ def attend(
                 mask, tile, seqs.group, first, end, shape.block_k, shape.warps, 8 if shape.block_q > 16 else 4
             )
             unclear = gl.where(visible > first, first, unclear)
+        depth = depth_for(shape.dtype, tile.scale, not shape.biased)
         while state.block < unclear:
-            state = _step(state, ring, inputs, tile, rows, end, None, False, shape, load_k, load_v)
+            state = _step(state, ring, inputs, tile, rows, end, None, depth, False, shape, load_k, load_v)
     peak = natural_peak(state.level, tile.scale, not shape.biased)
     if shape.masked:  # a loop of its own, since it is short of registers
         state = State(state.sums, level_at(peak, None, False), state.totals, state.block, state.slot)
+        depth = depth_for(shape.dtype, None, False)
         while state.block < end:
             key = _keys_at(state, ring, shape)
             entries = load_entries(
@@ -208,7 +221,7 @@ def attend(
             )
             is_live = (states_of(entries) != HIDDEN) & (key < tile.seq.kv_len)[None, :]
             if shape.gathered or gl.max(gl.max(is_live.to(gl.int32), 1), 0) > 0:
-                state = _step(state, ring, inputs, tile, rows, end, entries, True, shape, load_k, load_v)
+                state = _step(state, ring, inputs, tile, rows, end, entries, depth, True, shape, load_k, load_v)
             else:
                 state = _past_hidden_blocks(state, ring, inputs, tile, seqs.group, end, shape)
         peak = natural_peak(state.level, None, False)

@@ -11,6 +11,7 @@ from anyhead._kernels.runtime import Launch
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import binary_edges, lines_of, ring_pitch
 from anyhead._spec.plan import DecodingConfig, Plan
+from anyhead._spec.stretches import stretch_blocks
 
 _OVERHANG = 128  # the last row is read in whole units
 
@@ -64,6 +65,7 @@ def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:
     k, v = _stored(call.k, call.k), _stored(call.v, call.k if v_in_k else call.v)
     v_start = 0 if v_in_k else config.block_k * k.pitch
     slot_bytes = v_start + config.block_k * v.pitch
+    keys = call.most_keys // plan.fewest_splits
     return kernel.Shape(
         k=k,
         v=v,
@@ -81,4 +83,5 @@ def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:
         overlaps=plan.overlaps,
         biased=call.biased_without_mask,
         masked=call.mask is not None,
+        two_levels=stretch_blocks(keys, config.block_k, call.product_dtype) > 0,
     )

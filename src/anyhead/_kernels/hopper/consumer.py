@@ -6,6 +6,7 @@ from anyhead._kernels.hopper.orders import (
     DONE,
     FIRST,
     MASKED,
+    PARK,
     PARTIAL,
     PAST_END,
     WHOLE,
@@ -13,13 +14,15 @@ from anyhead._kernels.hopper.orders import (
     flags_of,
     tile_of,
 )
+from anyhead._kernels.hopper.parking import park, with_parked
 from anyhead._kernels.hopper.products import per_row, row_numbers, start_scores, zeros
 from anyhead._kernels.hopper.results import Progress, begin_tile, end_tile
 from anyhead._kernels.hopper.ring import await_step, await_turn, matrices, pass_turn, release
 from anyhead._kernels.hopper.scores import with_rare_options, with_usual_options, without_last_keys
 from anyhead._kernels.hopper.sums import await_values, no_sums, start_values
-from anyhead._kernels.hopper.weights import outgrows_level, weigh
-from anyhead._kernels.parts.softmax import no_keys_yet, raise_level
+from anyhead._kernels.hopper.weights import outgrows_level, raise_lagging_level, weigh
+from anyhead._kernels.parts.arithmetic import anchored
+from anyhead._kernels.parts.softmax import no_keys_yet
 
 
 @jit
@@ -61,6 +64,7 @@ def consume(ring, work, result, number, shape: gl.constexpr):
     level = no_keys_yet(gl.zeros_like(row_numbers(shape.block_k), dtype=gl.float32))
     weights, added = weigh(scores, level, dtype, shape)
     totals, order = added, blank_order(4)
+    share, parked_totals = gl.zeros_like(level.peak), gl.zeros_like(totals)
     flags, step, visits = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(-1)
     if warpgroup == shape.warpgroups - 1:
         pass_turn(warpgroup, shape)
@@ -75,21 +79,30 @@ def consume(ring, work, result, number, shape: gl.constexpr):
             flags = flags_of(order)
             step, visits = step + 1, visits + (flags & FIRST)
             scores, sums = _multiply(weights, sums, ring, slot, visits, work, order, flags, warpgroup, shape)
-            is_usual = flags & (FIRST | DONE | rare_options | -PAST_END) == 0
+            is_usual = flags & (FIRST | DONE | PARK | rare_options | -PAST_END) == 0
             if is_usual:
                 weights, added = weigh(scores, level, dtype, shape)
-                is_usual = not outgrows_level(added)
+                is_usual = not outgrows_level(added, dtype, shape)
 
+        own = anchored(warpgroup)
+        place = gl.program_id(0) * shape.warpgroups + own
         if flags & rare_options:
-            scores = with_rare_options(scores, ring, work, order, flags, warpgroup, shape)
+            scores = with_rare_options(scores, ring, work, order, flags, own, shape)
         if flags >= PAST_END:
             scores = without_last_keys(scores, flags // PAST_END, shape)
+        if shape.stretch > 0 and flags & (FIRST | DONE | PARK):
+            sums = with_parked(sums, share, work.lot, place)
+            totals += gl.where(per_row(share, totals) != 0, parked_totals * per_row(share, totals), 0.0)
+            share = gl.zeros_like(share)
         if flags & (FIRST | DONE):
             ended = Progress(sums, totals, level)
-            sums, totals, level = _next_tile(ended, result, work, earlier, order, step > 1, warpgroup, shape)
-        level, decay = raise_level(scores, level, work.scoring.scale, not shape.biased)
+            sums, totals, level = _next_tile(ended, result, work, earlier, order, step > 1, own, shape)
+        if shape.stretch > 0 and flags & PARK:
+            sums, share = park(sums, work.lot, place), gl.full_like(share, 1)
+            totals, parked_totals = gl.zeros_like(totals), totals
+        level, decay = raise_lagging_level(scores, level, work.scoring.scale, dtype, shape)
         weights, added = weigh(scores, level, dtype, shape)
-        totals *= per_row(decay, totals)
+        totals, share = totals * per_row(decay, totals), share * decay
         sums = [part * per_row(decay, part) for part in sums]
     if warpgroup == 0:
         await_turn(warpgroup)

@@ -4,9 +4,10 @@ from torch import Tensor
 from anyhead._kernels import arguments
 from anyhead._kernels.arguments import Head, null
 from anyhead._kernels.hopper import descriptors, kernel
+from anyhead._kernels.hopper.parking import parking_lot
 from anyhead._kernels.hopper.registers import REGISTERS, at_launch
 from anyhead._kernels.hopper.results import Handovers
-from anyhead._kernels.hopper.rewriting import RewrittenSource, rewriting
+from anyhead._kernels.hopper.rewriting import REWRITTEN
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.runtime import Launch
@@ -15,15 +16,16 @@ from anyhead._kernels.staging import launch as staging
 from anyhead._spec.call import UNBOUNDED, Call
 from anyhead._spec.chunks import binary_edges, cdiv, tma_edges, tma_value_edges
 from anyhead._spec.plan import HopperConfig, Plan
+from anyhead._spec.stretches import stretch_blocks
 
 _SECTION_BYTES = 24 * 2**20  # of K and V in use at a time: about half the L2 cache
-_OPTIONS = (("source", RewrittenSource), ("within", rewriting), ("num_warps", 4), ("launch_pdl", True))
+_OPTIONS = (*REWRITTEN, ("num_warps", 4), ("launch_pdl", True))
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
     assert isinstance(config, HopperConfig)
-    shape = _shape(call, config)
+    shape = _shape(call, plan, config)
     q = call.q
     if q.dtype != call.product_dtype:
         q = q.to(call.product_dtype, memory_format=torch.contiguous_format)
@@ -46,7 +48,8 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     programs, schedule = _schedule(call, plan, config, keys)
     handovers = _handovers(programs, schedule, keys < call.k.length and plan.splits == 1, shape, q.device)
     result, after = arguments.result(call, out, lse), []
-    own_scratch = tuple(x for x in (*handovers, schedule.tickets) if x.numel())
+    lot = parking_lot(programs * config.warpgroups if shape.stretch else 0, call.v.dim, q.device)
+    own_scratch = tuple(x for x in (*handovers, schedule.tickets, lot) if x.numel())
     if plan.splits > 1:
         partials, join = joined(call, plan, result, out.shape[:3].numel())
         # With four axes, `levels` has the type that handovers have, and needs no kernel of its own.
@@ -59,13 +62,13 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
                 staging.decoding(call, x, first, to) for x, to in zip((call.k, call.v), buffers, strict=True)
             ]
         end = (first + keys) // config.block_k if first + keys < call.k.length else UNBOUNDED
-        work = Work(*common, Segment(first // config.block_k, end))
+        work = Work(*common, Segment(first // config.block_k, end), lot)
         given = (*sources, work, result, shape)
         steps.append(Launch(kernel.attend, programs, given, options, () if first else own_scratch))
     return steps + after
 
 
-def _shape(call: Call, config: HopperConfig) -> Shape:
+def _shape(call: Call, plan: Plan, config: HopperConfig) -> Shape:
     registers, producer_registers = REGISTERS[config.warpgroups]
     return Shape(
         k=Head(call.k.dim, tma_edges(call.k.dim)),
@@ -79,6 +82,7 @@ def _shape(call: Call, config: HopperConfig) -> Shape:
         producer_registers=producer_registers,
         biased=call.biased,
         masked=call.mask is not None,
+        stretch=stretch_blocks(call.most_keys // plan.fewest_splits, config.block_k, call.product_dtype),
     )
 
 

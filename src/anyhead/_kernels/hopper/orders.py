@@ -11,7 +11,8 @@ FIRST = gl.constexpr(1)  # of a tile; the step's V ends the tile before
 DONE = gl.constexpr(2)  # no tile follows, so the step has no K
 PARTIAL = gl.constexpr(4)  # some of the keys lie outside some query's band
 MASKED = gl.constexpr(8)  # the mask's entries matter
-PAST_END = gl.constexpr(16)  # times the count of the block's keys that lie past the sequence's end
+PARK = gl.constexpr(16)  # a stretch of the sums ends with the step's V
+PAST_END = gl.constexpr(32)  # times the count of the block's keys that lie past the sequence's end
 
 WHOLE = gl.constexpr(0)  # in place of a handover's number
 

@@ -8,8 +8,10 @@ from anyhead._kernels.hopper.orders import (
     DONE,
     FIRST,
     MASKED,
+    PARK,
     PARTIAL,
     PAST_END,
+    WHOLE,
     Tile,
     blank_order,
     for_step,
@@ -118,6 +120,9 @@ def _load_tile(stream, sources, ring, work, tile, block, end, shape: gl.constexp
         past_end = clamp((block + 1) * shape.block_k - seq.kv_len, 0, shape.block_k)
         partial = (block < whole_first) | (block >= whole_end) & ~sees_the_end
         flags = (step == first_step) * FIRST + partial * PARTIAL + masked * MASKED + past_end * PAST_END
+        if shape.stretch > 0:  # sums that are taken over may be a whole stretch already
+            has_sums = (step > first_step) | (tile.takes_over != WHOLE)
+            flags += (has_sums & ((step - first_step) % shape.stretch == 0)) * PARK
         keys = block_origin(seq, kv_head, block, work.segment.first, shape.block_k)
         order = for_step(order, flags, block)
         slot = _start_step(sources, ring, step, order, flags, keys, values, shape)

@@ -131,6 +131,7 @@ def _store(sums, total, level, result, work, tile, warpgroup, shape: gl.constexp
         gl.store(lse_row + tokens, lse, (tokens < seq.q_len) & given(result.lse))
     else:
         factor = 1 / gl.where(total == 0, 1.0, total)
+    factor *= result.gain
     for i in gl.static_range(len(sums)):
         out = (sums[i] * per_row(factor, sums[i])).to(result.out.dtype.element_ty)
         if out.shape[1] >= 16:  # wide stores; in two steps, since Triton shuffles only for a single swap

@@ -1,4 +1,4 @@
-"""Changes the kernel's PTX on its way from Triton to the assembler."""
+"""Changes the PTX of the kernels for sm_90 on its way from Triton to the assembler."""
 
 import hashlib
 import inspect
@@ -12,7 +12,7 @@ from typing import Any
 import triton
 
 from anyhead._kernels.gluon import GluonASTSource
-from anyhead._kernels.hopper import narrowing, one_copy
+from anyhead._kernels.hopper import narrowing, one_copy, operand_copies
 
 _ONE_HOOK_AT_A_TIME = Lock()
 
@@ -25,7 +25,7 @@ class RewrittenSource(GluonASTSource):
 
 
 def rewritten(ptx: str) -> str:
-    return one_copy.with_one_copy(narrowing.narrowed(ptx))
+    return one_copy.with_one_copy(narrowing.narrowed(operand_copies.without_operand_copies(ptx)))
 
 
 @contextmanager
@@ -48,7 +48,10 @@ def rewriting() -> Iterator[None]:
             triton.knobs.runtime.add_stages_inspection_hook = earlier
 
 
+REWRITTEN = (("source", RewrittenSource), ("within", rewriting))  # a launch's options
+
+
 @cache
 def _rewriters_hash() -> str:
-    text = "".join(map(inspect.getsource, (sys.modules[__name__], narrowing, one_copy)))
+    text = "".join(map(inspect.getsource, (sys.modules[__name__], narrowing, one_copy, operand_copies)))
     return hashlib.sha256(text.encode()).hexdigest()

@@ -31,6 +31,7 @@ class Shape:
     producer_registers: int
     biased: bool
     masked: bool
+    stretch: int  # in blocks; 0 for sums in one level
 
 
 class Schedule(NamedTuple):
@@ -60,6 +61,7 @@ class Work(NamedTuple):
     schedule: Value
     handovers: Value
     segment: Value
+    lot: Value  # where each warpgroup parks its sums
 
 
 class Piece(NamedTuple):

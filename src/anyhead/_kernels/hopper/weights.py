@@ -5,9 +5,7 @@ maximum taken and the block weighed again.
 """
 
 from anyhead._kernels.gluon import gl, jit
-from anyhead._kernels.parts.softmax import weights_at
-
-WEIGHT_LIMIT = gl.constexpr(2.0**15)  # of a thread's sum in one step, and so of each weight: fp16 holds it
+from anyhead._kernels.parts.softmax import depth_for, raise_level, weights_at
 
 
 @jit
@@ -40,14 +38,23 @@ def weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
 
 
 @jit
-def outgrows_level(sums):
+def raise_lagging_level(scores, level, scale, dtype: gl.constexpr, shape: gl.constexpr):
+    """fp16's range is shared: the room above the maximum spares rescales, and more keys need more below."""
+    depth = depth_for(dtype, scale, not shape.biased, gl.constexpr(8 if shape.stretch else 5))
+    return raise_level(scores, level, scale, not shape.biased, depth)
+
+
+@jit
+def outgrows_level(sums, dtype: gl.constexpr, shape: gl.constexpr):
     """Whether a weight may be too large: a flag for each warp, so that they need not meet.
 
     Triton has no way from a tensor to such a scalar, so one PTX scope spans the two statements.
     """
+    # Of a thread's sum in one step, and so of each weight. A mask of finfo.min gives every key weight 1.
+    limit: gl.constexpr = 65504.0 if dtype == gl.float16 else shape.block_k / 4 if shape.biased else 1.0
     compare: gl.constexpr = (
         "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
     )
-    gl.inline_asm_elementwise(compare, "=r,=r,r,r,r,r", [sums, WEIGHT_LIMIT], gl.int32, is_pure=False, pack=2)
+    gl.inline_asm_elementwise(compare, "=r,=r,r,r,r,r", [sums, limit], gl.int32, is_pure=False, pack=2)
     vote: gl.constexpr = "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }"
     return gl.inline_asm_elementwise(vote, "=r", [], gl.int32, is_pure=False, pack=1) != 0

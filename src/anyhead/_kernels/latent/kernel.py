@@ -26,6 +26,7 @@ class Shape:
     paged: bool
     biased: bool  # the mask aside
     masked: bool
+    stretch: int  # in blocks; 0 for sums in one level
 
 
 class Work(NamedTuple):
@@ -39,7 +40,7 @@ class Work(NamedTuple):
 
 
 @jit
-def attend(q, source, blank, pages, k_scales, seqs, scoring, mask, output, grid, shape: gl.constexpr):
+def attend(q, source, blank, pages, k_scales, seqs, scoring, mask, output, grid, lot, shape: gl.constexpr):
     in_turn: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     ring = make_ring(source, blank, shape)
     barrier()
@@ -57,8 +58,8 @@ def attend(q, source, blank, pages, k_scales, seqs, scoring, mask, output, grid,
     gl.warp_specialize(
         [
             (score, (q, ring, work, scoring, mask, shape)),
-            (sum_values, (ring, work, output, left, shape)),
-            (sum_values, (ring, work, output, right, shape)),
+            (sum_values, (ring, work, output, lot, left, shape)),
+            (sum_values, (ring, work, output, lot, right, shape)),
         ],
         [4, 4],
         [SUMMER_REGISTERS, SUMMER_REGISTERS],

@@ -1,6 +1,7 @@
 """A warpgroup that holds half of the columns of P·V. The first of the two also refills the ring."""
 
 from anyhead._kernels.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.hopper.parking import park, with_parked
 from anyhead._kernels.hopper.products import row_numbers, zeros
 from anyhead._kernels.latent.ring import (
     DECAYED,
@@ -17,15 +18,17 @@ from anyhead._kernels.parts.row_tiles import rows_of, store_rows
 
 
 @jit
-def sum_values(ring, work, output, half, shape: gl.constexpr):
+def sum_values(ring, work, output, lot, half, shape: gl.constexpr):
     width: gl.constexpr = shape.v_dim // 2
     sums, number = zeros(width), row_numbers(width)
+    share, place = gl.zeros_like(number, dtype=gl.float32), 2 * gl.program_id(0) + half  # of what is parked
     for block in range(work.first, work.end):
         step = block - work.first
         slot = step % shape.stages
         signal(WEIGHTS_FREE)
         meet(DECAYED + (step & 1))
-        sums *= ring.per_row.index(step & 1).load(number.type.layout)[:, None]
+        decay = ring.per_row.index(step & 1).load(number.type.layout)
+        sums, share = sums * decay[:, None], share * decay
         mbarrier.wait(ring.filled.index(slot), step // shape.stages & 1)
         meet(WEIGHED)
         v = ring.halves.index(2 * slot + half)
@@ -33,6 +36,11 @@ def sum_values(ring, work, output, half, shape: gl.constexpr):
         meet(SUMMED, 2)
         if half == 0:
             load_halves(ring, slot, work, block + shape.stages, shape)
+        if shape.stretch > 0 and step % shape.stretch == shape.stretch - 1:
+            sums = park(with_parked((sums,), share, lot, place), lot, place)[0]
+            share = gl.full_like(share, 1)
+    if shape.stretch > 0:
+        sums = with_parked((sums,), share, lot, place)[0]
     meet(ENDED)
     admit_next_kernel(True)
     peak, total = [ring.per_row.index(i).load(number.type.layout) for i in (2, 3)]

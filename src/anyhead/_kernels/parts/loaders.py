@@ -1,7 +1,7 @@
 """One loader for each K/V format.
 
-A block format's loader takes `Units` and returns (rows, units, 32) in `dtype`. An element format's takes
-pointers to the elements. Either returns 0 where `ok` is false.
+A block format's loader takes `Units` and returns (rows, units, 32) in `dtype`, less its entry of `SHIFTS` in
+the exponent. An element format's takes pointers to the elements. Either returns 0 where `ok` is false.
 """
 
 from typing import NamedTuple
@@ -9,12 +9,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyhead._kernels.arguments import Value
+from anyhead._kernels.arguments import SHIFTS, Value
 from anyhead._kernels.parts.arithmetic import multiply_add
 from anyhead._spec import codecs
 
 BOTH = tl.constexpr(0x10001)  # times a number, puts it in both halves of a uint32
-K1024 = tl.constexpr(0x6400 * 0x10001)  # two fp16 numbers
+Q8_0, IQ4_NL, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0 = (
+    tl.constexpr(SHIFTS[name]) for name in ("q8_0", "iq4_nl", "q5_1", "q5_0", "q4_1", "q4_0", "q2_0")
+)
 _IQ4_BYTES = bytes(level + 128 for level in codecs.IQ4_LEVELS)
 IQ4_WORDS = tl.constexpr(tuple(int.from_bytes(_IQ4_BYTES[i : i + 4], "little") for i in range(0, 16, 4)))
 
@@ -50,14 +52,25 @@ def _half(units, index: tl.constexpr, dtype: tl.constexpr):
         )
 
 
+@triton.constexpr_function
+def _high_byte(shift: int) -> int:
+    """Of the fp16 number (1024 + low byte) / 2^shift, which spares a slow conversion of the integer."""
+    return 0x64 - 4 * shift
+
+
+@triton.constexpr_function
+def _spreading(shift: int) -> str:
+    return f"prmt.b32 $0, $1, {_high_byte(shift)}, 0x4140;"
+
+
 @triton.jit
-def _bytes(units, first: tl.constexpr):
-    """Each pair's bytes as two fp16 numbers, 1024 + byte. That needs no integer conversion, which is slow."""
+def _bytes(units, first: tl.constexpr, shift: tl.constexpr):
+    """Each pair's bytes as two fp16 numbers, (1024 + byte) / 2^shift."""
     word = word_at(units, first + units.pair)
     if units.block.dtype.is_ptr():
-        return (word | word << 8) & 255 * BOTH | K1024
+        return (word | word << 8) & 255 * BOTH | _high_byte(shift) * 256 * BOTH
     else:
-        return tl.inline_asm_elementwise("prmt.b32 $0, $1, 0x64, 0x4140;", "=r,r", [word], tl.uint32, True, 1)
+        return tl.inline_asm_elementwise(_spreading(shift), "=r,r", [word], tl.uint32, True, 1)
 
 
 @triton.jit
@@ -72,18 +85,43 @@ def unpaired(pairs, dtype: tl.constexpr):
 
 
 @triton.jit
+def _multiply_add(units, a, b, c):
+    """In shared memory's kernel the halves are paired by hand: LLVM may swap them, and swap them back."""
+    if units.block.dtype.is_ptr() or a.dtype != tl.float16:
+        return multiply_add(a, b, c)
+    else:
+        operands = [a, tl.cast(b, tl.float16), tl.cast(c, tl.float16)]
+        return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.float16, True, 2)
+
+
+@triton.jit
+def _scaled(units, codes, dtype: tl.constexpr):
+    if units.block.dtype.is_ptr() or dtype != tl.float16:
+        return _half(units, 0, dtype) * codes.to(dtype)
+    else:
+        operands = [_half(units, 0, dtype), codes]
+        return tl.inline_asm_elementwise("mul.rn.f16x2 $0, $1, $2;", "=r,r,r", operands, tl.float16, True, 2)
+
+
+@triton.jit
+def _scaled_from_minimum(units, codes, shift: tl.constexpr, dtype: tl.constexpr):
+    return _multiply_add(units, codes.to(dtype), _half(units, 0, dtype), _half(units, 1, dtype) * 0.5**shift)
+
+
+@triton.jit
 def _nibbles(units, first: tl.constexpr):
-    both = _bytes(units, first)
+    both = _bytes(units, first, 0)
     return in_order(both & 15 * BOTH, both >> 4 & 15 * BOTH)
 
 
 @triton.jit
-def _nibbles_minus(units, first: tl.constexpr, zero: tl.constexpr, dtype: tl.constexpr):
+def _nibbles_minus(units, first: tl.constexpr, zero: tl.constexpr, shift: tl.constexpr):
     """The high ones stay where they are, and are scaled."""
-    both = _bytes(units, first)
-    codes = unpaired(in_order(both & 0x640F * BOTH, both & 0x64F0 * BOTH), tl.float16)
+    both = _bytes(units, first, shift)
+    codes = unpaired(in_order(both & 0x7F0F * BOTH, both & 0x7FF0 * BOTH), tl.float16)
     is_high = unpaired(in_order(both * 0, both * 0 + BOTH), tl.int16) != 0
-    return tl.where(is_high, codes * 0.0625 - (64.0 + zero), codes - (1024.0 + zero)).to(dtype)
+    offset = tl.where(is_high, -(64 + zero) * 0.5**shift, -(1024 + zero) * 0.5**shift).to(tl.float16)
+    return _multiply_add(units, codes, tl.where(is_high, 0.0625, 1.0).to(tl.float16), offset)
 
 
 @triton.jit
@@ -104,8 +142,9 @@ def _five_bits(units, first: tl.constexpr):
 
 
 @triton.jit
-def _minus(pairs, zero: tl.constexpr, dtype: tl.constexpr):
-    return (unpaired(pairs | K1024, tl.float16) - (1024.0 + zero)).to(dtype)
+def _minus(units, pairs, zero: tl.constexpr, shift: tl.constexpr):
+    codes = unpaired(pairs | _high_byte(shift) * 256 * BOTH, tl.float16)
+    return _multiply_add(units, codes, 1.0, -(1024 + zero) * 0.5**shift)
 
 
 @triton.jit
@@ -145,45 +184,43 @@ def f8_e4m3(elements, ok, dtype: tl.constexpr):
 
 @triton.jit
 def q8_0(units, dtype: tl.constexpr):
-    codes = unpaired(in_order(_bytes(units, 1), _bytes(units, 9)) ^ 128 * BOTH, tl.float16) - (1024.0 + 128)
-    return _half(units, 0, dtype) * codes.to(dtype)
+    codes = unpaired(in_order(_bytes(units, 1, Q8_0), _bytes(units, 9, Q8_0)) ^ 128 * BOTH, tl.float16)
+    return _scaled(units, _multiply_add(units, codes, 1.0, -(1024 + 128) * 0.5**Q8_0), dtype)
 
 
 @triton.jit
 def q4_0(units, dtype: tl.constexpr):
-    return _half(units, 0, dtype) * _nibbles_minus(units, 1, 8, dtype)
+    return _scaled(units, _nibbles_minus(units, 1, 8, Q4_0), dtype)
 
 
 @triton.jit
 def q4_1(units, dtype: tl.constexpr):
-    return multiply_add(_half(units, 0, dtype), _nibbles_minus(units, 2, 0, dtype), _half(units, 1, dtype))
+    return _scaled_from_minimum(units, _nibbles_minus(units, 2, 0, Q4_1), Q4_1, dtype)
 
 
 @triton.jit
 def q5_0(units, dtype: tl.constexpr):
-    return _half(units, 0, dtype) * _minus(_five_bits(units, 1), 16, dtype)
+    return _scaled(units, _minus(units, _five_bits(units, 1), 16, Q5_0), dtype)
 
 
 @triton.jit
 def q5_1(units, dtype: tl.constexpr):
-    return multiply_add(
-        _half(units, 0, dtype), _minus(_five_bits(units, 2), 0, dtype), _half(units, 1, dtype)
-    )
+    return _scaled_from_minimum(units, _minus(units, _five_bits(units, 2), 0, Q5_1), Q5_1, dtype)
 
 
 @triton.jit
 def iq4_nl(units, dtype: tl.constexpr):
-    return _half(units, 0, dtype) * _minus(_iq4_levels(units), 128, dtype)
+    return _scaled(units, _minus(units, _iq4_levels(units), 128, IQ4_NL), dtype)
 
 
 @triton.jit
 def q1_0(units, dtype: tl.constexpr):
-    return _half(units, 0, dtype) * _minus(_narrow_codes(units, 1 + 2 * units.part, 1) * 2, 1, dtype)
+    return _scaled(units, _minus(units, _narrow_codes(units, 1 + 2 * units.part, 1) * 2, 1, 0), dtype)
 
 
 @triton.jit
 def q2_0(units, dtype: tl.constexpr):
-    return _half(units, 0, dtype) * _minus(_narrow_codes(units, 1 + 4 * units.part, 2), 1, dtype)
+    return _scaled(units, _minus(units, _narrow_codes(units, 1 + 4 * units.part, 2), 1, Q2_0), dtype)
 
 
 LOADERS = {

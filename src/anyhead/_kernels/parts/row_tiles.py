@@ -118,6 +118,6 @@ def store_rows(sums, columns, peak, total, leads, tile, rows, seqs, output, v_di
     else:
         factor, lse = finish(peak, total, result.sinks, rows.head)
         starts = result.out + (tile.batch * rows_per_sequence + row).to(tl.int64) * v_dim
-        _store_chunks(starts, rows.ok, sums, columns, factor * v_scale, v_dim)
+        _store_chunks(starts, rows.ok, sums, columns, factor * v_scale * result.gain, v_dim)
         lse_row = result.lse + (tile.batch * seqs.q_heads + rows.head) * seqs.q_len
         tl.store(lse_row + token, lse, leads & given(result.lse))

@@ -3,6 +3,9 @@
 A row's weights are relative to its level: the input `peak` has weight 1. Softmax is exact for any level
 at which no weight overflows. The inputs are either finished logits, or plain products whose positive
 scale is fused into the exponential.
+
+The level is chosen to suit the weights' dtype. fp16 has few small numbers, so the largest weight is lifted
+to the top of its range. bf16's is lowered, so that the sums of its huge values stay within fp32.
 """
 
 from typing import NamedTuple
@@ -36,17 +39,32 @@ def level_at(peak, scale, fused: tl.constexpr):
         # peak. There, scores are too coarse to show the gain, so a power of two (exact) stands in.
         true_gain = scale * LOG2_E
         exact_gain = ((true_gain.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
-        gain = tl.where(tl.abs(peak) < 2.0**24 / true_gain, true_gain, exact_gain)
+        gain = tl.where(tl.abs(peak * true_gain) < 2.0**24, true_gain, exact_gain)
         return Level(peak, gain, tl.maximum(peak * gain, LOWEST))
     else:
         return Level(peak, peak, tl.maximum(peak, LOWEST))  # the gain is not used
 
 
 @triton.jit
-def raise_level(inputs, level, scale, fused: tl.constexpr):
+def depth_for(dtype: tl.constexpr, scale, fused: tl.constexpr, fp16_power: tl.constexpr = 15):
+    """How far the peak lies below the largest input. fp32 would lose bits to a larger exponent."""
+    power: tl.constexpr = fp16_power if dtype == tl.float16 else -16 if dtype == tl.bfloat16 else 0
+    return power * LN_2 / scale if fused else power * LN_2
+
+
+@triton.jit
+def raise_level(inputs, level, scale, fused: tl.constexpr, depth):
     """The level that covers these inputs too, and the factor by which earlier weights shrink."""
-    raised = level_at(tl.maximum(level.peak, tl.max(inputs, 1)), scale, fused)
-    return raised, tl.exp2((level.shift - raised.shift) * (1.0 if fused else LOG2_E))
+    largest = tl.max(inputs, 1)
+    # Huge inputs are too coarse for the depth, and their weights could then overflow.
+    peak = tl.where(tl.abs(largest) * 0.5**18 < tl.abs(depth), largest - depth, largest)
+    raised = level_at(tl.maximum(level.peak, peak), scale, fused)
+    return raised, decay_between(level, raised, fused)
+
+
+@triton.jit
+def decay_between(level, raised, fused: tl.constexpr):
+    return tl.exp2((level.shift - raised.shift) * (1.0 if fused else LOG2_E))
 
 
 @triton.jit

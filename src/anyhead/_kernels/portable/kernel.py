@@ -17,7 +17,14 @@ from anyhead._kernels.parts.row_tiles import find_row_tile, query_rows, rows_of,
 from anyhead._kernels.parts.scores import apply_mask, bias, hide_outside_band
 from anyhead._kernels.parts.sequences import visible_keys, whole_blocks
 from anyhead._kernels.parts.shares import MAX_BALANCED
-from anyhead._kernels.parts.softmax import natural_peak, no_keys_yet, raise_level, weights_at
+from anyhead._kernels.parts.softmax import (
+    decay_between,
+    depth_for,
+    natural_peak,
+    no_keys_yet,
+    raise_level,
+    weights_at,
+)
 from anyhead._kernels.portable.runs import next_run
 
 
@@ -37,6 +44,7 @@ class Shape:
     masked: bool  # Triton 3.6 cannot compare a tuple that holds None with None
     drops: bool
     invariant: bool
+    stretch: int  # in blocks; 0 for sums in one level
 
 
 class Inputs(NamedTuple):
@@ -90,6 +98,7 @@ def _sweep(
     scattered: tl.constexpr = (
         inputs.key_list is not None or inputs.k.pages is not None or inputs.v.pages is not None
     )
+    depth = depth_for(shape.dtype, tile.scale, not shape.biased)
     for block in range(first, end):
         origin, step = block * shape.block_k, tl.arange(0, shape.block_k)
         if inputs.key_list is None:
@@ -115,7 +124,7 @@ def _sweep(
             )
         elif (block < whole_first) | (block >= whole_end):
             scores = hide_outside_band(scores, seq, rows.token, origin, step[None, :], scoring)
-        level, decay = raise_level(scores, level, tile.scale, not shape.biased)
+        level, decay = raise_level(scores, level, tile.scale, not shape.biased, depth)
         weights = weights_at(scores, level, not shape.biased)
         total = total * decay + row_sums(weights, shape.invariant)
         if shape.drops:
@@ -131,6 +140,37 @@ def _sweep(
         for i in tl.static_range(len(acc)):
             updated += (dot(rounded, v[i], acc[i] * decay[:, None], shape.split_fp32),)
         acc = updated
+    return acc, level, total
+
+
+@triton.jit
+def _sweep_visible(
+    state, inputs, tile, q, first, end, shape: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
+):
+    if not shape.masked or inputs.key_list is not None:
+        state = _sweep(state, inputs, tile, q, first, end, shape, load_k, load_v)
+    else:
+        while first < end:
+            start, first = next_run(inputs.mask, tile.seq, inputs.rows.token, inputs.rows.head, first, end)
+            state = _sweep(state, inputs, tile, q, start, first, shape, load_k, load_v)
+    return state
+
+
+@triton.jit
+def _sweep_in_stretches(
+    state, inputs, tile, q, first, end, shape: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
+):
+    """They end at fixed keys, so a row's bits do not depend on the other rows, nor on the cache's size."""
+    acc, level, total = state
+    while first < end:
+        start, first = first, tl.minimum((first // shape.stretch + 1) * shape.stretch, end)
+        added, raised, added_total = _sweep_visible(
+            (state[0], level, state[2]), inputs, tile, q, start, first, shape, load_k, load_v
+        )
+        decay, updated = decay_between(level, raised, not shape.biased), ()
+        for i in tl.static_range(len(acc)):
+            updated += (acc[i] * decay[:, None] + added[i],)
+        acc, level, total = updated, raised, total * decay + added_total
     return acc, level, total
 
 
@@ -159,12 +199,10 @@ def attend(
     state = (acc, no_keys_yet(zeros), zeros)
     seeds = row_seeds(dropout, seqs, tile.batch, tile.seq, rows.token, rows.head) if shape.drops else None
     inputs = Inputs(q, k, v, scoring, mask, key_list, rows, dropout, seeds)
-    if not shape.masked or selection is not None:
-        state = _sweep(state, inputs, tile, q_chunks, first, end, shape, load_k, load_v)
+    if shape.stretch > 0:
+        state = _sweep_in_stretches(state, inputs, tile, q_chunks, first, end, shape, load_k, load_v)
     else:
-        while first < end:
-            run_first, first = next_run(mask, tile.seq, rows.token, rows.head, first, end)
-            state = _sweep(state, inputs, tile, q_chunks, run_first, first, shape, load_k, load_v)
+        state = _sweep_visible(state, inputs, tile, q_chunks, first, end, shape, load_k, load_v)
     admit_next_kernel(shape.overlaps)
     acc, level, total = state
     if shape.drops:

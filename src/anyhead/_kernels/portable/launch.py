@@ -1,4 +1,4 @@
-import triton.language as tl
+import torch
 from torch import Tensor
 
 from anyhead._kernels import arguments, row_launch
@@ -10,6 +10,7 @@ from anyhead._kernels.runtime import Launch, Options
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv, chunk_edges
 from anyhead._spec.plan import Multiply, Plan, PortableConfig
+from anyhead._spec.stretches import stretch_blocks
 
 _TOKENS_PER_STATE = 16
 
@@ -73,11 +74,12 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
     k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k.dim, v.dim if v_in_k else 0, step)
     v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v.dim, 0, step)
     block_span = max(k.data.stride(1), v.data.stride(1)) * config.block_k
+    dtype = torch.float32 if plan.multiply.in_fp32 else call.product_dtype
     return kernel.Shape(
         q=Head(k.dim, k_edges),
         k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
         v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
-        dtype=tl.float32 if plan.multiply.in_fp32 else row_launch.DTYPES[call.product_dtype],
+        dtype=row_launch.DTYPES[dtype],
         block_q=config.block_q,
         block_k=config.block_k,
         v_in_k=v_in_k,
@@ -88,4 +90,5 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
         overlaps=plan.overlaps,
         invariant=call.batch_invariant,
+        stretch=stretch_blocks(call.most_keys // plan.fewest_splits, config.block_k, dtype),
     )

@@ -44,7 +44,7 @@ def join_splits(
 
     factor, lse = finish(peak, total, result.sinks, head)
     pointers = result.out + row.to(tl.int64)[:, None] * v_dim + column[None, :]
-    out = convert(out * factor[:, None], result.out.dtype.element_ty)
+    out = convert(out * (factor * result.gain)[:, None], result.out.dtype.element_ty)
     tl.store(pointers, out, (row < rows)[:, None] & (column < v_dim)[None, :])
     lse_place = (batch * q_heads + head) * q_len + token
     tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & flag(slab == 0))
