@@ -58,7 +58,7 @@ class Source:
         return (
             self.dim <= other.dim
             and self.format is other.format
-            and _same_start(self.data, other.data)
+            and same_start(self.data, other.data)
             and self.data.shape[:3] == other.data.shape[:3]
             and (self.table is other.table or _same_table(self.table, other.table))
         )
@@ -156,13 +156,14 @@ def is_aligned(tensor: Tensor) -> bool:
     )
 
 
-def _same_start(a: Tensor, b: Tensor) -> bool:
+def same_start(a: Tensor, b: Tensor | None) -> bool:
     return (
-        a.data_ptr() == b.data_ptr()
+        b is not None
+        and a.data_ptr() == b.data_ptr()
         and a.stride() == b.stride()
         and (not a.is_meta or a.untyped_storage() is b.untyped_storage())  # meta tensors all start at 0
     )
 
 
 def _same_table(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is not None and b is not None and a.shape == b.shape and _same_start(a, b)
+    return a is not None and b is not None and a.shape == b.shape and same_start(a, b)

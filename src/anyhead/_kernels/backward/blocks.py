@@ -27,6 +27,8 @@ class Shape:
     masked: bool
     drops: bool
     invariant: bool
+    two_levels: bool  # each block is summed by itself
+    cleans: bool  # hidden keys may hold NaN
 
 
 class Inputs(NamedTuple):
@@ -93,7 +95,10 @@ def multiply(held, left, right, slice, head: tl.constexpr, shape: tl.constexpr):
 def add_products(sums, matrix, chunks, shape: tl.constexpr):
     added = ()
     for i in tl.static_range(len(sums)):
-        added += (dot(matrix, chunks[i], sums[i], shape.split_fp32),)
+        if shape.two_levels:  # Triton would move a plain sum into the product
+            added += (tl.fma(dot(matrix, chunks[i], tl.zeros_like(sums[i]), shape.split_fp32), 1.0, sums[i]),)
+        else:
+            added += (dot(matrix, chunks[i], sums[i], shape.split_fp32),)
     return added
 
 

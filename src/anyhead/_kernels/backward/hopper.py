@@ -14,7 +14,7 @@ from anyhead._kernels.hopper.ring import barriers, buffers
 @jit
 def hopper_gradients(
     a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2,
-    seqs, scoring, statistics, gradients, slots, shape: gl.constexpr
+    seqs, scoring, statistics, gradients, lot, slots, shape: gl.constexpr
 ):  # fmt: skip
     """Descriptors for the chunks of the two tensors that are held, and of the two that stream past."""
     held, streamed = Pair(used(a0, a1, a2), used(b0, b1, b2)), Pair(used(c0, c1, c2), used(d0, d1, d2))
@@ -32,8 +32,8 @@ def hopper_gradients(
     if shape.warpgroups == 2:
         gl.warp_specialize(
             [
-                (consume, (ring, work, seqs, scoring, statistics, gradients, first, shape)),
-                (consume, (ring, work, seqs, scoring, statistics, gradients, second, shape)),
+                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, first, shape)),
+                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, second, shape)),
                 (produce, (held, streamed, ring, work, seqs, statistics, shape)),
             ],
             [4, 1],
@@ -42,9 +42,9 @@ def hopper_gradients(
     else:
         gl.warp_specialize(
             [
-                (consume, (ring, work, seqs, scoring, statistics, gradients, first, shape)),
-                (consume, (ring, work, seqs, scoring, statistics, gradients, second, shape)),
-                (consume, (ring, work, seqs, scoring, statistics, gradients, third, shape)),
+                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, first, shape)),
+                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, second, shape)),
+                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, third, shape)),
                 (produce, (held, streamed, ring, work, seqs, statistics, shape)),
             ],
             [4, 4, 1],

@@ -1,8 +1,19 @@
 """A warpgroup of the sm_90 kernel, which holds 64 queries or 64 keys."""
 
 from anyhead._kernels.backward.blocks import level_with
-from anyhead._kernels.backward.statistics import RowSums, begin_rows, finish_rows, row_places
+from anyhead._kernels.backward.statistics import (
+    RowSums,
+    begin_rows,
+    faults_in,
+    finish_rows,
+    key_unit,
+    key_unit_at,
+    row_places,
+    row_units,
+)
+from anyhead._kernels.backward.units import inverse, weight_unit
 from anyhead._kernels.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.hopper.parking import park, with_parked
 from anyhead._kernels.hopper.products import column_parts, per_row, product_layout, row_numbers, zeros
 from anyhead._kernels.hopper.ring import await_turn, matrices, pass_turn
 from anyhead._kernels.hopper.weights import lane_sums, rounded_pairs, unpaired
@@ -80,12 +91,31 @@ def _store(sums, factor, to, rows, row, head: gl.constexpr):
 
 
 @jit
-def _for_queries(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape: gl.constexpr):
+def _whole_sums(sums, steps, lot, warpgroup, shape: gl.constexpr):
+    """After this many steps."""
+    if shape.stretch > 0:
+        share = gl.zeros_like(row_numbers(shape.step), dtype=gl.float32) + (steps >= shape.stretch)
+        sums = with_parked(sums, share, lot, gl.program_id(0) * shape.warpgroups + warpgroup)
+    return sums
+
+
+@jit
+def _parked_if_due(sums, step, lot, warpgroup, shape: gl.constexpr):
+    if shape.stretch > 0 and step % shape.stretch == shape.stretch - 1:
+        whole = _whole_sums(sums, step, lot, warpgroup, shape)
+        sums = park(whole, lot, gl.program_id(0) * shape.warpgroups + warpgroup)
+    return sums
+
+
+@jit
+def _for_queries(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape: gl.constexpr):
     dtype: gl.constexpr = ring.held.k[0].dtype
     token = work.first_row + 64 * warpgroup + row_numbers(shape.step)
     places, ok = row_places(seqs, work.held.batch, work.seq, token, work.held.head), token < work.seq.q_len
     lse, delta = begin_rows(statistics, places, ok)
     level, sums = level_with(lse * LOG2_E, scoring.scale), _no_sums(gl.constexpr(shape.k), True)
+    unit = row_units(statistics, places, ok, dtype)
+    gain, offset = inverse(unit)[:, None], (delta * inverse(unit))[:, None]
     total = lane_sums(zeros(shape.step))
     excess, spread = total, total
     mbarrier.wait(ring.filled.index(shape.stages), 0, pred=work.first < work.end)
@@ -102,18 +132,25 @@ def _for_queries(ring, work, seqs, scoring, statistics, gradients, warpgroup, sh
         pass_turn(warpgroup, shape)
         scores = warpgroup_mma_wait(len(ring.held.v), [products])
         weights = weights_at(_within_band(scores, work, token, step, scoring, shape), level, True)
-        score_grads = weights * (warpgroup_mma_wait(0, [weight_grads]) - delta[:, None])
+        score_grads = weights * (warpgroup_mma_wait(0, [weight_grads]) * gain - offset)
         pending = _start_sums(sums, rounded_pairs(score_grads, dtype), k)
         total, excess = total + lane_sums(weights), excess + lane_sums(score_grads)
         spread += lane_sums(gl.abs(score_grads))
         sums = _awaited(pending)
         mbarrier.arrive(ring.freed.index(slot))
+        sums = _parked_if_due(sums, count, lot, warpgroup, shape)
+    sums, fault = _whole_sums(sums, work.end - work.first, lot, warpgroup, shape), gl.zeros_like(lse)
+    for i in gl.static_range(len(sums)):
+        fault += gl.convert_layout(faults_in(sums[i]), lse.type.layout, assert_trivial=True)
     found = [
         gl.convert_layout(gl.sum(x, 1), lse.type.layout, assert_trivial=True) for x in (total, excess, spread)
     ]
-    factor = finish_rows(
-        statistics, places, ok, True, work.held.head, lse, level.shift, delta, RowSums(*found)
+    head, row_sums = work.held.head, RowSums(*found, fault)
+    units = (
+        row_units(statistics, places, ok, dtype),
+        key_unit_at(statistics, seqs, work.held.batch, work.seq, head),
     )
+    factor = finish_rows(statistics, places, ok, True, head, lse, level.shift, delta, row_sums, *units, dtype)
     _store(sums, factor * scoring.scale, gradients.k, work.held, token, gl.constexpr(shape.k))
 
 
@@ -124,10 +161,12 @@ def _per_query(ring, slot, which: gl.constexpr, shape: gl.constexpr):
 
 
 @jit
-def _for_keys(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape: gl.constexpr):
+def _for_keys(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape: gl.constexpr):
     dtype: gl.constexpr = ring.held.k[0].dtype
     key, count = work.first_row + 64 * warpgroup + row_numbers(shape.step), work.first * 0
     k_sums, v_sums = _no_sums(gl.constexpr(shape.k), shape.of_k), _no_sums(gl.constexpr(shape.v), shape.of_v)
+    k_unit = key_unit(statistics, seqs, work.streamed.batch, work.seq, work.streamed.head, dtype)
+    gain = inverse(k_unit * (1 / weight_unit(dtype)))
     mbarrier.wait(ring.filled.index(shape.stages), 0, pred=work.first < work.end)
     for _ in range(work.heads):
         for step in range(work.first, work.end):
@@ -142,27 +181,30 @@ def _for_keys(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape
             weights = gl.exp2(scores * (scoring.scale * LOG2_E) - _per_query(ring, slot, 0, shape))
             weights *= _per_query(ring, slot, 1, shape)
             if shape.of_k:
-                weight_grads = warpgroup_mma_wait(0, [weight_grads]) - _per_query(ring, slot, 2, shape)
+                weight_grads = warpgroup_mma_wait(0, [weight_grads]) * gain - _per_query(ring, slot, 2, shape)
                 score_grads = rounded_pairs(weights * weight_grads, dtype)
             pending = _start_sums(v_sums, rounded_pairs(weights, dtype), out_grad) if shape.of_v else ()
             if shape.of_k:
                 pending += _start_sums(k_sums, score_grads, q)
             sums = _awaited(pending)
-            v_sums, k_sums = sums[: len(v_sums)], sums[len(v_sums) :]
             mbarrier.arrive(ring.freed.index(slot))
+            sums = _parked_if_due(sums, count, lot, warpgroup, shape)
+            v_sums, k_sums = sums[: len(v_sums)], sums[len(v_sums) :]
             count += 1
+    sums = _whole_sums(v_sums + k_sums, count, lot, warpgroup, shape)
+    v_sums, k_sums = sums[: len(v_sums)], sums[len(v_sums) :]
     ones = gl.zeros_like(key, dtype=gl.float32) + 1
-    _store(k_sums, ones * scoring.scale, gradients.k, work.held, key, gl.constexpr(shape.k))
-    _store(v_sums, ones, gradients.v, work.held, key, gl.constexpr(shape.v))
+    _store(k_sums, ones * scoring.scale * k_unit, gradients.k, work.held, key, gl.constexpr(shape.k))
+    _store(v_sums, ones * weight_unit(dtype), gradients.v, work.held, key, gl.constexpr(shape.v))
 
 
 @jit
-def consume(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape: gl.constexpr):
+def consume(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape: gl.constexpr):
     if shape.of_q:  # only this pass gains by taking turns
         if warpgroup == shape.warpgroups - 1:
             pass_turn(warpgroup, shape)
-        _for_queries(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape)
+        _for_queries(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape)
         if warpgroup == 0:
             await_turn(warpgroup)
     else:
-        _for_keys(ring, work, seqs, scoring, statistics, gradients, warpgroup, shape)
+        _for_keys(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape)

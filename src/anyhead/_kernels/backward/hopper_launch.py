@@ -3,8 +3,9 @@ from anyhead._kernels.backward.blocks import Inputs
 from anyhead._kernels.backward.hopper import hopper_gradients
 from anyhead._kernels.backward.hopper_producer import Pair, Shape
 from anyhead._kernels.backward.statistics import Statistics
-from anyhead._kernels.backward.tiles import key_tiles, query_tiles
+from anyhead._kernels.backward.tiles import key_tiles, query_tiles, terms_of
 from anyhead._kernels.hopper.descriptors import for_keys
+from anyhead._kernels.hopper.parking import parking_lot
 from anyhead._kernels.hopper.registers import REGISTERS, at_launch
 from anyhead._kernels.hopper.rewriting import REWRITTEN
 from anyhead._kernels.runtime import Launch
@@ -12,6 +13,7 @@ from anyhead._spec.call import Call
 from anyhead._spec.chunks import tma_edges
 from anyhead._spec.gradients import Gradients
 from anyhead._spec.plan import HopperConfig
+from anyhead._spec.stretches import stretch_blocks
 
 
 def on_hopper(
@@ -43,13 +45,17 @@ def on_hopper(
         of_q="q" in which,
         of_k="k" in which,
         of_v="v" in which,
+        stretch=stretch_blocks(terms_of(call, which), config.block_k, call.product_dtype),
     )
+    columns = sum(heads[name == "v"].edges[-1] for name in which)
+    lot = parking_lot(slots * planes * config.warpgroups if shape.stretch else 0, columns, call.q.device)
     given = (
         *descriptors,
         inputs.seqs,
         inputs.scoring,
         statistics,
         Pair(*map(strided, gradients)),
+        lot,
         slots,
         shape,
     )

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from anyhead._kernels.arguments import Head, Value
 from anyhead._kernels.backward.keys import find_keys, query_range
-from anyhead._kernels.backward.statistics import load_statistics, row_places
+from anyhead._kernels.backward.statistics import key_unit, load_statistics, row_places
+from anyhead._kernels.backward.units import inverse, weight_unit
 from anyhead._kernels.gluon import barrier, gl, jit, mbarrier
 from anyhead._kernels.hopper.orders import order_layout
 from anyhead._kernels.hopper.producer import load_chunks
@@ -24,6 +25,7 @@ class Shape:
     of_q: bool
     of_k: bool
     of_v: bool
+    stretch: int  # in steps; 0 for sums in one level
 
 
 class Pair(NamedTuple):
@@ -103,6 +105,9 @@ def produce(held, streamed, ring, work, seqs, statistics, shape: gl.constexpr):
         for i in gl.static_range(gl.constexpr(shape.warpgroups)):
             _load(held, work.held, work.held.head, work.first_row + 64 * i, 64, ring.held, i, filled, shape)
     count, rows = work.first * 0, work.streamed
+    dtype: gl.constexpr = ring.held.k[0].dtype
+    if not shape.of_q:
+        unit = key_unit(statistics, seqs, rows.batch, work.seq, rows.head, dtype) * (1 / weight_unit(dtype))
     for head in range(rows.head, rows.head + work.heads):
         for step in range(work.first, work.end):
             slot = count % shape.stages
@@ -111,7 +116,7 @@ def produce(held, streamed, ring, work, seqs, statistics, shape: gl.constexpr):
                 shift, factor, delta, correction = load_statistics(
                     statistics, row_places(seqs, rows.batch, work.seq, token, head), token < rows.length
                 )
-                found = (shift, factor, delta + correction)
+                found = (shift, factor * (1 / weight_unit(dtype)), (delta + correction) * inverse(unit))
             mbarrier.wait(ring.freed.index(slot), count // shape.stages & 1 ^ 1)
             if not shape.of_q:
                 for i in gl.static_range(3):

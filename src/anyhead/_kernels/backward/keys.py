@@ -16,7 +16,8 @@ from anyhead._kernels.backward.blocks import (
     through_softcap,
     zeros_for,
 )
-from anyhead._kernels.backward.statistics import less_delta, load_statistics, row_places
+from anyhead._kernels.backward.statistics import key_unit, less_delta, load_statistics, row_places
+from anyhead._kernels.backward.units import weight_unit
 from anyhead._kernels.parts.arithmetic import convert, flag
 from anyhead._kernels.parts.heads import store_head
 from anyhead._kernels.parts.sequences import bisected, clamp, divided, given, sequence_of
@@ -76,6 +77,8 @@ def key_gradients(
     v = operand(inputs.v, kv_batch, kv_head, first_key, step, end_key)
     k_chunks, v_chunks = chunks_of(k, 0, k_head, shape.dtype), chunks_of(v, 0, v_head, shape.dtype)
     k_sums, v_sums = zeros_for(shape.block_k, k_head), zeros_for(shape.block_k, v_head)
+    v_unit: tl.constexpr = weight_unit(shape.dtype)
+    k_unit = key_unit(statistics, seqs, batch, seq, kv_head * seqs.group, shape.dtype)
 
     first, end, whole_first, whole_end = query_range(seq, origin, scoring, shape.block_q, shape.block_k)
     for head in tl.range(kv_head * seqs.group, (kv_head + 1) * seqs.group, num_stages=1):
@@ -96,17 +99,18 @@ def key_gradients(
                 )[0].T
             is_partial = (block < whole_first) | (block >= whole_end)
             scores = scores_of(products.T, inputs, seq, token, head, origin, is_partial, shape)
-            weights = (
-                weights_at(scores, level_with(shift, scoring.scale), not shape.biased) * factor[:, None]
-            ).T
+            weights = weights_at(scores, level_with(shift, scoring.scale), not shape.biased)
+            weights = (weights * (factor * (1 / v_unit))[:, None]).T
             kept = weights
             if shape.drops:
                 survives = survival(inputs, batch, seq, token, head, origin + step).T
-                kept, weight_grads = weights * survives, weight_grads * survives
+                kept, weight_grads = tl.where(survives > 0, weights, 0.0), weight_grads * survives
             if of_v:
                 v_sums = add_products(v_sums, convert(kept, shape.dtype), out_grad_chunks, shape)
             if of_k:
-                centred = less_delta(weight_grads, delta[None, :], correction[None, :], shape.dtype)
+                centred = less_delta(
+                    weight_grads, delta[None, :], correction[None, :], k_unit * (1 / v_unit), shape.dtype
+                )
                 score_grads = through_softcap(weights * centred, products, scoring)
                 k_sums = add_products(k_sums, convert(score_grads, shape.dtype), q_chunks, shape)
 
@@ -114,8 +118,9 @@ def key_gradients(
     if of_k:
         rows = operand(k_grad, kv_batch, kv_head, first_key, step, end_key).rows
         ok = k.ok & flag(slice * k_head.edges[-1] < k_head.dim)
-        store_head(rows, ok, slice_start(slice, k_head), k_sums, ones * scoring.scale, k_head)
+        store_head(rows, ok, slice_start(slice, k_head), k_sums, ones * scoring.scale * k_unit, k_head)
     if of_v:
         rows = operand(v_grad, kv_batch, kv_head, first_key, step, end_key).rows
         ok = v.ok & flag(slice * v_head.edges[-1] < v_head.dim)
-        store_head(rows, ok, slice_start(slice, v_head), v_sums, ones, v_head)
+        gain = inputs.dropout.gain if shape.drops else 1.0
+        store_head(rows, ok, slice_start(slice, v_head), v_sums, ones * gain * v_unit, v_head)

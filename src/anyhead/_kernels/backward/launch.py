@@ -1,5 +1,6 @@
+from dataclasses import replace
+
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from anyhead._kernels import arguments, row_launch
@@ -9,16 +10,18 @@ from anyhead._kernels.backward.keys import key_gradients
 from anyhead._kernels.backward.mask import mask_gradients
 from anyhead._kernels.backward.queries import query_gradients
 from anyhead._kernels.backward.statistics import Statistics, estimate_deltas
-from anyhead._kernels.backward.tiles import key_tiles, query_tiles
+from anyhead._kernels.backward.tiles import key_tiles, query_tiles, terms_of
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.portable.launch import compiler_options, fusion_options
 from anyhead._kernels.runtime import Launch, Options
-from anyhead._spec.call import Call, is_aligned
+from anyhead._spec.call import UNBOUNDED, Call, is_aligned, same_start
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
+from anyhead._spec.stretches import stretch_blocks
 
 _ROWS_OF_A_DELTA_PROGRAM = 32
+_LARGE = 2.0**15  # stands in for infinity
 _TOLERATED_ROUNDINGS = 1.5  # of Q's gradient, through a delta; 1 would redo many tiles of peaked rows
 
 
@@ -27,10 +30,11 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     out_grad = upstream.out_grad
     if not is_aligned(out_grad):
         out_grad = out_grad.clone(memory_format=torch.contiguous_format)
+    operands = (call.q, call.k.data, call.v.data)
+    if _may_hide_rows(call):  # 0 times NaN is NaN. One that is not hidden still reaches the deltas
+        operands = tuple(x.nan_to_num(0, _LARGE, -_LARGE) for x in operands)
     inputs = Inputs(
-        _in_rows(call.q),
-        _in_rows(call.k.data),
-        _in_rows(call.v.data),
+        *map(_in_rows, operands),
         _in_rows(out_grad),
         arguments.sequences(call),
         arguments.scoring(call),
@@ -40,11 +44,12 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     lse, lse_grad, sinks = (
         optional(x, torch.float32, device) for x in (upstream.lse, upstream.lse_grad, call.sinks)
     )
-    shifts, factors, spreads = upstream.lse.new_empty(3, upstream.lse.numel())
+    shifts, factors, spreads, units, key_units = upstream.lse.new_empty(5, upstream.lse.numel())
     deltas, corrections = wanted.deltas
     statistics = Statistics(
-        lse, lse_grad, sinks, int(upstream.is_part), shifts, factors, deltas, corrections, spreads
-    )
+        lse, lse_grad, sinks, int(upstream.is_part),
+        shifts, factors, deltas, corrections, spreads, units, key_units.view(torch.int32),
+    )  # fmt: skip
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
     constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant)
     estimating = Launch(
@@ -69,6 +74,22 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     return [estimating, *main, repairing, *rest]
 
 
+def _has_band(call: Call) -> bool:
+    return min(call.left, call.right) < UNBOUNDED
+
+
+def _may_hide_rows(call: Call) -> bool:
+    """Whether a key may be hidden from all queries, or a query from all keys, other than by the lengths."""
+    packing, offset = call.packing, call.q_offset
+    is_own_key_seen = (  # by each query
+        call.q.shape[1] == call.k.length
+        and call.kv_lens is None
+        and (offset is None or (isinstance(offset, int) and offset == 0))
+        and (packing is None or same_start(packing.q_starts, packing.kv_starts))
+    )
+    return call.mask is not None or (_has_band(call) and not is_own_key_seen)
+
+
 def _for_queries(
     call: Call,
     plan: BackwardPlan,
@@ -77,7 +98,8 @@ def _for_queries(
     wanted: Gradients,
     tolerance: float,
 ) -> Launch:
-    shape, options = _compiled_as(call, plan.queries, plan.multiply)
+    shape, options = _compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
+    shape = replace(shape, cleans=tolerance > 0 and _has_band(call) and not _may_hide_rows(call))
     slots, planes = query_tiles(call, shape.block_q)
     given = (inputs, statistics, strided(wanted.q), slots, tolerance, shape)
     return Launch(query_gradients, slots * planes * _slices(shape.k), given, options)
@@ -86,7 +108,7 @@ def _for_queries(
 def _for_keys(
     call: Call, plan: BackwardPlan, inputs: Inputs, statistics: Statistics, wanted: Gradients, which: str
 ) -> Launch:
-    shape, options = _compiled_as(call, plan.keys, plan.multiply)
+    shape, options = _compiled_as(call, plan.keys, plan.multiply, terms_of(call, which))
     (slots, planes), slices = key_tiles(call, shape.block_k), max(_slices(shape.k), _slices(shape.v))
     gradients = strided(wanted.k), strided(wanted.v)
     given = (inputs, statistics, *gradients, slots, slices, shape, "k" in which, "v" in which)
@@ -96,7 +118,7 @@ def _for_keys(
 def _for_mask(
     call: Call, plan: BackwardPlan, inputs: Inputs, statistics: Statistics, gradient: Tensor
 ) -> Launch:
-    shape, options = _compiled_as(call, plan.mask, plan.multiply)
+    shape, options = _compiled_as(call, plan.mask, plan.multiply, 0)
     batches, heads, tokens, keys = gradient.shape
     programs = batches * heads * cdiv(tokens, shape.block_q) * cdiv(keys, shape.block_k)
     return Launch(
@@ -113,15 +135,16 @@ def _slices(head: Head) -> int:
     return cdiv(head.dim, head.edges[-1])
 
 
-def _compiled_as(call: Call, config: PortableConfig, multiply: Multiply) -> tuple[Shape, Options]:
+def _compiled_as(call: Call, config: PortableConfig, multiply: Multiply, terms: int) -> tuple[Shape, Options]:
     k, v = (
         Head(dim, (0, width) if width else chunk_edges(dim))
         for dim, width in ((call.k.dim, config.k_slice), (call.v.dim, config.v_slice))
     )
+    dtype = torch.float32 if multiply.in_fp32 else call.product_dtype
     shape = Shape(
         k=k,
         v=v,
-        dtype=tl.float32 if multiply.in_fp32 else row_launch.DTYPES[call.product_dtype],
+        dtype=row_launch.DTYPES[dtype],
         block_q=config.block_q,
         block_k=config.block_k,
         split_fp32=multiply is Multiply.SPLIT_FP32,
@@ -129,6 +152,8 @@ def _compiled_as(call: Call, config: PortableConfig, multiply: Multiply) -> tupl
         masked=call.mask is not None,
         drops=call.dropout is not None,
         invariant=call.batch_invariant,
+        two_levels=call.batch_invariant or stretch_blocks(terms, 1, dtype) > 0,
+        cleans=False,
     )
     options = (("num_warps", config.warps), ("num_stages", config.stages))
     return shape, options + compiler_options(call, multiply)

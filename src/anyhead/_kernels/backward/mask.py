@@ -38,7 +38,7 @@ def _score_gradients(inputs, statistics, batch, head, first_token, origin, shape
     return (
         weights_at(scores, level_with(shift, inputs.scoring.scale), False)
         * factor[:, None]
-        * less_delta(weight_grads, delta[:, None], correction[:, None], shape.dtype)
+        * less_delta(weight_grads, delta[:, None], correction[:, None], tl.cast(1, tl.float32), shape.dtype)
     )
 
 

@@ -15,7 +15,17 @@ from anyhead._kernels.backward.blocks import (
     through_softcap,
     zeros_for,
 )
-from anyhead._kernels.backward.statistics import RowSums, begin_rows, finish_rows, less_delta, row_places
+from anyhead._kernels.backward.statistics import (
+    RowSums,
+    begin_rows,
+    faults_in,
+    finish_rows,
+    key_unit_at,
+    less_delta,
+    row_places,
+    row_units,
+)
+from anyhead._kernels.backward.units import unit_for
 from anyhead._kernels.parts.arithmetic import convert, row_sums
 from anyhead._kernels.parts.heads import store_head
 from anyhead._kernels.parts.sequences import divided, find_tile, key_blocks, visible_keys, whole_blocks
@@ -35,7 +45,8 @@ def _is_strict(seq, token, scoring, shape: tl.constexpr):
 def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.constexpr):
     """With a tolerance it runs a second time, and only redoes the tiles whose deltas were too far off.
 
-    Those are tiles with few scores, and tiles whose rows each give nearly all their weight to one key.
+    Those are tiles with few scores, and tiles whose rows each give nearly all their weight to one key. It
+    also redoes rows whose unit was too small, and rows that met NaN, which may lie in a hidden key.
     """
     k_head: tl.constexpr = shape.k
     v_head: tl.constexpr = shape.v
@@ -52,12 +63,17 @@ def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.cons
     out_grad = operand(inputs.out_grad, batch, head, first_row, number, end_row)
     places = row_places(seqs, batch, seq, token, head)
     lse, delta = begin_rows(statistics, places, q.ok)
-    correction = tl.zeros_like(delta)
+    correction, unit = tl.zeros_like(delta), row_units(statistics, places, q.ok, shape.dtype)
     if tolerance > 0:
         correction = tl.load(statistics.corrections + places, q.ok, other=0.0)
-        allowed = tolerance * tl.max(tl.load(statistics.spreads + places, q.ok, other=0.0))
-        excesses = tl.abs(correction) - tl.where(_is_strict(seq, token, scoring, shape), 0.0, allowed)
-        if not tl.max(excesses) > 0:
+        spreads = tl.load(statistics.spreads + places, q.ok, other=0.0)
+        is_off = spreads != spreads
+        allowed = tolerance * tl.max(tl.where(is_off, 0.0, spreads))
+        is_off |= tl.abs(correction) > tl.where(_is_strict(seq, token, scoring, shape), 0.0, allowed)
+        if shape.dtype == tl.float16:
+            needed = unit_for(spreads + tl.abs(correction))
+            is_off, unit = is_off | (needed > unit), tl.maximum(needed, unit)
+        if tl.max(is_off.to(tl.int32)) == 0:
             return
 
     q_chunks = chunks_of(q, 0, k_head, shape.dtype)
@@ -86,16 +102,25 @@ def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.cons
         total += row_sums(weights, shape.invariant)
         if shape.drops:
             weight_grads *= survival(inputs, batch, seq, token, head, origin + step)
-        score_grads = weights * less_delta(weight_grads, delta[:, None], correction[:, None], shape.dtype)
+        score_grads = weights * less_delta(
+            weight_grads, delta[:, None], correction[:, None], unit[:, None], shape.dtype
+        )
         excess += row_sums(score_grads, shape.invariant)
         spread += row_sums(tl.abs(score_grads), shape.invariant)
         score_grads = through_softcap(score_grads, products, scoring)
+        if shape.cleans:  # 0 times NaN is NaN
+            score_grads = tl.where(scores == float("-inf"), 0.0, score_grads)
+            k_chunks = [tl.where(tl.abs(x) < float("inf"), x, tl.zeros_like(x)) for x in k_chunks]
         sums = add_products(sums, convert(score_grads, shape.dtype), k_chunks, shape)
 
     peak = level.shift if shape.biased else lse
     leads = (slice == 0) & (tolerance == 0)
+    fault = tl.zeros_like(total)
+    for i in tl.static_range(len(sums)):
+        fault += faults_in(sums[i])
+    found, key_unit = RowSums(total, excess, spread, fault), key_unit_at(statistics, seqs, batch, seq, head)
     factor = finish_rows(
-        statistics, places, q.ok, leads, head, peak, level.shift, delta, RowSums(total, excess, spread)
+        statistics, places, q.ok, leads, head, peak, level.shift, delta, found, unit, key_unit, shape.dtype
     )
     rows = operand(q_grad, batch, head, first_row, number, end_row).rows
     store_head(rows, q.ok, slice_start(slice, k_head), sums, factor * scoring.scale, k_head)

@@ -67,7 +67,7 @@ def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None
 
 def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
     for batches, tokens, queries in query_blocks(call):
-        rows = _rows(call, upstream, batches, tokens, queries)
+        rows, q = _rows(call, upstream, batches, tokens, queries), _finite(queries.q)
         deltas = to.deltas[0, batches, :, tokens]
         deltas.copy_(trimmed((rows.delta - rows.lse_grad).flatten(2).mT, deltas))
         for block in _blocks(call, queries, rows.out_grad):
@@ -79,9 +79,15 @@ def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
                 _add_to_mask(to.mask, grads.flatten(2, 3).transpose(1, 2), batches, tokens, block.keys)
             if call.softcap is not None:
                 grads *= 1 - (block.products * (call.scale / call.softcap)).tanh().square()
-            q_grad = torch.einsum("bqhgn,bnhd->bqhgd", grads, block.k).flatten(2, 3)
+                grads.masked_fill_(block.logits == -math.inf, 0)
+            q_grad = torch.einsum("bqhgn,bnhd->bqhgd", grads, _finite(block.k)).flatten(2, 3)
             _add(to.q[batches, tokens], call.scale * q_grad)
-            _add(to.k[batches, block.keys], call.scale * torch.einsum("bqhgn,bqhgd->bnhd", grads, queries.q))
+            _add(to.k[batches, block.keys], call.scale * torch.einsum("bqhgn,bqhgd->bnhd", grads, q))
+
+
+def _finite(x: Tensor) -> Tensor:
+    """A hidden score's gradient is 0, and 0 times NaN is NaN. One that is not hidden is NaN by itself."""
+    return x.nan_to_num(0, 0, 0)
 
 
 def _add(sums: Tensor, block: Tensor) -> None:
@@ -134,4 +140,5 @@ def _blocks(call: Call, queries: Queries, out_grad: Tensor) -> Iterator[Block]:
         )
         x = logits(products.clone(), call, queries, key, stored, mask_entries(call, queries, key))
         factors = survival(call, queries, key)
-        yield Block(slice(start, end), k, products, x, weight_grads * factors, factors)
+        weight_grads = (weight_grads * factors).masked_fill_(x == -math.inf, 0)
+        yield Block(slice(start, end), k, products, x, weight_grads, factors)

@@ -131,9 +131,9 @@ def logits(
         slopes = call.slopes[queries.batch[:, 0] % len(call.slopes)]
         x -= slopes[..., None].to(x.dtype) * (queries.position - key).abs()[:, :, None]
     visible = (stored & (key >= queries.band_start) & (key < queries.band_end))[:, :, None]
-    if entries is not None and entries.dtype == torch.bool:
-        visible = visible & entries
-    elif entries is not None:
+    if entries is not None:
+        visible = visible & leaves_visible(entries)
+    if entries is not None and entries.dtype != torch.bool:
         x += entries if call.mask_gains is None else entries * call.mask_gains[:, None]
     return x.masked_fill_(~visible, -math.inf).unflatten(2, products.shape[2:4])
 

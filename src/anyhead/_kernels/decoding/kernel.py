@@ -28,8 +28,8 @@ from anyhead._kernels.parts.scores import apply_entries, bias, columns, hide_out
 from anyhead._kernels.parts.sequences import whole_blocks
 from anyhead._kernels.parts.shares import MAX_BALANCED
 from anyhead._kernels.parts.softmax import (
-    level_at,
     depth_for,
+    level_at,
     natural_peak,
     no_keys_yet,
     raise_level,
@@ -221,7 +221,9 @@ def attend(
             )
             is_live = (states_of(entries) != HIDDEN) & (key < tile.seq.kv_len)[None, :]
             if shape.gathered or gl.max(gl.max(is_live.to(gl.int32), 1), 0) > 0:
-                state = _step(state, ring, inputs, tile, rows, end, entries, depth, True, shape, load_k, load_v)
+                state = _step(
+                    state, ring, inputs, tile, rows, end, entries, depth, True, shape, load_k, load_v
+                )
             else:
                 state = _past_hidden_blocks(state, ring, inputs, tile, seqs.group, end, shape)
         peak = natural_peak(state.level, None, False)

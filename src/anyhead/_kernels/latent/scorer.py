@@ -27,8 +27,8 @@ from anyhead._kernels.parts.row_tiles import query_rows, rows_of
 from anyhead._kernels.parts.scores import apply_mask, bias, columns, hide_outside_band
 from anyhead._kernels.parts.sequences import whole_blocks
 from anyhead._kernels.parts.softmax import (
-    level_at,
     depth_for,
+    level_at,
     natural_peak,
     no_keys_yet,
     raise_level,

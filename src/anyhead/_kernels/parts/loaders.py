@@ -91,7 +91,9 @@ def _multiply_add(units, a, b, c):
         return multiply_add(a, b, c)
     else:
         operands = [a, tl.cast(b, tl.float16), tl.cast(c, tl.float16)]
-        return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.float16, True, 2)
+        return tl.inline_asm_elementwise(
+            "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.float16, True, 2
+        )
 
 
 @triton.jit
