@@ -53,6 +53,6 @@ def with_parked(sums, share, lot, place):
     """`share` is each row's factor for what is parked, and 0 if nothing is."""
     bays, whole = _bays(lot, place, sums), ()
     for i in gl.static_range(len(sums)):
-        operands = (sums[i], bays[i], per_row(share, sums[i]))
+        operands = (sums[i], bays[i].to(gl.int64), per_row(share, sums[i]))
         whole += (gl.inline_asm_elementwise(_ADD_PARKED, _TWO_OF_EACH, operands, gl.float32, False, 2),)
     return whole
