@@ -1,12 +1,14 @@
 """What the caller asks of all the calls within a `with` block."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
+from anyhead._interface.scopes import Block, settings
 from anyhead._planning.planner import FAMILIES
 
 MODE_SCHEMA = "str? family, bool batch_invariant"
@@ -17,16 +19,25 @@ class Mode(NamedTuple):
     batch_invariant: bool = False
 
 
-class _Thread(threading.local):  # torch.compile can guard on this, but not on a ContextVar
-    def __init__(self) -> None:
-        self.mode = Mode()
+_USUAL = Mode()
+_of_op: ContextVar[Mode | None] = ContextVar("anyhead_mode", default=None)
 
 
-_thread = _Thread()
+def _looked_up() -> Mode:
+    return _of_op.get() or (Mode(**asked) if (asked := settings()) else _USUAL)
+
+
+class _Guarded(ModuleType):
+    """torch.compile cannot trace the look-up. A module's attribute it reads untraced, and guards on."""
+
+    mode = property(lambda _: _looked_up())
+
+
+_guarded = _Guarded(f"{__name__}._guarded")
 
 
 def current_mode() -> Mode:
-    return _thread.mode
+    return _guarded.mode if torch.compiler.is_dynamo_compiling() else _looked_up()
 
 
 def mode_for_graph() -> Mode:
@@ -36,32 +47,30 @@ def mode_for_graph() -> Mode:
 
 def mode_of_op(family: str | None, batch_invariant: bool) -> Mode:
     """What it was told, and what holds as it runs."""
-    return Mode(family or current_mode().family, batch_invariant or current_mode().batch_invariant)
+    now = current_mode()
+    return Mode(family or now.family, batch_invariant or now.batch_invariant)
 
 
 @contextmanager
 def in_mode(mode: Mode) -> Iterator[None]:
-    before, _thread.mode = _thread.mode, mode
+    """For an op's own work, which is never suspended. It takes the place of the caller's blocks."""
+    token = _of_op.set(mode)
     try:
         yield
     finally:
-        _thread.mode = before
+        _of_op.reset(token)
 
 
-@contextmanager
-def use_kernel(family: str) -> Iterator[None]:
-    """Within the block, this thread's calls run on `family`, or raise with the reason it cannot serve."""
+def use_kernel(family: str) -> Block:
+    """The calls within the block run on `family`, or raise with the reason it cannot serve."""
     if family not in FAMILIES:
         raise ValueError(f"use_kernel({family!r}) names no family; use one of {', '.join(FAMILIES)}")
-    with in_mode(current_mode()._replace(family=family)):
-        yield
+    return Block(family=family)
 
 
-@contextmanager
-def batch_invariant() -> Iterator[None]:
-    """Within the block, this thread's calls give a sequence the same bits alone and in any batch.
+def batch_invariant() -> Block:
+    """The calls within the block give a sequence the same bits alone and in any batch.
 
     That is slower: all lengths get the same tile, and no sequence's keys are split over processors.
     """
-    with in_mode(current_mode()._replace(batch_invariant=True)):
-        yield
+    return Block(batch_invariant=True)
