@@ -16,6 +16,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import anyhead
+from anyhead._sdpa import override
 
 ours, pytorchs = anyhead.scaled_dot_product_attention, functional.scaled_dot_product_attention
 
@@ -256,6 +257,25 @@ def test_the_override_reaches_every_caller_until_its_block_ends(mode, calls):
     assert len(calls) == 6
     assert functional.scaled_dot_product_attention is pytorchs
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_threads_that_override_at_once_install_it_once(monkeypatch):
+    def install(usual=override._install):
+        installers.append(threading.current_thread())
+        if len(installers) == 1:  # the other thread gets its chance while this one is midway
+            other.start()
+            other.join(0.2)
+        usual()
+
+    installers, blocks = [], []
+    other = threading.Thread(target=lambda: blocks.append(anyhead.override_sdpa()))
+    monkeypatch.setattr(override, "_install", install)
+    with anyhead.override_sdpa():
+        other.join()
+    assert functional.scaled_dot_product_attention is ours
+    blocks.pop().__exit__()
+    assert installers == [threading.current_thread()]
+    assert functional.scaled_dot_product_attention is pytorchs
 
 
 def test_a_bare_override_outlasts_a_block(calls):

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import AbstractContextManager, ExitStack
+from threading import RLock
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ _NAME = "scaled_dot_product_attention"
 _PYTORCHS = torch._C._nn.scaled_dot_product_attention
 _holders: set["_Override"] = set()
 _undo = ExitStack()
+_CHANGE = RLock()  # a collection may end another block while this thread holds it
 
 
 def override_sdpa() -> AbstractContextManager[None]:
@@ -27,14 +29,16 @@ class _Override(AbstractContextManager[None]):
         self.__enter__()
 
     def __enter__(self) -> None:
-        if not _holders:
-            _install()
-        _holders.add(self)
+        with _CHANGE:
+            if not _holders:
+                _install()
+            _holders.add(self)
 
     def __exit__(self, *exception: object) -> None:
-        _holders.discard(self)
-        if not _holders:
-            _undo.close()
+        with _CHANGE:
+            _holders.discard(self)
+            if not _holders:
+                _undo.close()
 
 
 def _install() -> None:
