@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from anyhead._interface import derivatives
 
-_LIBRARY = torch.library.Library("anyhead", "DEF")
+LIBRARY = torch.library.Library("anyhead", "DEF")
 
 
 def torch_op(
@@ -24,12 +24,12 @@ def torch_op(
     Exported programs hold the schema: it may only gain arguments, at its end and with defaults.
     """
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-    name = _LIBRARY.define(schema, tags=tags)
-    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"anyhead::{name}", shapes, lib=_LIBRARY)
+    name = LIBRARY.define(schema, tags=tags)
+    LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"anyhead::{name}", shapes, lib=LIBRARY)
     op = getattr(torch.ops.anyhead, name).default
     kernel = derivatives.recording(op, backward, save) if backward else derivatives.refusing(op)
-    _LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
+    LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
     return op
 
 

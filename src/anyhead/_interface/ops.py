@@ -9,15 +9,16 @@ from anyhead._interface import checks
 from anyhead._interface.dispatch import execute
 from anyhead._interface.gradients import check_differentiable, differentiate
 from anyhead._interface.layouts import checked_call
-from anyhead._interface.library import is_stand_in, torch_op
+from anyhead._interface.library import is_stand_in, is_traced, torch_op
 from anyhead._interface.modes import MODE_SCHEMA, Mode, in_mode, mode_for_graph, mode_of_op
 from anyhead._interface.op_arguments import PairParts
 from anyhead._interface.options import sum_dtype
 from anyhead._interface.repeats import replayed
 from anyhead._interface.request import ARGUMENT_NAMES, SCHEMA, Request, flattened, unflattened
+from anyhead._interface.seeds import pin_seed
 from anyhead._spec.gradients import Upstream
 
-_RETURN_LSE = ARGUMENT_NAMES.index("return_lse")
+_RETURN_LSE, _SEED = map(ARGUMENT_NAMES.index, ("return_lse", "seed"))
 _DIFFERENTIABLE = [ARGUMENT_NAMES.index(name) for name in ("q", "k", "v", "mask", "sinks")]
 _BACKWARD_SCHEMA = (
     "Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad, bool is_part, bool of_mask, "
@@ -97,6 +98,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in request))
     ctx.others = [None if isinstance(x, Tensor) else x for x in request]
     ctx.mode = told if is_stand_in(inputs[0]) else mode_of_op(*told)  # autograd has threads of its own
+    if inputs[_SEED] is not None and is_traced(inputs[_SEED]):
+        pin_seed(_attention, _SEED)
 
 
 def _differentiate(

@@ -1,5 +1,6 @@
 """Dropout keeps a weight by a hash of the call's seed, the row and the key, so no mask is ever stored."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ class Dropout(NamedTuple):
     gain: float
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    return torch.randint(2**31 - 1, (4,), dtype=torch.int32, device=device)
+def draw_seed(device: torch.device, size: Sequence[int] = (4,)) -> Tensor:
+    return torch.randint(2**31 - 1, size, dtype=torch.int32, device=device)
 
 
 def at_rate(rate: float, seed: Tensor) -> Dropout:
