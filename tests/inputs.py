@@ -5,6 +5,7 @@ import math
 import torch
 
 import anyhead
+from anyhead._interface.lengths import is_readable
 
 HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [*HALVES, torch.float32]
@@ -28,6 +29,12 @@ def plan_of(*inputs, **options):
 
 def ints(device, values):
     return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def lengths_within(x, values):
+    """Those out of range stay so for the kernels that clamp them. The cpu family would refuse them."""
+    lengths = ints(x.device, values)
+    return lengths.clamp(0, x.shape[1]) if is_readable(lengths) else lengths
 
 
 def amid_nan(x, margins=(1, 3, 1, 8)):

@@ -13,6 +13,7 @@ from inputs import DTYPES, FORMATS, amid_nan, paged, stored_as
 from reference import assert_gradients_right, assert_right, reference
 
 import anyhead
+from anyhead._interface.lengths import is_readable
 
 CASES_OF_A_KIND = 25
 BLOCKS = {"q1_0": 128, "q2_0": 64, "f8_e4m3": 1, "f16": 1, "bf16": 1, "f32": 1, None: 1}
@@ -143,6 +144,8 @@ class Case:
         if self.is_packed or kind.is_paged or self.chance(0.4):
             options["kv_lens"] = self.integers(-1, self.kv_len + 1, self.batch)
             options["kv_lens"][0] = self.kv_len + (0 if kind.is_paged else random.choice([0, 7]))
+            if is_readable(options["kv_lens"]):  # only the GPU's kernels clamp them
+                options["kv_lens"].clamp_(0, self.kv_len)
         if self.chance(0.3):
             options["sinks"] = torch.randn(self.heads).to(self.device) * 4
         if kind.is_biased and self.chance(0.7):

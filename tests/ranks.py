@@ -34,6 +34,18 @@ def check_ring(q_len, kv_len, group=None, **options):
     torch.testing.assert_close(found, gradients(plainly, leaves, upstream), atol=1e-11, rtol=0)
 
 
+def check_learnt_scale():
+    q, k, v = qkv("cpu", 20, 20, 8, dtype=torch.float64)
+    scale = torch.tensor(0.3, dtype=q.dtype, requires_grad=True)
+    outs = ring_attention(*map(shard, (q, k, v)), scale=scale), reference(q, k, v, scale=scale)[0]
+    (found,), (exact,) = (torch.autograd.grad(out.square().sum(), scale) for out in outs)
+    dist.all_reduce(found)
+    torch.testing.assert_close(found, exact)
+    with pytest.raises(NotImplementedError, match="scale has requires_grad"):
+        sharded_attention(q, k, v, scale=scale)
+    torch.testing.assert_close(sharded_attention(q, shard(k), shard(v), scale=scale.detach()), outs[1])
+
+
 def check_shards_of_any_lengths(rank, ranks):
     q, k, v = qkv("cpu", 50, 50, 40)
     cuts = [*[0, 0, 7, 30][:ranks], 50]
@@ -120,6 +132,7 @@ def main():
     check_ring(3, 3, causal=True)
     check_ring(30, 53, window=(11, 4), softcap=5.0, alibi_slopes=torch.rand(4), scale=0.3)
     check_shards_of_any_lengths(rank, ranks)
+    check_learnt_scale()
     check_decoding(rank, ranks)
     check_errors(rank)
     check_balance_and_overlap(ranks)

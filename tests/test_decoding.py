@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from conftest import on_family
-from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, paged, plan_of, qkv, stored_as
+from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, lengths_within, paged, plan_of, qkv, stored_as
 from reference import check
 from test_gpu import assert_replays_alike
 
@@ -45,7 +45,7 @@ def test_splits_follow_the_lengths(general_device, lengths):
     q, k, v = qkv(general_device, 2, 2300, 32, batch=4, heads=2, kv_heads=1)
     for row, length in enumerate(lengths):
         k[row, max(length, 0) :] = v[row, max(length, 0) :] = math.nan
-    options = {"kv_lens": ints(general_device, lengths), "sinks": torch.randn(2, device=general_device)}
+    options = {"kv_lens": lengths_within(k, lengths), "sinks": torch.randn(2, device=general_device)}
     plan = plan_of(q, k, v, **options)
     assert plan.balances or plan.family == "cpu"
     check(q, k, v, causal=True, **options)

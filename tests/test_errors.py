@@ -31,7 +31,7 @@ heads_first = q.transpose(1, 2), k.transpose(1, 2), k.transpose(1, 2)
         ({"v": torch.zeros(2, 5, 2, 1025)}, "v has head size 1025"),
         ({"q": q[:, :, :3]}, "q has 3 heads and k 2"),
         ({"scale": math.nan}, "scale=nan"),
-        ({"scale": torch.tensor(1.0)}, "scale=tensor"),
+        ({"scale": torch.ones(2)}, r"scale has shape \(2,\)"),
         ({"causal": "yes"}, "causal='yes'"),
         ({"window": 5}, "window=5"),
         ({"window": (-1, 0)}, r"window=\(-1, 0\).*None"),

@@ -9,6 +9,7 @@ from conftest import DEVICE
 from inputs import ints, paged, qkv
 from reference import assert_right
 
+import anyhead
 from anyhead import flash_attn
 from anyhead.flash_attn import flash_attn_with_kvcache
 
@@ -140,18 +141,75 @@ def test_reading_a_cache(length):
     assert_right(out, lse, q, k[:, :length], v[:, :length], causal=True)
 
 
-def test_a_full_sequence_does_not_write_into_its_neighbour():
-    q, k, v = qkv(DEVICE, 2, 2, batch=2)
-    k_cache, v_cache = torch.zeros(2, 2, 8, 2, 72, dtype=torch.float16, device=DEVICE)
-    flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=ints(DEVICE, [7, 4]))
-    assert k_cache.flatten(2).any(2).nonzero().tolist() == [[0, 7], [1, 4], [1, 5]]
+def overflowing_step(device, layout, count):
+    """Sequence 0 has no room for its new tokens, and sequence 1 has just enough."""
+    q, k, v = qkv(device, count, count, 16, batch=2)
+    caches, lengths, given = qkv(device, 1, 8, 16, batch=2)[1:], [9 - count, 8 - count], {}
+    whole = [torch.cat([old[1:, :-count], new[1:]], 1) for old, new in zip(caches, (k, v), strict=True)]
+    if layout == "negative":
+        lengths[0] = -1
+    elif layout == "no entry":
+        lengths[0], given["cache_batch_idx"] = 0, ints(device, [2, 1])
+    elif "page" in layout:
+        caches = [x.view(4, 4, 2, 16) for x in caches]
+        given["block_table"] = ints(device, [[0, -1 if layout == "no page" else 1], [2, 3]])
+        lengths[0] -= 4 * (layout == "no page")
+    return (q, *caches, k, v), given | {"cache_seqlens": ints(device, lengths), "causal": True}, whole
 
 
-def test_queries_keep_their_places_where_the_cache_overflows():
-    q, k, v = qkv(DEVICE, 4, 10)
-    caches = [x[:, :8].clone() for x in (k, v)]
-    out = flash_attn_with_kvcache(q, *caches, k[:, 6:], v[:, 6:], cache_seqlens=6, causal=True)
-    assert_right(out, None, q, k[:, :8], v[:, :8], causal=True, q_offset=6)
+OVERFLOWS = {
+    **dict.fromkeys(["plain", "pages", "negative"], "cache_seqlens has"),
+    "no page": r"block_table has .* for sequence 0",
+    "no entry": r"cache_batch_idx has .* for sequence 0",
+}
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("layout", OVERFLOWS)
+def test_tokens_with_no_room_raise_or_give_nan(general_device, layout, count):
+    tensors, options, whole = overflowing_step(general_device, layout, count)
+    before = [cache.clone() for cache in tensors[1:3]]
+    if anyhead.explain(tensors[0], *tensors[3:]).family == "cpu":
+        with pytest.raises(ValueError, match=OVERFLOWS[layout]):
+            flash_attn_with_kvcache(*tensors, **options)
+    else:
+        out, lse = flash_attn_with_kvcache(*tensors, **options, return_softmax_lse=True)
+        assert out[0].isnan().all() and lse[0].isnan().all()
+        assert_right(out[1:], lse[1:], tensors[0][1:], *whole, causal=True)
+        for cache, expected in zip(before, whole, strict=True):
+            cache.view(2, 8, 2, 16)[1:] = expected
+    assert all(map(torch.equal, tensors[1:3], before))
+
+
+@pytest.mark.parametrize("layout", ["plain", "no page"])
+def test_a_compiled_step_with_no_room_gives_nan(layout):
+    tensors, options, whole = overflowing_step(DEVICE, layout, 1)
+    out = torch.compile(flash_attn_with_kvcache, backend="aot_eager", fullgraph=True)(*tensors, **options)
+    assert out[0].isnan().all()
+    assert_right(out[1:], None, tensors[0][1:], *whole)
+
+
+@pytest.mark.parametrize("layout", ["plain", "pages"])
+def test_a_graph_that_is_replayed_past_the_end_gives_nan(cuda, layout):
+    tensors, options, _ = overflowing_step(cuda, layout, 1)
+    options["cache_seqlens"] -= 1
+    flash_attn_with_kvcache(*tensors, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = flash_attn_with_kvcache(*tensors, **options)
+    for lost in ([False, False], [True, False], [True, True]):
+        graph.replay()
+        assert out.isnan().flatten(1).all(1).tolist() == out.isnan().flatten(1).any(1).tolist() == lost
+        options["cache_seqlens"] += 1
+
+
+@pytest.mark.parametrize(("length", "count"), [(8, 1), (6, 3), (9, 0), ([0], 9)], ids=str)
+def test_an_overflow_that_the_host_knows_of_raises(general_device, length, count):
+    q, k, v = qkv(general_device, 1, count, 16)
+    caches = torch.zeros(2, 1, 8, 2, 16).to(q)
+    length = length if isinstance(length, int) else ints(q.device, length)
+    with pytest.raises(ValueError, match=r"has .* 8; .*longer cache"):
+        flash_attn_with_kvcache(q, *caches, *(k, v) if count else (), cache_seqlens=length)
+    assert not caches.any()
 
 
 def test_left_padding_is_never_read():

@@ -8,7 +8,7 @@ import math
 
 import pytest
 import torch
-from inputs import amid_nan, ints, qkv
+from inputs import amid_nan, ints, lengths_within, qkv
 from reference import FLOOR, as_dense, assert_right, check, check_gradients
 
 import anyhead
@@ -80,7 +80,7 @@ def test_a_stale_cache(route, causal):
     lengths = [499, 0, 1, 10**9, -4]
     for sequence, length in enumerate(lengths):
         k[sequence, max(length, 0) :] = v[sequence, max(length, 0) :] = math.nan
-    route.check(q, k, v, kv_lens=ints(q.device, lengths), causal=causal)
+    route.check(q, k, v, kv_lens=lengths_within(k, lengths), causal=causal)
 
 
 def test_neighbouring_memory(route):

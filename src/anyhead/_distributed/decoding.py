@@ -16,6 +16,7 @@ from anyhead._interface.merge import merge
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options, Window
 from anyhead._interface.paged import Paged
+from anyhead._interface.scales import with_scale_in_q
 
 
 def sharded_attention(
@@ -24,7 +25,7 @@ def sharded_attention(
     v: KeysOrValues,
     *,
     group: Group = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,
@@ -51,6 +52,9 @@ def sharded_attention(
         return q_offset is None and needs_positions(without_causal)
 
     def describe() -> tuple[dict[str, Any], int]:
+        nonlocal q, options
+        checks.no_gradient(scale=scale)
+        q, options = with_scale_in_q(q, options)
         dense_call(q, k, v, options._replace(return_lse=return_lse))
         checks.no_gradient(
             q=q,

@@ -22,6 +22,7 @@ from anyhead._interface.modes import current_mode
 from anyhead._interface.ops import gradients_of
 from anyhead._interface.options import Options, Window, sum_dtype
 from anyhead._interface.request import Request
+from anyhead._interface.scales import with_scale_in_q
 from anyhead._spec.gradients import Upstream
 
 
@@ -80,7 +81,7 @@ def ring_attention(
     v: Tensor,
     *,
     group: Group = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     softcap: float | None = None,
@@ -90,13 +91,15 @@ def ring_attention(
 ) -> Any:
     """`attention` over whole sequences, of which each rank passes its `shard` and gets that of the result.
 
-    Every rank of the group must call it, and run its backward pass. The gradient of `sinks` is that from this
-    rank's queries: sum it over the ranks, like any other parameter's.
+    Every rank of the group must call it, and run its backward pass. The gradients of `sinks` and `scale` are
+    those from this rank's queries: sum them over the ranks, like any other parameter's.
     """
     q, k, v = autocast(q, k, v)
     options = Options(scale, causal, window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)
 
     def describe() -> tuple[dict[str, Any], tuple[int, int]]:
+        nonlocal q, options
+        q, options = with_scale_in_q(q, options)
         tensors = {"q": q, "k": k, "v": v}
         for name, x in tensors.items():
             checks.tensor(name, x, dtypes=checks.FLOATS)

@@ -21,7 +21,11 @@ NAMES = {
 
 
 def score_options(
-    softmax_scale: float | None, causal: bool, window_size: WindowSize, softcap: float, slopes: Tensor | None
+    softmax_scale: float | Tensor | None,
+    causal: bool,
+    window_size: WindowSize,
+    softcap: float,
+    slopes: Tensor | None,
 ) -> dict[str, Any]:
     if type(softcap) is not float:
         softcap = checks.finite_number("softcap", softcap)

@@ -1,27 +1,31 @@
 """Appends to a cache and attends over it."""
 
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyhead._flash_attn import rotary
+from anyhead._flash_attn.appending import places_in, spoilt
 from anyhead._flash_attn.conventions import NAMES, WindowSize, in_pages, score_options
 from anyhead._interface import checks
 from anyhead._interface.attention import attention
 from anyhead._interface.cache import checked_target, write_cache
 from anyhead._interface.explanation import explain
 from anyhead._interface.gradients import needs_gradients
+from anyhead._interface.lengths import check_within, is_readable
 from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options, per_sequence
-from anyhead._interface.paged import Paged
 from anyhead._interface.renaming import with_names
+from anyhead._interface.scales import with_scale_in_q
 
 _NAMES = NAMES | {
     "k": "k_cache",
     "v": "v_cache",
     "return_lse": "return_softmax_lse",
+    "kv_lens": "cache_seqlens",
     "kv_indices": "cache_leftpad",
 }
 
@@ -38,7 +42,7 @@ def flash_attn_with_kvcache(
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
@@ -48,6 +52,9 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes `k` and `v` into the caches from `cache_seqlens` on, and then attends over them.
+
+    Tokens that do not fit raise `ValueError`. Where only the device can tell, nothing is written for that
+    sequence, and its result is NaN.
 
     Args:
         k_cache, v_cache: (batch, seq, heads, dim), or with `block_table` (pages, page size, heads, dim).
@@ -62,11 +69,13 @@ def flash_attn_with_kvcache(
     checks.axes("q", q.shape, "batch", "q_len", "q_heads", "head_dim")
     checks.integer("num_splits", num_splits, 0)
     keys, values = _addressed(k_cache, v_cache, _table(q, cache_batch_idx, block_table), q.shape[0])
-    lengths = _lengths(q, cache_seqlens)
+    lengths = _lengths(q, cache_seqlens, keys)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"return_lse": return_softmax_lse, "kv_lens": lengths}
     if cache_leftpad is not None:
         per_sequence("cache_leftpad", cache_leftpad, q.shape[0], q.device)
+        if is_readable(cache_leftpad):
+            check_within("cache_leftpad", cache_leftpad, repeat(keys.shape[1]))
         key = torch.arange(keys.shape[1], dtype=torch.int32, device=q.device)
         options["kv_indices"] = key.where(key >= cache_leftpad[:, None, None], -1)  # a mask would read NaN
     rotates = rotary_cos is not None or rotary_sin is not None
@@ -74,20 +83,25 @@ def flash_attn_with_kvcache(
         return with_names(_NAMES, attention, q, keys, values, **options)
 
     k, v, lengths = _checked_new_tokens(q, k, v, lengths)
-    with_names(_NAMES, needs_gradients, q, keys, values, Options(**options))
-    if not is_traced(q):  # a refusal must come before the caches change
-        with_names(_NAMES, explain, q, keys, values, **options)
-    positions = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
+    checks.no_gradient(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    known = None if isinstance(cache_seqlens, Tensor) else cache_seqlens
+    table_name = "block_table" if cache_batch_idx is None else "cache_batch_idx"
+    slots, options["kv_lens"], lost = places_in(keys, lengths, known, k.shape[1], table_name)
     if rotates:
         tables: Any = (rotary_cos, rotary_sin, checks.flag("rotary_interleaved", rotary_interleaved))
         rotary.check_tables(rotary_cos, rotary_sin, q, keys.shape[1])
-        steps = torch.arange(q.shape[1] if causal or options["window"] else 1, device=q.device)
-        q, k = rotary.rotated(q, lengths[:, None] + steps, *tables), rotary.rotated(k, positions, *tables)
-    options["kv_lens"] = lengths + k.shape[1]
-    # By default the last query would be on the last key that fits. Equal counts save a launch.
-    options["q_offset"] = lengths if k.shape[1] == q.shape[1] else options["kv_lens"] - q.shape[1]
-    _append(keys, values, k.flatten(0, 1), v.flatten(0, 1), _slots(keys, positions))
-    return attention(q, keys, values, **options)
+        q_steps = q.shape[1] if checks.flag("causal", causal) or options["window"] else 1
+        q, k = rotary.rotated(q, lengths, q_steps, *tables), rotary.rotated(k, lengths, k.shape[1], *tables)
+    q, scored = with_names(_NAMES, with_scale_in_q, q, Options(**options))
+    options["scale"] = scored.scale
+    with_names(_NAMES, needs_gradients, q, keys, values, scored)
+    if not is_traced(q):  # a refusal must come before the caches change
+        with_names(_NAMES, explain, q, keys, values, **options)
+    _append(keys, values, k.flatten(0, 1), v.flatten(0, 1), slots)
+    result = attention(q, keys, values, **options)
+    if lost is None:
+        return result
+    return tuple(spoilt(x, lost) for x in result) if return_softmax_lse else spoilt(result, lost)
 
 
 def _table(q: Tensor, cache_batch_idx: Tensor | None, block_table: Tensor | None) -> Tensor | None:
@@ -110,11 +124,12 @@ def _addressed(
     return in_pages("k_cache", k_cache, table), in_pages("v_cache", v_cache, table)
 
 
-def _lengths(q: Tensor, cache_seqlens: int | Tensor | None) -> Tensor | None:
+def _lengths(q: Tensor, cache_seqlens: int | Tensor | None, keys: KeysOrValues) -> Tensor | None:
     if isinstance(cache_seqlens, Tensor):
         per_sequence("cache_seqlens", cache_seqlens, q.shape[0], q.device)
     elif cache_seqlens is not None:
-        length = checks.integer("cache_seqlens", cache_seqlens, 0, 2**30)
+        length = checks.integer("cache_seqlens", cache_seqlens, 0)
+        checks.at_most("cache_seqlens", length, "tokens", keys.shape[1], "use a longer cache")
         return torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
     return cache_seqlens
 
@@ -129,18 +144,6 @@ def _checked_new_tokens(q: Tensor, k: Any, v: Any, lengths: Tensor | None) -> tu
     checks.shape("k", k, "like q in batch and head size", (q.shape[0], *k.shape[1:3], q.shape[3]))
     checks.shape("v", v, "like k in all but the head size", (*k.shape[:3], v.shape[3]))
     return k, v, lengths
-
-
-def _slots(cache: KeysOrValues, positions: Tensor) -> Tensor:
-    """A token past its sequence's room is dropped, and never lands in another's."""
-    room = cache.shape[1]
-    inside = (positions >= 0) & (positions < room)
-    if isinstance(cache, Paged) and room:
-        size = cache.pages.shape[1]
-        slots = cache.table.gather(1, positions.where(inside, 0) // size).long() * size + positions % size
-    else:
-        slots = torch.arange(cache.shape[0], device=positions.device)[:, None] * room + positions
-    return slots.where(inside, -1).flatten()
 
 
 def _append(keys: KeysOrValues, values: KeysOrValues, k: Tensor, v: Tensor, slots: Tensor) -> None:

@@ -20,10 +20,11 @@ def check_tables(cos: Any, sin: Any, q: Tensor, cache_len: int) -> None:
     checks.shape("rotary_sin", sin, "like rotary_cos", tuple(cos.shape))
 
 
-def rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def rotated(x: Tensor, starts: Tensor, steps: int, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turns the leading columns of (batch, seq, heads, dim) in pairs: neighbours, or one from each half."""
     half, wide = cos.shape[1], sum_dtype(x)
-    positions = positions.clamp(0, cos.shape[0] - 1)
+    positions = starts[:, None] if steps == 1 else starts[:, None] + torch.arange(steps, device=x.device)
+    positions = positions.long().clamp(0, cos.shape[0] - 1)
     cos, sin = cos[positions].to(wide)[:, :, None], sin[positions].to(wide)[:, :, None]
     pair_axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
     first, second = x[..., : 2 * half].unflatten(-1, pairs).unbind(pair_axis)

@@ -17,6 +17,8 @@ from anyhead._interface import checks
 from anyhead._interface.renaming import with_names
 from anyhead._interface.varlen import varlen_attention
 
+_PAGED_NAMES = NAMES | {"kv_lens": "cu_seqlens_k"}
+
 
 def flash_attn_varlen_func(
     q: Tensor,
@@ -27,7 +29,7 @@ def flash_attn_varlen_func(
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
@@ -49,7 +51,7 @@ def flash_attn_varlen_func(
     checks.indices("cu_seqlens_k", cu_seqlens_k, block_table.device)
     checks.shape("cu_seqlens_k", cu_seqlens_k, "(batch + 1,)", (block_table.shape[0] + 1,))
     options["kv_lens"] = cu_seqlens_k.diff()
-    result = with_names(NAMES, varlen_attention, q, keys, values, cu_seqlens_q, **options)
+    result = with_names(_PAGED_NAMES, varlen_attention, q, keys, values, cu_seqlens_q, **options)
     return with_probabilities(result)
 
 
@@ -61,7 +63,7 @@ def flash_attn_varlen_kvpacked_func(
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
@@ -82,7 +84,7 @@ def flash_attn_varlen_qkvpacked_func(
     cu_seqlens: Tensor,
     max_seqlen: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,

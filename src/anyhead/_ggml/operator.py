@@ -46,7 +46,8 @@ def flash_attn_ext(
     options = (mask, scale, max_bias, logit_softcap, sinks, n_kv_max, kv_rows)
     checks.no_gradient(q=q, k=k, v=v, mask=mask, sinks=sinks)
     if is_traced(q):
-        checks.not_bools(scale=scale, max_bias=max_bias, logit_softcap=logit_softcap, n_kv_max=n_kv_max)
+        checks.floats(scale=scale, max_bias=max_bias, logit_softcap=logit_softcap)
+        checks.not_bools(n_kv_max=n_kv_max)
         return _op(q, *PairParts.of(k, v), *options, *mode_for_graph())
     return replayed(_run, q, k, v, *options)
 

@@ -22,7 +22,7 @@ def attention(  # type: ignore[misc]
     k: KeysOrValues,
     v: KeysOrValues,
     *,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,
@@ -41,7 +41,7 @@ def attention(  # type: ignore[misc]
         q: (batch, q_len, q_heads, head_dim). Its dtype is the precision of the products.
         k: (batch, kv_len, kv_heads, head_dim); `q_heads` is any multiple of `kv_heads`.
         v: (batch, kv_len, kv_heads, v_dim). If it is `k[..., :v_dim]`, the data is read once.
-        scale: by default `head_dim ** -0.5`.
+        scale: by default `head_dim ** -0.5`. A tensor of one element gets its gradient.
         causal: a query sees the keys up to its position.
         window: a query sees (left, right) keys either side of its position; None is unbounded.
         q_offset: the first query's position among the keys, an int or (batch,) int32.

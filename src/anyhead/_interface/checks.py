@@ -91,6 +91,14 @@ def not_bools(**numbers: Any) -> None:
             raise TypeError(f"{name}={value} is a bool; pass a number")
 
 
+def floats(**numbers: Any) -> None:
+    """For a torch op, which would also read a tensor, and so drop its gradient."""
+    not_bools(**numbers)
+    for name, value in numbers.items():
+        if isinstance(value, Tensor):
+            raise TypeError(f"{name} is a tensor, which would get no gradient; pass a Python number")
+
+
 def flags(**given: Any) -> None:
     """For a torch op, which would take any number or None for a bool."""
     for name, value in given.items():

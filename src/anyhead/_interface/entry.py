@@ -15,6 +15,7 @@ from anyhead._interface.ops import run, through_op
 from anyhead._interface.options import Options, window_sides
 from anyhead._interface.repeats import replayed
 from anyhead._interface.request import Request
+from anyhead._interface.scales import with_scale_in_q
 from anyhead._spec.call import Packing
 from anyhead._spec.dropout import draw_seed
 
@@ -26,7 +27,9 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Packed results have a batch axis of 1."""
     q, k, v = autocast(q, k, v)
-    drops = isinstance(options.dropout, Real) and options.dropout != 0 and isinstance(q, Tensor)
+    if isinstance(options.scale, Tensor):
+        q, options = with_scale_in_q(q, options)
+    drops = isinstance(options.dropout, (float, Real)) and options.dropout != 0 and isinstance(q, Tensor)
     is_differentiated, traced = needs_gradients(q, k, v, options), is_traced(q)
     # The op would convert some bad arguments, and a refused call must leave the generator as it was.
     if traced:
@@ -43,9 +46,8 @@ def attend(
 
 def _check_constants(options: Options) -> None:
     checks.flags(causal=options.causal, return_lse=options.return_lse)
-    checks.not_bools(
-        scale=options.scale, q_offset=options.q_offset, softcap=options.softcap, dropout=options.dropout
-    )
+    checks.floats(scale=options.scale, softcap=options.softcap, dropout=options.dropout)
+    checks.not_bools(q_offset=options.q_offset)
     for side in window_sides(options.window):
         checks.not_bools(window=side)
 

@@ -9,6 +9,7 @@ from anyhead._interface.entry import autocast
 from anyhead._interface.layouts import dense_call
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options
+from anyhead._interface.scales import with_scale_in_q
 from anyhead._spec.plan import Plan, in_words
 from anyhead._spec.target import target_named
 
@@ -46,5 +47,6 @@ def explain(
     for name in options.keys() - Options._fields:
         raise TypeError(f"{name}={options[name]!r} is not an option; use one of {', '.join(Options._fields)}")
     q, k, v = autocast(q, k, v)
-    call = dense_call(q, k, v, Options(**options))
+    q, scored = with_scale_in_q(q, Options(**options))
+    call = dense_call(q, k, v, scored)
     return Explanation(plan_for(call, None if target is None else target_named(target)))

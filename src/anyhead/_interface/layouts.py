@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from anyhead._interface import checks
+from anyhead._interface.lengths import check_lengths, is_readable
 from anyhead._interface.operands import KeysOrValues, check_agreement, check_queries, source_of
 from anyhead._interface.options import Options, build_call
 from anyhead._interface.paged import Paged
@@ -33,7 +34,7 @@ def dense_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) ->
     keys = source_of("k", k, q.device, "batch", "kv_len", "kv_heads", "head_dim")
     values = source_of("v", v, q.device, "batch", "kv_len", "kv_heads", "v_dim")
     check_agreement(q, k, v, q.shape[0])
-    return build_call(q, keys, values, options)
+    return _with_lengths_checked(build_call(q, keys, values, options))
 
 
 def packed_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, given: Packing) -> Call:
@@ -62,14 +63,17 @@ def packed_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, g
         kv_starts = given.q_starts
     max_q_len = None if given.max_q_len is None else checks.integer("max_q_len", given.max_q_len, 0)
     max_kv_len = None if given.max_kv_len is None else checks.integer("max_kv_len", given.max_kv_len, 0)
-    return build_call(
-        q[None], keys, values, options, Packing(given.q_starts, kv_starts, max_q_len, max_kv_len)
-    )
+    packing = Packing(given.q_starts, kv_starts, max_q_len, max_kv_len)
+    return _with_lengths_checked(build_call(q[None], keys, values, options, packing))
+
+
+def _with_lengths_checked(call: Call) -> Call:
+    if is_readable(call.q):
+        check_lengths(call)
+    return call
 
 
 def _check_starts(name: str, starts: Tensor, device: torch.device) -> None:
     checks.indices(name, starts, device)
     if starts.ndim != 1 or len(starts) == 0:
         raise ValueError(f"{name} has shape {tuple(starts.shape)}; make it (batch + 1,), starting with 0")
-    if starts.device.type == "cpu" and (starts.diff() < 0).any():  # on a GPU this would wait for it
-        raise ValueError(f"{name}={starts} falls; pass the running sum of the lengths, starting with 0")

@@ -14,7 +14,7 @@ Window = tuple[int | None, int | None]
 
 
 class Options(NamedTuple):
-    scale: float | None = None
+    scale: float | Tensor | None = None
     causal: bool = False
     window: Window | None = None
     q_offset: int | Tensor | None = None

@@ -29,7 +29,7 @@ def varlen_attention(  # type: ignore[misc]
     *,
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.entry import attend, autocast
+from anyhead._interface.library import is_traced
 from anyhead._interface.options import Options
 from anyhead._interface.renaming import with_names
 from anyhead._interface.repeats import replayed
@@ -24,7 +25,7 @@ def scaled_dot_product_attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
     """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
@@ -33,13 +34,23 @@ def scaled_dot_product_attention(
     query on the first key. The result's axes lie in memory as PyTorch's would.
     """
     if type(dropout_p) is not float or isinstance(scale, Tensor):
-        dropout_p, scale = _number(dropout_p), _number(scale)
+        checks.no_gradient(dropout_p=dropout_p)
+        dropout_p, scale = _number(dropout_p), _scale(scale)
     return replayed(_translate, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def _number(value: Any) -> Any:
     is_scalar = isinstance(value, bool) or (isinstance(value, Tensor) and value.numel() == 1)
     return float(value) if is_scalar else value
+
+
+def _scale(scale: Any) -> Any:
+    """A tensor stays one unless it is a constant that the host has at hand."""
+    if not isinstance(scale, Tensor):
+        return _number(scale)
+    if scale.is_cpu and not (scale.requires_grad or is_traced(scale)):
+        return _number(scale)
+    return scale if scale.is_floating_point() else scale.float()
 
 
 def _translate(
@@ -49,7 +60,7 @@ def _translate(
     attn_mask: Tensor | None,
     dropout_p: float,
     is_causal: bool,
-    scale: float | None,
+    scale: float | Tensor | None,
     enable_gqa: bool,
 ) -> Tensor:
     offset: int | None = 0
