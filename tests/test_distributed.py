@@ -30,6 +30,10 @@ def test_ranks_match_one_process(ranks):
     run_on(ranks, TESTS / "ranks.py")
 
 
+def test_dtensors_and_context_parallel():
+    run_on(4, TESTS / "dtensor_ranks.py")
+
+
 def test_the_program_in_the_docs(tmp_path):
     page = (TESTS.parent / "docs/training.md").read_text("utf-8")
     (code,) = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)

@@ -14,8 +14,10 @@ from anyhead._flash_attn.conventions import (
 )
 from anyhead._interface.attention import attention
 from anyhead._interface.renaming import with_names
+from anyhead._interface.symbolic import fx_leaf
 
 
+@fx_leaf
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -35,6 +37,7 @@ def flash_attn_func(
     return with_probabilities(with_names(NAMES, attention, q, k, v, **options))
 
 
+@fx_leaf
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -55,6 +58,7 @@ def flash_attn_kvpacked_func(
     )  # fmt: skip
 
 
+@fx_leaf
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,

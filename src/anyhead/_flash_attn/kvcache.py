@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import has_side_effect
 
 from anyhead._flash_attn import rotary
 from anyhead._flash_attn.appending import places_in, spoilt
@@ -20,6 +21,8 @@ from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options, per_sequence
 from anyhead._interface.renaming import with_names
 from anyhead._interface.scales import with_scale_in_q
+from anyhead._interface.shards import BY_TOKEN, Axes, Sharding, grouped, is_dtensor
+from anyhead._interface.symbolic import fx_leaf
 
 _NAMES = NAMES | {
     "k": "k_cache",
@@ -30,6 +33,8 @@ _NAMES = NAMES | {
 }
 
 
+@has_side_effect
+@fx_leaf
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -65,6 +70,14 @@ def flash_attn_with_kvcache(
         cache_leftpad: (batch,) int32; the leading tokens to pass over.
         num_splits: a hint for flash-attn's scheduler, with no bearing on the result. The planner splits here.
     """
+    if is_dtensor(q):
+        return _on_shards(
+            q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin,
+            cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+            block_table=block_table, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+            softcap=softcap, rotary_interleaved=rotary_interleaved, alibi_slopes=alibi_slopes,
+            num_splits=num_splits, return_softmax_lse=return_softmax_lse,
+        )  # fmt: skip
     checks.tensor("q", q, dtypes=checks.FLOATS)
     checks.axes("q", q.shape, "batch", "q_len", "q_heads", "head_dim")
     checks.integer("num_splits", num_splits, 0)
@@ -102,6 +115,21 @@ def flash_attn_with_kvcache(
     if lost is None:
         return result
     return tuple(spoilt(x, lost) for x in result) if return_softmax_lse else spoilt(result, lost)
+
+
+def _on_shards(**given: Any) -> Any:
+    """With a table, any sequence may use any part of the caches, so only the heads can be split."""
+    is_direct = given["block_table"] is None and given["cache_batch_idx"] is None
+    batch = "batch" if is_direct else None
+    rows: Axes = (batch, *BY_TOKEN[1:])
+    axes: dict[str, Axes] = {"q": rows, **dict.fromkeys(("k_cache", "v_cache", "k", "v"), grouped(rows))}
+    axes |= {"cache_seqlens": (batch,), "cache_leftpad": (batch,), "alibi_slopes": (batch, "head")}
+    operands = {name: (x, axes.get(name, ())) for name, x in given.items()}
+    sharding = Sharding(operands, ("q", "k_cache", "v_cache"))
+    result = flash_attn_with_kvcache(**sharding.shards(() if given["k"] is None else ("k_cache", "v_cache")))
+    if not given["return_softmax_lse"]:
+        return sharding.joined(result, rows)
+    return sharding.joined(result[0], rows), sharding.joined(result[1], (batch, "head", None))
 
 
 def _table(q: Tensor, cache_batch_idx: Tensor | None, block_table: Tensor | None) -> Tensor | None:

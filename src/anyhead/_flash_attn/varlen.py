@@ -15,11 +15,13 @@ from anyhead._flash_attn.conventions import (
 )
 from anyhead._interface import checks
 from anyhead._interface.renaming import with_names
+from anyhead._interface.symbolic import fx_leaf
 from anyhead._interface.varlen import varlen_attention
 
 _PAGED_NAMES = NAMES | {"kv_lens": "cu_seqlens_k"}
 
 
+@fx_leaf
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -55,6 +57,7 @@ def flash_attn_varlen_func(
     return with_probabilities(result)
 
 
+@fx_leaf
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -79,6 +82,7 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
+@fx_leaf
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,

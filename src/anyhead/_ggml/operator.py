@@ -1,5 +1,6 @@
 """The function, and its torch op."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,13 +9,17 @@ from torch import Tensor
 from anyhead._ggml.shapes import ggml_call
 from anyhead._interface import checks
 from anyhead._interface.dispatch import execute
+from anyhead._interface.flops import count_as
 from anyhead._interface.library import is_traced, torch_op
 from anyhead._interface.modes import MODE_SCHEMA, in_mode, mode_for_graph, mode_of_op
 from anyhead._interface.op_arguments import PAIR_SCHEMA, PairParts
 from anyhead._interface.quantized import Quantized
 from anyhead._interface.repeats import replayed
+from anyhead._interface.shards import Sharding, grouped, is_dtensor
+from anyhead._interface.symbolic import fx_leaf
 
 
+@fx_leaf
 def flash_attn_ext(
     q: Tensor,
     k: Tensor | Quantized,
@@ -46,10 +51,23 @@ def flash_attn_ext(
     options = (mask, scale, max_bias, logit_softcap, sinks, n_kv_max, kv_rows)
     checks.no_gradient(q=q, k=k, v=v, mask=mask, sinks=sinks)
     if is_traced(q):
+        if is_dtensor(q):
+            return _on_shards(q, k, v, options)
         checks.floats(scale=scale, max_bias=max_bias, logit_softcap=logit_softcap)
         checks.not_bools(n_kv_max=n_kv_max)
         return _op(q, *PairParts.of(k, v), *options, *mode_for_graph())
     return replayed(_run, q, k, v, *options)
+
+
+def _on_shards(q: Tensor, k: Any, v: Any, options: tuple[Any, ...]) -> Tensor:
+    mask, scale, max_bias, logit_softcap, sinks, n_kv_max, kv_rows = options
+    batch, head = "batch", None if max_bias else "head"  # a head's slope follows its place among them all
+    rows = (batch, head, None, None)
+    operands = {"q": (q, rows), "k": (k, grouped(rows)), "v": (v, grouped(rows))}
+    others = {"mask": (mask, rows), "sinks": (sinks, (head,)), "kv_rows": (kv_rows, (batch, None))}
+    sharding = Sharding(operands | others, operands)
+    numbers = {"scale": scale, "max_bias": max_bias, "logit_softcap": logit_softcap, "n_kv_max": n_kv_max}
+    return sharding.joined(flash_attn_ext(**sharding.shards(), **numbers), (batch, None, head, None))
 
 
 def _run(*arguments: Any) -> Tensor:
@@ -67,9 +85,16 @@ def _result_shape(q: Tensor, *arguments: Any) -> Tensor:
     return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v_dim), dtype=torch.float32)
 
 
+def _flops(q: Tensor, *arguments: Any) -> int:
+    pair, (*_, n_kv_max, kv_rows) = PairParts.leading(arguments[:-2])
+    keys = pair.k.shape[2] if kv_rows is None else kv_rows.shape[1]
+    return 2 * math.prod(q.shape[:3]) * min(n_kv_max or keys, keys) * (q.shape[3] + pair.v_dim)
+
+
 _op = torch_op(
     f"ggml_flash_attn_ext(Tensor q, {PAIR_SCHEMA}, Tensor? mask, float scale, float max_bias, "
     f"float logit_softcap, Tensor? sinks, SymInt n_kv_max, Tensor? kv_rows, {MODE_SCHEMA}) -> Tensor",
     _run_op,
     _result_shape,
 )
+count_as(_op, _flops)

@@ -7,6 +7,7 @@ from torch import Tensor
 from anyhead._interface.entry import attend
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options, Window
+from anyhead._interface.symbolic import fx_leaf
 
 
 @overload
@@ -17,6 +18,7 @@ def attention(
 def attention(
     q: Tensor, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
+@fx_leaf
 def attention(  # type: ignore[misc]
     q: Tensor,
     k: KeysOrValues,

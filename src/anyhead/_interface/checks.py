@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from anyhead._interface.shards import is_dtensor
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FP32_MAX = torch.finfo(torch.float32).max
 
@@ -35,6 +37,8 @@ def tensor(
         raise TypeError(f"{name} has dtype {value.dtype}; {fix or f'convert it to {choices}'}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but the other tensors are on {device}; move it there")
+    if device is not None and is_dtensor(value):
+        raise TypeError(f"{name} is a DTensor, but the other tensors are not; pass its .to_local()")
 
 
 def indices(name: str, value: Any, device: torch.device) -> None:

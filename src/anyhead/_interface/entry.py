@@ -16,10 +16,20 @@ from anyhead._interface.options import Options, window_sides
 from anyhead._interface.repeats import replayed
 from anyhead._interface.request import Request
 from anyhead._interface.scales import with_scale_in_q
+from anyhead._interface.shards import BY_HEAD, BY_TOKEN, Axes, Sharding, grouped, is_dtensor
 from anyhead._spec.call import Packing
-from anyhead._spec.dropout import draw_seed
+from anyhead._spec.dropout import MULTIPLIERS, draw_seed
 
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
+_OPTION_AXES: dict[str, Axes] = {
+    "scale": (),
+    "q_offset": ("batch",),
+    "mask": BY_HEAD,
+    "alibi_slopes": ("batch", "head"),
+    "sinks": ("head",),
+    "kv_lens": ("batch",),
+    "kv_indices": ("batch", None, None),
+}
 
 
 def attend(
@@ -27,21 +37,45 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Packed results have a batch axis of 1."""
     q, k, v = autocast(q, k, v)
+    if (traced := is_traced(q)) and is_dtensor(q):
+        return _attend_on_shards(q, k, v, options, packing)
     if isinstance(options.scale, Tensor):
         q, options = with_scale_in_q(q, options)
+        traced = is_traced(q)
     drops = isinstance(options.dropout, (float, Real)) and options.dropout != 0 and isinstance(q, Tensor)
-    is_differentiated, traced = needs_gradients(q, k, v, options), is_traced(q)
+    is_differentiated = needs_gradients(q, k, v, options)
     # The op would convert some bad arguments, and a refused call must leave the generator as it was.
     if traced:
         _check_constants(options)
     elif is_differentiated or drops:
         checked_call(q, k, v, options, packing, None)
     seed = draw_seed(q.device) if drops else None
+    if seed is not None and options.shard:  # the ranks' generators are usually in step
+        seed = seed ^ options.shard * MULTIPLIERS[0] % 2**31
     if not (is_differentiated or traced):
         return replayed(run, q, k, v, options, packing, seed)
-    for_op = options._replace(return_lse=True) if is_differentiated else options
+    # torch.jit.trace wants one graph with gradients and without. Its backward pass finds `lse` again.
+    keeps_lse = is_differentiated and not torch.jit.is_tracing()
+    for_op = options._replace(return_lse=True) if keeps_lse else options
     out, lse = through_op(Request(q, k, v, for_op, packing, seed))
     return out, lse if options.return_lse else None
+
+
+def _attend_on_shards(
+    q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, packing: Packing | None
+) -> tuple[Tensor, Tensor | None]:
+    rows = BY_TOKEN if packing is None else (None, *BY_TOKEN[1:])
+    operands = {"q": (q, rows), "k": (k, grouped(rows)), "v": (v, grouped(rows))}
+    others = {name: (getattr(options, name), axes) for name, axes in _OPTION_AXES.items()}
+    if packing is not None:
+        others |= {"cu_seqlens_q": (packing.q_starts, ()), "cu_seqlens_k": (packing.kv_starts, ())}
+    sharding = Sharding(operands | others, operands)
+    own = sharding.shards()
+    options = options._replace(shard=sharding.index, **{name: own[name] for name in _OPTION_AXES})
+    if packing is not None:
+        packing = packing._replace(q_starts=own["cu_seqlens_q"], kv_starts=own["cu_seqlens_k"])
+    out, lse = attend(own["q"], own["k"], own["v"], options, packing)
+    return sharding.joined(out, rows), None if lse is None else sharding.joined(lse, (rows[0], "head", None))
 
 
 def _check_constants(options: Options) -> None:

@@ -13,6 +13,8 @@ from anyhead._interface.scales import with_scale_in_q
 from anyhead._spec.plan import Plan, in_words
 from anyhead._spec.target import target_named
 
+_OPTIONS = [name for name in Options._fields if name != "shard"]
+
 
 class Explanation:
     """The part of a plan that programs may rely on. `config` and `reason` are text for reading."""
@@ -44,8 +46,8 @@ def explain(
 
     With meta tensors and a `target` such as "sm_90" or "gfx942", it needs no GPU.
     """
-    for name in options.keys() - Options._fields:
-        raise TypeError(f"{name}={options[name]!r} is not an option; use one of {', '.join(Options._fields)}")
+    for name in options.keys() - _OPTIONS:
+        raise TypeError(f"{name}={options[name]!r} is not an option; use one of {', '.join(_OPTIONS)}")
     q, k, v = autocast(q, k, v)
     q, scored = with_scale_in_q(q, Options(**options))
     call = dense_call(q, k, v, scored)

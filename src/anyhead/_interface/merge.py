@@ -8,8 +8,11 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.options import sum_dtype
+from anyhead._interface.shards import BY_HEAD, BY_TOKEN, Sharding, is_dtensor
+from anyhead._interface.symbolic import fx_leaf
 
 
+@fx_leaf
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The `(out, lse)` of attending to all the parts' keys at once.
 
@@ -20,6 +23,8 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
         if not isinstance(parts, Iterable):
             raise TypeError(f"{name} is a {type(parts).__name__}; pass a list of tensors")
     outs, lses = list(outs), list(lses)
+    if outs and len(outs) == len(lses) and is_dtensor(outs[0]):
+        return _merge_shards(outs, lses)
     _check_parts(outs, lses)
     part_lses = torch.stack(lses).to(sum_dtype(outs[0]))
     peak = part_lses.detach().amax(0).clamp(min=torch.finfo(part_lses.dtype).min)
@@ -31,6 +36,16 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     for out, lse, share in zip(outs, lses, (weights / total).mT[..., None], strict=True):
         merged = merged.addcmul(out.where(lse.mT[..., None] != -math.inf, 0), share)
     return merged.to(outs[0].dtype), (peak + total.log()).masked_fill(is_empty, -math.inf)
+
+
+def _merge_shards(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    of_out, of_lse = BY_TOKEN[-outs[0].ndim :], BY_HEAD[:3][1 - outs[0].ndim :]
+    operands = {f"outs[{i}]": (out, of_out) for i, out in enumerate(outs)}
+    operands |= {f"lses[{i}]": (lse, of_lse) for i, lse in enumerate(lses)}
+    sharding = Sharding(operands, operands)
+    own = [*sharding.shards().values()]
+    out, lse = merge(own[: len(outs)], own[len(outs) :])
+    return sharding.joined(out, of_out), sharding.joined(lse, of_lse)
 
 
 def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:

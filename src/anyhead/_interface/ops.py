@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.dispatch import execute
+from anyhead._interface.flops import backward_flops, count_as, forward_flops
 from anyhead._interface.gradients import check_differentiable, differentiate
 from anyhead._interface.layouts import checked_call
 from anyhead._interface.library import is_stand_in, is_traced, torch_op
@@ -140,3 +141,5 @@ _backward = torch_op(
     _gradient_shapes,
     _refuse_second_derivative,
 )
+count_as(_attention, lambda *flat: forward_flops(unflattened(*flat[:-2])))
+count_as(_backward, lambda *flat: backward_flops(unflattened(*_BackwardArguments.of(flat).forward)))

@@ -26,6 +26,7 @@ class Options(NamedTuple):
     kv_indices: Tensor | None = None
     dropout: float = 0.0
     return_lse: bool = False
+    shard: int | None = None  # of a DTensor, so that dropout differs between shards; no user's option
 
 
 def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None = None) -> Call:

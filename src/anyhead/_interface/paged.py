@@ -7,15 +7,19 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.quantized import Quantized
+from anyhead._interface.symbolic import Container, is_symbolic
 
 
-class Paged:
+class Paged(Container):
     """A pool of pages, (n_pages, page_size, kv_heads, dim), and each sequence's list of them.
 
     `table` is (batch, pages per sequence) int32. An entry out of range hides the keys of its page.
     """
 
     def __init__(self, pages: Tensor | Quantized, table: Tensor) -> None:
+        self.pages, self.table = pages, table
+        if is_symbolic(pages, table):
+            return
         if not isinstance(pages, Tensor | Quantized):
             raise TypeError(f"pages is a {type(pages).__name__}; pass a tensor or a Quantized")
         if len(pages.shape) != 4 or pages.shape[1] == 0:
@@ -25,7 +29,6 @@ class Paged:
         checks.indices("table", table, pages.device)
         if table.ndim != 2:
             raise ValueError(f"table has shape {tuple(table.shape)}; make it (batch, pages per sequence)")
-        self.pages, self.table = pages, table
 
     @property
     def shape(self) -> torch.Size:

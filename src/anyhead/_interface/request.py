@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
 def flattened(request: Request) -> tuple[Any, ...]:
     q, k, v, options, packing, seed = request
-    scale, causal, window, offset, *others, return_lse = options
+    scale, causal, window, offset, *others, return_lse, _ = options
     offsets = (None, offset) if isinstance(offset, Tensor) else (offset, None)
     packed = (None,) * 4 if packing is None else packing
     scoring = (scale, causal, *window_sides(window), *offsets, *others)

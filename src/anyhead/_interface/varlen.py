@@ -7,6 +7,7 @@ from torch import Tensor
 from anyhead._interface.entry import attend
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options, Window
+from anyhead._interface.symbolic import fx_leaf
 from anyhead._spec.call import Packing
 
 
@@ -20,6 +21,7 @@ def varlen_attention(
     q: Tensor, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
     *, return_lse: Literal[True], **options: Any,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@fx_leaf
 def varlen_attention(  # type: ignore[misc]
     q: Tensor,
     k: KeysOrValues,

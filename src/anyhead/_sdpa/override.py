@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anyhead._sdpa.context_parallel import put_within_wrapper
 from anyhead._sdpa.function import scaled_dot_product_attention
 
 _NAME = "scaled_dot_product_attention"
@@ -48,7 +49,7 @@ def _install() -> None:
         _give_torchscript_the_operator()
 
     # The name serves most callers quickest, and torch.compile notices when it changes.
-    _replace(torch.nn.functional, _NAME, scaled_dot_product_attention)
+    _undo.callback(_name, _name(scaled_dot_product_attention))
 
     # The operator serves those that took the function earlier. The compiler's cache cannot see that.
     library = torch.library.Library("aten", "IMPL")
@@ -71,6 +72,15 @@ def _install() -> None:
     # nn.MultiheadAttention's fast path has kernels of its own.
     _undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
+
+
+def _name(function: Any) -> Any:
+    """Returns the function that had the name. `context_parallel`'s wrapper keeps it, round the new one."""
+    named = getattr(torch.nn.functional, _NAME)
+    if (before := put_within_wrapper(named, function)) is not None:
+        return before
+    setattr(torch.nn.functional, _NAME, function)
+    return named
 
 
 def _give_torchscript_the_operator() -> None:
