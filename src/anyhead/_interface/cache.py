@@ -2,15 +2,19 @@
 
 import torch
 from torch import Tensor
+from torch.fx.node import has_side_effect
 
 from anyhead._interface import checks
 from anyhead._interface.library import is_traced
 from anyhead._interface.operands import KeysOrValues, source_of
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized, quantize, stored_words
+from anyhead._interface.symbolic import fx_leaf
 from anyhead._spec.call import MAX_INDEX, Source
 
 
+@has_side_effect
+@fx_leaf
 def write_cache(cache: KeysOrValues, new: Tensor, slots: Tensor) -> None:
     """Stores `new`, (tokens, kv_heads, dim), at the flat row numbers `slots`, in the cache's format.
 

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.library import is_traced, torch_op
+from anyhead._interface.symbolic import Container, fx_leaf, is_symbolic
 from anyhead._spec.formats import FORMATS, Format
 
 Scale = float | Tensor | None
 
 
-class Quantized:
+class Quantized(Container):
     """Rows of ggml blocks, byte for byte, which the kernels read in place.
 
     `data` is uint8, (..., bytes per row). `shape` and slicing count elements. `scale` multiplies the
@@ -22,6 +23,9 @@ class Quantized:
 
     def __init__(self, data: Tensor, format: str, scale: Scale = None) -> None:
         layout = format_named(format)
+        if is_symbolic(data, scale):
+            vars(self).update(data=data, format=format, scale=scale)
+            return
         checks.tensor("data", data, dtypes=(torch.uint8,), fix="view the bytes with .view(torch.uint8)")
         if data.ndim == 0 or data.shape[-1] % layout.block_bytes:
             raise ValueError(
@@ -94,6 +98,7 @@ class Quantized:
         return f"Quantized({self.format}, shape={tuple(self.shape)}, device={self.device})"
 
 
+@fx_leaf
 def quantize(x: Tensor, format: str, scale: Scale = None) -> Quantized:
     """Encodes the last axis of `x`, on its device. With `scale`, "f8_e4m3" stores x / scale."""
     checks.tensor("x", x, dtypes=checks.FLOATS)
