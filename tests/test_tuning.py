@@ -3,7 +3,10 @@
 import json
 import os
 import time
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -15,11 +18,13 @@ from test_cli import run
 from test_planning import meta
 
 import anyhead
-from anyhead._bench.rows import Row
+from anyhead._bench.inputs import meta_call
+from anyhead._bench.rows import Row, scoreboard
 from anyhead._interface.dispatch import target_for
-from anyhead._planning import planner, table
+from anyhead._planning import planner, table, table_rows
 from anyhead._planning.table import TuningRow
 from anyhead._spec.plan import Plan, PortableConfig
+from anyhead._spec.problem import describe
 from anyhead._spec.target import TARGETS, Amd, target_named
 from anyhead._tuning import compiling
 from anyhead._tuning.candidates import candidates
@@ -63,6 +68,7 @@ def test_an_unknown_gpu_gets_a_safe_plan(target, family):
     assert target_named(target).shared_bytes == 64 * 1024
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_shipped_tables_open():
     paths = list(table.SHIPPED.glob("*/*.json"))
     targets = {table.path_in(table.SHIPPED, gpu): gpu for gpu in TARGETS.values() if gpu.name != "cpu"}
@@ -102,7 +108,8 @@ def test_an_interrupted_write_loses_nothing(folder, monkeypatch):
         (lambda text: text.replace("nvidia", "amd"), "vendor is 'amd'"),
         (lambda text: text.replace('"block_k": 32', '"block_k": 48'), "block_k=48"),
         (lambda text: text.replace('"head_dim"', '"head_size"'), "head_size=80"),
-        (lambda text: text.replace('"card"', '"cart"'), "'card' is missing"),
+        (lambda text: text.replace('"card"', '"cart"'), "in row 1: 'card' is missing"),
+        (lambda text: text.replace('"warps": 2', '"warps": 2, "Warps": 4'), "Warps is given twice"),
     ],
 )
 def test_a_damaged_table_is_named_and_kept(folder, damage, cause):
@@ -115,6 +122,87 @@ def test_a_damaged_table_is_named_and_kept(folder, damage, cause):
     assert result.exit_code == 1
     assert cause in result.output
     assert path.read_text() == damaged
+
+
+def typed(folder, *rows, target="sm_86"):
+    """A table of these (family, when), with the rest of each row filled in."""
+    configs = {"hopper": {"block_k": 64, "warpgroups": 2, "stages": 2}}
+    rest = {"source": "Measured", "card": "a test"}
+    rows = [{"family": f, "when": when, "config": configs.get(f, asdict(CONFIG))} | rest for f, when in rows]
+    for row in (row for row in rows if row["family"] == "decoding"):
+        row["config"] = {"block_q": 8, "block_k": 32, "warps": 2, "stages": 2}
+    path = table.path_in(folder, TARGETS[target])
+    path.parent.mkdir()
+    heading = {"format_version": 1, "vendor": "NVIDIA", "architecture": target}
+    path.write_text(json.dumps(heading | {"rows": rows}), "utf-8-sig")
+    return path
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("family", "when"),
+    [
+        ("mma", {"head_dim": 72, "v_dim": 72}),
+        ("MMA", {"Storage": "Native ", "rows": "More"}),
+        ("mma", {"head_dim": "72", "bits": 16.0, "v_in_k": "False", "rows": 4096}),
+        ("hopper", {"head_dim": 72, "v_dim": 72, "scores": "Plain"}),
+        ("decoding", {"head_dim": 72, "storage": "BF16", "rows": 1}),
+    ],
+    ids=str,
+)
+def test_a_row_that_is_clear_serves_its_calls(folder, family, when):
+    target = "sm_90" if family == "hopper" else "sm_86"
+    typed(folder, (family, when), target=target)
+    q = torch.empty(1, 1 if family == "decoding" else 4096, 16, 72, dtype=torch.float16, device="meta")
+    k, v = (q.new_empty(1, 4096, 16, 72, dtype=torch.bfloat16 if q.shape[1] == 1 else None) for _ in "kv")
+    with anyhead.use_kernel("hopper" if family == "hopper" else "mma"):
+        assert plan_of(q, k, v, target=target).tuning.startswith("your table")
+
+
+@pytest.mark.parametrize(
+    ("family", "when", "cause"),
+    [
+        ("mma", {"storage": "nativ"}, "storage='nativ'; use native or"),
+        ("mma", {"bits": 8}, "bits=8; use 16 or 32"),
+        ("mma", {"head_dim": 2000}, "head_dim=2000"),
+        ("mma", {"short": True}, "mma has no short"),
+        ("mma", {"head_dim": 64, "v_dim": 128, "v_in_k": True}, "narrower K"),
+        ("mma", {"head_dim": 72, "bits": 32}, "row 1 comes first"),
+        ("decoding", {"storage": "native"}, "K's format/V's format"),
+        ("decoding", {"rows": "more"}, "rows='more'"),
+        ("hopper", {}, "hopper does not run on sm_86"),
+    ],
+    ids=str,
+)
+def test_a_row_that_serves_no_call_is_named_and_kept(folder, family, when, cause):
+    path = typed(folder, ("mma", {"head_dim": 80, "bits": 32}), (family, when), ("mma", {"bits": 16}))
+    with pytest.warns(UserWarning, match=f"row 2 of .*{path} is never used: .*{cause}"):
+        assert plan_of(*meta(), target="sm_86").config == CONFIG
+    before = json.loads(path.read_bytes())["rows"]
+    table.add(folder, TARGETS["sm_86"], ROW)
+    assert json.loads(path.read_bytes())["rows"][1:] == before
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["sm_70", "sm_75", "sm_86", "sm_90", "gfx942", "gfx1030", "gfx1100"])
+def test_every_row_that_the_tuner_can_write_is_read_as_it_stands(name):
+    target, read = TARGETS[name], 0
+    for row, dtype, family in product(scoreboard(), (torch.float16, torch.float32), (None, "turing", "tile")):
+        problem = describe(meta_call(row, dtype))
+        if not (family and planner.refusal(family, problem, target)):
+            plan = planner.plan(problem, target, family)
+            if plan.key:
+                written = table.row_for(plan, "measured", "a test")
+                read += 1
+                assert table_rows.parsed(asdict(written), target) == written
+    assert read >= len(scoreboard())
+
+
+def test_runs_that_add_at_once_keep_each_others_rows(folder):
+    rows = [replace(ROW, when={"head_dim": 16 * size}) for size in range(1, 13)]
+    with ThreadPoolExecutor(4) as runs:
+        list(runs.map(partial(table.add, folder, TARGETS["sm_86"]), rows))
+    assert sorted(table.read(folder, TARGETS["sm_86"]), key=lambda row: row.when["head_dim"]) == rows
 
 
 def test_derived_rows_fit_and_say_what_they_are(folder):

@@ -3,67 +3,24 @@
 import json
 import os
 import warnings
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from anyhead._spec.plan import Config, DecodingConfig, HopperConfig, Plan, PortableConfig, TableKey
+from anyhead._planning.table_keys import NeverMatches
+from anyhead._planning.table_rows import TuningRow, fields_of, parsed, plain
+from anyhead._spec.plan import Config, DecodingConfig, Plan, TableKey
 from anyhead._spec.target import Gpu
 
 FORMAT_VERSION = 1
 NO_ROW = "the safe rule"
 SHIPPED = Path(__file__).with_name("tables")
 
-_CONFIG_TYPES: dict[str, type[Config]] = {
-    "hopper": HopperConfig,
-    "mma": PortableConfig,
-    "decoding": DecodingConfig,  # mma's other kernel
-    "turing": PortableConfig,
-    "tile": PortableConfig,
-}
-_KEY_TYPES = {
-    **dict.fromkeys(("head_dim", "v_dim", "bits", "rows", "k_width", "v_width", "warpgroups"), int),
-    **{"v_in_k": bool, "short": bool, "storage": str, "scores": str},
-}
-_SLICES = (0, 16, 32, 64, 128, 256)
-_LEGAL: dict[type, dict[str, Any]] = {
-    HopperConfig: {"block_k": (64, 128), "warpgroups": (2, 3, 4), "stages": (2, 3, 4), "q_stages": (1, 2)},
-    DecodingConfig: {
-        "block_q": (8, 16, 32, 64),
-        "block_k": (32, 64, 128, 256),
-        "warps": (2, 4, 8),
-        "stages": (2, 3, 4),
-        "programs_per_processor": (1, 2, 3, 4),
-    },
-    PortableConfig: {
-        "block_q": (2, 4, 8, 16, 32, 64, 128, 256),
-        "block_k": (16, 32, 64, 128, 256),
-        "warps": (1, 2, 4, 8, 16),
-        "stages": (1, 2, 3, 4),
-        "k_slice": _SLICES,
-        "v_slice": _SLICES,
-        "programs_per_processor": (1, 2, 3, 4, 6, 8),
-        "head_step": (8, 16),
-    },
-}
-
 
 class DamagedTable(ValueError):
     pass
-
-
-@dataclass(frozen=True)
-class TuningRow:
-    family: str
-    when: dict[str, Any]  # the part of a call's key that it must share
-    config: Config
-    source: str  # "measured" as it stands, or "derived" from a measurement of another card or shape
-    card: str  # on which the measurement was made
-
-    def serves(self, family: str, key: TableKey) -> bool:
-        return self.family == family and self.when.items() <= dict(key).items()
 
 
 def row_for(plan: Plan, source: str, card: str) -> TuningRow:
@@ -102,49 +59,74 @@ def _all_rows(target: Gpu) -> list[tuple[str, TuningRow]]:
 
 
 def read(folder: Path, target: Gpu) -> list[TuningRow]:
-    path = path_in(folder, target)
+    """Warns of each row that can serve no call."""
+    path, live = path_in(folder, target), dict[int, TuningRow]()
+    for number, (_, row) in enumerate(_entries(path, target), 1):
+        if isinstance(row, TuningRow):
+            key = tuple(row.when.items())
+            before = next((n for n, other in live.items() if other.serves(row.family, key)), None)
+            if before is None:
+                live[number] = row
+                continue
+            row = NeverMatches(f"row {before} comes first and serves all its calls; move it up, or delete it")
+        warnings.warn(f"row {number} of the tuning table {path} is never used: {row}", stacklevel=2)
+    return [*live.values()]
+
+
+def _entries(path: Path, target: Gpu) -> list[tuple[Any, TuningRow | NeverMatches]]:
+    """Each row as it is written, and as it is read."""
+    entries: list[tuple[Any, TuningRow | NeverMatches]] = []
+    place = ""
     try:
-        table = json.loads(path.read_bytes())
-        expected = {
-            "format_version": FORMAT_VERSION,
-            "vendor": target.vendor,
-            "architecture": target.architecture,
-        }
-        for name, value in expected.items():
-            if table[name] != value:
+        table = fields_of("it", json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
+        for name, value in _heading(target).items():
+            if plain(table[name]) != value:
                 raise ValueError(f"its {name} is {table[name]!r}, not {value!r}")
-        return [_parsed(row) for row in table["rows"]]
+        if not isinstance(table["rows"], list):
+            raise ValueError(f"its rows are {table['rows']!r:.40}, not a list in brackets")
+        for number, written in enumerate(table["rows"], 1):
+            place = f" in row {number}"
+            try:
+                entries.append((written, parsed(written, target) if written else NeverMatches("it is empty")))
+            except NeverMatches as cause:
+                entries.append((written, cause))
     except FileNotFoundError:
-        return []
-    except (OSError, ValueError, TypeError, KeyError) as cause:
+        pass
+    except (OSError, ValueError, KeyError) as cause:
         problem = f"{cause} is missing" if isinstance(cause, KeyError) else cause
-        raise DamagedTable(f"the tuning table {path} is damaged: {problem}; mend or delete it") from cause
+        message = f"the tuning table {path} is damaged{place}: {problem}; mend or delete it"
+        raise DamagedTable(message) from cause
+    return entries
 
 
-def _parsed(row: dict[str, Any]) -> TuningRow:
-    if row["family"] not in _CONFIG_TYPES or row["source"] not in ("measured", "derived"):
-        raise ValueError(f"a row has family {row['family']!r} and source {row['source']!r}")
-    for name, value in dict(row["when"]).items():
-        if type(value) is not _KEY_TYPES.get(name) and (name, value) != ("rows", "more"):
-            raise ValueError(f"a row's when has {name}={value!r}, which no call has")
-    config = _CONFIG_TYPES[row["family"]](**row["config"])
-    for field in fields(config):
-        value, legal = getattr(config, field.name), _LEGAL[type(config)].get(field.name, (False, True))
-        if type(value) is not field.type or value not in legal:
-            raise ValueError(f"a row has {field.name}={value!r}, not one of {legal}")
-    return TuningRow(row["family"], dict(row["when"]), config, row["source"], row["card"])
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    seen: dict[str, Any] = {}
+    for name, value in pairs:
+        if (first := seen.setdefault(plain(name), value)) != value:
+            raise ValueError(f"{name} is given twice, as {first!r:.40} and {value!r:.40}")
+    return dict(pairs)
+
+
+def _heading(target: Gpu) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "vendor": target.vendor, "architecture": target.architecture}
 
 
 def add(folder: Path, target: Gpu, new: TuningRow) -> None:
     """Puts the row first, in place of any for the same calls. The file changes in one step or not at all."""
-    rows = [new, *(row for row in read(folder, target) if (row.family, row.when) != (new.family, new.when))]
-    heading = {"format_version": FORMAT_VERSION, "vendor": target.vendor, "architecture": target.architecture}
-    lines = ",\n".join(json.dumps(asdict(row)) for row in rows)
+    from filelock import FileLock  # only the tuner needs it
+
     path = path_in(folder, target)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent) as beside:
+    # The lock keeps another run's row from arriving between the reading and the writing.
+    with FileLock(folder / ".lock"), TemporaryDirectory(dir=path.parent) as beside:
+        kept = [
+            written
+            for written, row in _entries(path, target)
+            if not isinstance(row, TuningRow) or (row.family, row.when) != (new.family, new.when)
+        ]
+        lines = ",\n".join(map(json.dumps, [asdict(new), *kept]))
         with open(draft := Path(beside, path.name), "w", encoding="utf-8") as file:
-            file.write(f'{json.dumps(heading)[:-1]}, "rows": [\n{lines}\n]}}\n')
+            file.write(f'{json.dumps(_heading(target))[:-1]}, "rows": [\n{lines}\n]}}\n')
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
