@@ -73,6 +73,37 @@ def test_photographs_are_opened_as_they_look(tmp_path):
     assert opened(Image.new("RGB", (4, 2)), "turned.jpg", exif=on_its_side).size == (2, 4)
 
 
+GREYS = np.arange(256).reshape(8, 32)
+DEEP_IMAGES = {
+    **{f"16 bits.{kind}": (GREYS * 257).astype(np.uint16) for kind in ("pgm", "png", "tif")},
+    "big-endian.tif": (GREYS * 257).astype(">u2"),
+    "12 bits in 16.png": (GREYS * 4095 / 255).round().astype(np.uint16),
+    "8 bits in 32.tif": GREYS.astype(np.int32),
+    "16 bits in 32.tif": (GREYS * 257).astype(np.int32),
+    "31 bits.tif": (GREYS * (2**31 // 255)).astype(np.int32),
+    "signed.tif": (GREYS * 16 - 1024).astype(np.int32),
+    **{f"float to 1.{kind}": (GREYS / 255).astype(np.float32) for kind in ("tif", "pfm")},
+    "float to 255.tif": GREYS.astype(np.float32),
+    "float past 1, with holes.tif": np.where(GREYS, GREYS / 200, np.nan).astype(np.float32),
+}
+
+
+@pytest.mark.parametrize("name", DEEP_IMAGES)
+def test_a_deep_grey_image_looks_like_its_8_bits(tmp_path, name):
+    Image.fromarray(DEEP_IMAGES[name]).save(tmp_path / name)
+    assert (np.asarray(demo._open(tmp_path / name)) == GREYS[..., None]).all()
+
+
+def test_deep_images_that_are_dark_transparent_or_inverted(tmp_path):
+    (path := tmp_path / "dark.pgm").write_bytes(b"P5 2 1 65535 " + bytes([0, 0, 3, 3]))
+    assert np.asarray(demo._open(path))[0, :, 0].tolist() == [0, 3]
+    image = Image.fromarray(np.array([[0, 90 * 257]], np.uint16))
+    image.save(path := tmp_path / "clear.png", transparency=0)
+    assert np.asarray(demo._open(path))[0, :, 0].tolist() == [255, 90]
+    image.save(path := tmp_path / "negative.tif", tiffinfo={ExifTags.Base.PhotometricInterpretation: 0})
+    assert np.asarray(demo._open(path))[0, :, 0].tolist() == [255, 165]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

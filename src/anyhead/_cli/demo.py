@@ -60,14 +60,12 @@ def demo(
 
 
 def _open(path: Path) -> "Image":
-    from PIL import Image, ImageOps
+    from PIL import Image
+
+    from anyhead._cli.photographs import opened
 
     try:
-        image = ImageOps.exif_transpose(Image.open(path))
-        if image.mode.startswith("I;16"):  # converting would clip it to white
-            image = image.convert("I").point(lambda grey: grey / 257)
-        paper = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+        return opened(path)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as problem:
         fail(f"cannot read the image {path}: {getattr(problem, 'strerror', None) or problem}")
 
