@@ -21,12 +21,14 @@ from anyhead._kernels.cpu.block import (
 from anyhead._kernels.cpu.packed import sequences
 from anyhead._spec.call import Call
 
+_LISTING_ELEMENTS = 2**18
+
 
 def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
     if call.packing is not None:
         _attend_packed(call, out, lse)
     elif call.max_visible:
-        attend(_with_visible_keys_listed(call), out, lse)
+        _attend_to_visible_keys(call, out, lse)
     elif _is_plain(call) and (fused := _attend_fused(call)) is not None:
         out.copy_(fused)
     else:
@@ -68,13 +70,24 @@ def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
     return out.flatten(2, 3), (top + total.log()).flatten(2, 3)
 
 
-def _with_visible_keys_listed(call: Call) -> Call:
-    """The lists are as long as the mask needs, whatever `max_visible` promised."""
+def _attend_to_visible_keys(call: Call, out: Tensor, lse: Tensor | None) -> None:
+    """A few queries at a time, so that neither the lists nor the keys that they gather grow with the mask."""
     assert call.mask is not None
-    visible = leaves_visible(call.mask).any(1)
-    listed = visible.sort(dim=-1, descending=True, stable=True)
-    indices = listed.indices.where(listed.values, -1)[..., : max(int(visible.sum(-1).max()), 1)]
-    return replace(call, max_visible=0, kv_indices=indices)
+    batch, q_len = call.q.shape[:2]
+    gathered = batch * call.max_visible * call.k.heads * max(call.k.dim, call.v.dim)
+    step = max(_LISTING_ELEMENTS // max(call.mask[:, :, 0].numel(), gathered), 1)
+    for tokens in (slice(start, start + step) for start in range(0, q_len, step)):
+        mask = call.mask[:, :, tokens]
+        part = replace(call, q=call.q[:, tokens], mask=mask, max_visible=0, kv_indices=_visible_keys(mask))
+        attend(part, out[:, tokens], None if lse is None else lse[..., tokens])
+
+
+def _visible_keys(mask: Tensor) -> Tensor:
+    """The lists are as long as the mask needs, whatever `max_visible` promised."""
+    visible = leaves_visible(mask).any(1)
+    longest = max(int(visible.sum(-1, dtype=torch.int32).max()), 1)
+    listed = visible.view(torch.uint8).topk(longest)
+    return listed.indices.masked_fill_(listed.values == 0, -1)
 
 
 def _is_plain(call: Call) -> bool:
