@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "igno
 
 
 def dense(q, k, v):
-    return anyhead.attention(q, k, v, scale=q.shape[3] ** -0.5)
+    return anyhead.attention(q, k, v, scale=q.shape[3] ** -0.5, causal=True, q_offset=k.shape[1] - 1)
 
 
 def packed(q, k, v):
@@ -45,8 +45,8 @@ def flash(q, k, v):
 
 
 def appended(q, k, v):
-    empty = torch.zeros_like(k), torch.zeros_like(v)
-    return flash_attn.flash_attn_with_kvcache(q, *empty, k, v, cache_seqlens=0)
+    caches, new = [torch.cat([x[:, :-1], x * 0], 1) for x in (k, v)], [x[:, -1:] for x in (k, v)]
+    return flash_attn.flash_attn_with_kvcache(q, *caches, *new, cache_seqlens=k.shape[1] - 1)
 
 
 def in_pages(q, k, v):

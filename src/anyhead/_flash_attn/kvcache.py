@@ -16,7 +16,7 @@ from anyhead._interface.cache import checked_target, write_cache
 from anyhead._interface.explanation import explain
 from anyhead._interface.gradients import needs_gradients
 from anyhead._interface.lengths import check_within, is_readable
-from anyhead._interface.library import is_traced
+from anyhead._interface.library import is_traced, is_traced_size
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options, per_sequence
 from anyhead._interface.renaming import with_names
@@ -154,6 +154,8 @@ def _addressed(
 
 def _lengths(q: Tensor, cache_seqlens: int | Tensor | None, keys: KeysOrValues) -> Tensor | None:
     if isinstance(cache_seqlens, Tensor):
+        if is_traced_size(cache_seqlens):
+            return cache_seqlens.to(q.device, torch.int32).expand(q.shape[0])
         per_sequence("cache_seqlens", cache_seqlens, q.shape[0], q.device)
     elif cache_seqlens is not None:
         length = checks.integer("cache_seqlens", cache_seqlens, 0)

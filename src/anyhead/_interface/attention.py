@@ -18,8 +18,8 @@ def attention(
 def attention(
     q: Tensor, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
-@fx_leaf
-def attention(  # type: ignore[misc]
+@fx_leaf  # type: ignore[misc]
+def attention(
     q: Tensor,
     k: KeysOrValues,
     v: KeysOrValues,

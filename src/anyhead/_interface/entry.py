@@ -9,7 +9,7 @@ from torch import Tensor
 from anyhead._interface import checks
 from anyhead._interface.gradients import needs_gradients
 from anyhead._interface.layouts import checked_call
-from anyhead._interface.library import is_traced
+from anyhead._interface.library import is_traced, is_traced_size
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.ops import run, through_op
 from anyhead._interface.options import Options, window_sides
@@ -47,6 +47,9 @@ def attend(
     # The op would convert some bad arguments, and a refused call must leave the generator as it was.
     if traced:
         _check_constants(options)
+        if isinstance(offset := options.q_offset, Tensor) and is_traced_size(offset):
+            batch = q.shape[0] if packing is None else packing.q_starts.shape[0] - 1
+            options = options._replace(q_offset=offset.to(q.device, torch.int32).expand(batch))
     elif is_differentiated or drops:
         checked_call(q, k, v, options, packing, None)
     seed = draw_seed(q.device) if drops else None

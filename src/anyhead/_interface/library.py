@@ -45,5 +45,10 @@ def is_traced(tensor: Any) -> bool:
     )
 
 
+def is_traced_size(value: Tensor) -> bool:
+    """Under `torch.jit.trace`, an int that comes from a shape is a tensor."""
+    return value.ndim == 0 and torch.jit.is_tracing()
+
+
 def is_stand_in(tensor: Tensor) -> bool:
     return not tensor.is_nested and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -19,8 +19,9 @@ def fx_leaf(function: Function) -> Function:
         return function(*arguments, **options)
 
     # torch.compile keeps its graphs by code object, and only a few for each.
-    leaf.__code__ = leaf.__code__.replace(co_name=function.__name__)
-    return cast(Function, leaf)
+    own = cast(Function, leaf)
+    own.__code__ = own.__code__.replace(co_name=function.__name__)
+    return own
 
 
 class Container:

@@ -21,8 +21,8 @@ def varlen_attention(
     q: Tensor, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
     *, return_lse: Literal[True], **options: Any,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-@fx_leaf
-def varlen_attention(  # type: ignore[misc]
+@fx_leaf  # type: ignore[misc]
+def varlen_attention(
     q: Tensor,
     k: KeysOrValues,
     v: KeysOrValues,

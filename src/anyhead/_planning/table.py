@@ -102,7 +102,8 @@ def _entries(path: Path, target: Gpu) -> list[tuple[Any, TuningRow | NeverMatche
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     seen: dict[str, Any] = {}
     for name, value in pairs:
-        if (first := seen.setdefault(plain(name), value)) != value:
+        first = seen.setdefault(plain(name), value)
+        if first is not value and first != value:
             raise ValueError(f"{name} is given twice, as {first!r:.40} and {value!r:.40}")
     return dict(pairs)
 

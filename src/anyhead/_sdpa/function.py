@@ -55,7 +55,8 @@ def _as_one_call(*arguments: Any) -> Tensor:
 
 def _run_op(*arguments: Any) -> Tensor:
     *leading, enable_gqa, scale, scale_tensor = arguments
-    return scaled_dot_product_attention(*leading, scale if scale_tensor is None else scale_tensor, enable_gqa)
+    leading += [scale if scale_tensor is None else scale_tensor, enable_gqa]
+    return scaled_dot_product_attention(*leading)
 
 
 LIBRARY.define(
