@@ -34,13 +34,13 @@ def test_a_mask_that_leaves_few_keys(q_len):
     assert_right(out[:, -200:], None, q[:, -200:], k, v, mask=mask[:, :, -200:], scale=0.2)
 
 
-@pytest.mark.parametrize("length", [512, 5120])
+@pytest.mark.parametrize(("length", "masked"), [(512, False), (5120, False), (5120, True)])
 @pytest.mark.parametrize(
     ("k", "v"),
     [((2, 1), (2, 1)), ((1, 8), (1, 8)), ((2, 1), (1, 8)), ((2, 1), (2, 8)), ("expanded",) * 2],
     ids=str,
 )
-def test_keys_that_broadcast_over_one_of_two_batch_axes(k, v, length):
+def test_keys_that_broadcast_over_one_of_two_batch_axes(k, v, length, masked):
     q = torch.randn(2, 8, 2, 3, 32)
     k, v = (
         torch.randn(2, 1, 2, length, 32).expand(2, 8, -1, -1, -1)
@@ -48,7 +48,8 @@ def test_keys_that_broadcast_over_one_of_two_batch_axes(k, v, length):
         else torch.randn(*sizes, 2, length, 32)
         for sizes in (k, v)
     )
-    assert_as_pytorch(within_twice(anyhead.scaled_dot_product_attention, q, k, v), q, k, v)
+    tensors = (q, k, v, torch.rand(2, 8, 1, 1, length) < 0.9) if masked else (q, k, v)
+    assert_as_pytorch(within_twice(anyhead.scaled_dot_product_attention, *tensors), *tensors)
 
 
 @pytest.mark.parametrize("small_copy", [0, 2**30])

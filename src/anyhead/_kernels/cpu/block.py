@@ -40,7 +40,9 @@ def query_blocks(call: Call) -> Iterator[tuple[slice, slice, Queries]]:
         block_q, block_b = min(block_q, _INVARIANT_BLOCK_Q), 1
     else:
         block_q = min(block_q, _BLOCK_Q, q_len)
-        block_b = max(_BLOCK_ELEMENTS // max(block_q * per_query, keys * call.k.heads * head_dim), 1)
+        # Keys that the batch shares are gathered for each entry, so a block must be smaller.
+        room = _BLOCK_ELEMENTS // (1 if call.k.data.stride(0) and call.v.data.stride(0) else 16)
+        block_b = max(room // max(block_q * per_query, keys * call.k.heads * head_dim), 1)
     for first_batch, first_token in product(range(0, batch, block_b), range(0, q_len, block_q)):
         batches, tokens = slice(first_batch, first_batch + block_b), slice(first_token, first_token + block_q)
         yield batches, tokens, _queries_of(call, batches, tokens)
