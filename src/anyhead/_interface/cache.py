@@ -49,7 +49,7 @@ def _index_rows(pages: Tensor, rows: Tensor, slots: Tensor) -> None:
     kept = (slots >= 0) & (slots // page_size < count)
     token = torch.arange(slots.shape[0], device=slots.device).where(kept, kept.int().argmax())
     slots = slots[token].where(kept.any(), 0)
-    pages[slots // page_size, slots % page_size] = rows[token].where(kept.any(), pages[0, 0])
+    pages.index_put_((slots // page_size, slots % page_size), rows[token].where(kept.any(), pages[0, 0]))
 
 
 def checked_target(cache: KeysOrValues, new: Tensor, slots: Tensor) -> Source:
