@@ -148,6 +148,8 @@ def _addressed(
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         checks.axes(name, getattr(cache, "shape", torch.Size()), "batch or pages", "tokens", "heads", "dim")
     if table is None:
+        if not is_traced(k_cache) and k_cache.shape[0] == v_cache.shape[0] == batch:  # slicing takes time
+            return k_cache, v_cache
         return k_cache[:batch], v_cache[:batch]
     return in_pages("k_cache", k_cache, table), in_pages("v_cache", v_cache, table)
 

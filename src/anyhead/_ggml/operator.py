@@ -14,7 +14,7 @@ from anyhead._interface.library import is_traced, torch_op
 from anyhead._interface.modes import MODE_SCHEMA, in_mode, mode_for_graph, mode_of_op
 from anyhead._interface.op_arguments import PAIR_SCHEMA, PairParts
 from anyhead._interface.quantized import Quantized
-from anyhead._interface.repeats import replayed
+from anyhead._interface.repeats import replayed, replayed_untraced
 from anyhead._interface.shards import Sharding, grouped, is_dtensor
 from anyhead._interface.symbolic import fx_leaf
 
@@ -56,7 +56,7 @@ def flash_attn_ext(
         checks.floats(scale=scale, max_bias=max_bias, logit_softcap=logit_softcap)
         checks.not_bools(n_kv_max=n_kv_max)
         return _op(q, *PairParts.of(k, v), *options, *mode_for_graph())
-    return replayed(_run, q, k, v, *options)
+    return replayed_untraced(_run, (q, k, v, *options))
 
 
 def _on_shards(q: Tensor, k: Any, v: Any, options: tuple[Any, ...]) -> Tensor:

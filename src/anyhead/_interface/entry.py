@@ -13,7 +13,7 @@ from anyhead._interface.library import is_traced, is_traced_size
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.ops import run, through_op
 from anyhead._interface.options import Options, window_sides
-from anyhead._interface.repeats import replayed
+from anyhead._interface.repeats import replayed_untraced
 from anyhead._interface.request import Request
 from anyhead._interface.scales import with_scale_in_q
 from anyhead._interface.shards import BY_HEAD, BY_TOKEN, Axes, Sharding, grouped, is_dtensor
@@ -56,7 +56,7 @@ def attend(
     if seed is not None and options.shard:  # the ranks' generators are usually in step
         seed = seed ^ options.shard * MULTIPLIERS[0] % 2**31
     if not (is_differentiated or traced):
-        return replayed(run, q, k, v, options, packing, seed)
+        return replayed_untraced(run, (q, k, v, options, packing, seed))
     # torch.jit.trace wants one graph with gradients and without. Its backward pass finds `lse` again.
     keeps_lse = is_differentiated and not torch.jit.is_tracing()
     for_op = options._replace(return_lse=True) if keeps_lse else options

@@ -23,21 +23,21 @@ _USUAL = Mode()
 _of_op: ContextVar[Mode | None] = ContextVar("anyhead_mode", default=None)
 
 
-def _looked_up() -> Mode:
+def untraced_mode() -> Mode:
     return _of_op.get() or (Mode(**asked) if (asked := settings()) else _USUAL)
 
 
 class _Guarded(ModuleType):
     """torch.compile cannot trace the look-up. A module's attribute it reads untraced, and guards on."""
 
-    mode = property(lambda _: _looked_up())
+    mode = property(lambda _: untraced_mode())
 
 
 _guarded = _Guarded(f"{__name__}._guarded")
 
 
 def current_mode() -> Mode:
-    return _guarded.mode if torch.compiler.is_dynamo_compiling() else _looked_up()
+    return _guarded.mode if torch.compiler.is_dynamo_compiling() else untraced_mode()
 
 
 def mode_for_graph() -> Mode:

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from anyhead._interface.dispatch import Recording, recording
 from anyhead._interface.library import is_traced
-from anyhead._interface.modes import current_mode
+from anyhead._interface.modes import untraced_mode
 from anyhead._interface.paged import Paged
 from anyhead._interface.quantized import Quantized
 from anyhead._planning import planner
@@ -39,10 +39,15 @@ def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
     The function must change nothing, read no tensor's contents, and make only views that begin where their
     tensors do. It is replayed if it made one attention call, and copied neither an argument nor a result.
     """
-    if is_traced(arguments[0]) or recording.get():
+    return function(*arguments) if is_traced(arguments[0]) else replayed_untraced(function, arguments)
+
+
+def replayed_untraced(function: Callable[..., Results], arguments: tuple[Any, ...]) -> Results:
+    """Likewise for a caller that has asked `is_traced` already."""
+    if recording.get():
         return function(*arguments)
     cast_to = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    look: list[Any] = [function, current_mode(), planner.generation, cast_to]
+    look: list[Any] = [function, untraced_mode(), planner.generation, cast_to]
     addresses: list[int] = []
     try:
         _describe(arguments, look, addresses)

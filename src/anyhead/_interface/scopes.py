@@ -5,6 +5,7 @@ resumed in another, so its blocks are kept by its frame, and hold while that fra
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, aclosing
 from contextvars import ContextVar, Token
@@ -45,16 +46,20 @@ def settings() -> dict[str, Any]:
 def _on_this_stack(inherited: tuple[_Entry, ...]) -> list[_Entry]:
     stack = _callers()
     # An asynchronous generator's block also holds for the tasks that it starts.
-    entries = [entry for entry in inherited if entry.task not in stack]
-    return entries + [entry for frame in reversed(stack) for entry in _in_generators.get(frame, ())]
+    entries = [entry for entry in inherited if entry.task not in stack] if inherited else []
+    for frame in filter(_in_generators.__contains__, reversed(stack)):
+        entries += _in_generators[frame]
+    return entries
 
 
 def _callers() -> list[FrameType]:
     """The innermost first."""
-    frames, frame = [], inspect.currentframe()
-    while frame := frame and frame.f_back:
+    frames: list[FrameType] = []
+    frame = sys._getframe(2)  # a frame that held itself would keep its callers' tensors until a collection
+    while frame is not None:
         frames.append(frame)
-    return frames[1:]  # a frame that held itself would keep its callers' tensors until a collection
+        frame = frame.f_back  # type: ignore[assignment]
+    return frames
 
 
 def _owners() -> tuple[FrameType | None, FrameType | None]:

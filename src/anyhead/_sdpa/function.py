@@ -11,7 +11,7 @@ from anyhead._interface.entry import autocast
 from anyhead._interface.library import LIBRARY, is_traced
 from anyhead._interface.options import Options
 from anyhead._interface.renaming import with_names
-from anyhead._interface.repeats import replayed
+from anyhead._interface.repeats import replayed_untraced
 from anyhead._interface.shards import is_dtensor
 from anyhead._interface.symbolic import fx_leaf
 from anyhead._sdpa.broadcast import attend_broadcast
@@ -37,12 +37,13 @@ def scaled_dot_product_attention(
     Tensors are (..., heads, length, dim), and their leading axes broadcast. `is_causal` puts the first
     query on the first key. The result's axes lie in memory as PyTorch's would.
     """
-    if torch._C._get_tracing_state() and not _is_causal_bias(attn_mask):
+    if (traced := is_traced(query)) and torch.jit.is_tracing() and not _is_causal_bias(attn_mask):
         return _as_one_call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if type(dropout_p) is not float or isinstance(scale, Tensor):
+    if type(dropout_p) is not float or (scale is not None and type(scale) is not float):
         checks.no_gradient(dropout_p=dropout_p)
         dropout_p, scale = _number(dropout_p), _scale(scale)
-    return replayed(_translate, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return _translate(*arguments) if traced else replayed_untraced(_translate, arguments)
 
 
 def _as_one_call(*arguments: Any) -> Tensor:
@@ -75,7 +76,7 @@ def _number(value: Any) -> Any:
 def _scale(scale: Any) -> Any:
     """A tensor stays one unless it is a constant that the host has at hand."""
     if not isinstance(scale, Tensor):
-        return _number(scale)
+        return scale
     if scale.is_cpu and not (scale.requires_grad or is_traced(scale)):
         return _number(scale)
     return scale if scale.is_floating_point() else scale.float()
