@@ -14,14 +14,16 @@ from anyhead._flash_attn.conventions import (
 )
 from anyhead._interface.attention import attention
 from anyhead._interface.renaming import with_names
+from anyhead._interface.symbolic import fx_leaf
 
 
+@fx_leaf
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
@@ -35,11 +37,12 @@ def flash_attn_func(
     return with_probabilities(with_names(NAMES, attention, q, k, v, **options))
 
 
+@fx_leaf
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
@@ -55,10 +58,11 @@ def flash_attn_kvpacked_func(
     )  # fmt: skip
 
 
+@fx_leaf
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,

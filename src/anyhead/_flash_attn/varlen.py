@@ -15,9 +15,13 @@ from anyhead._flash_attn.conventions import (
 )
 from anyhead._interface import checks
 from anyhead._interface.renaming import with_names
+from anyhead._interface.symbolic import fx_leaf
 from anyhead._interface.varlen import varlen_attention
 
+_PAGED_NAMES = NAMES | {"kv_lens": "cu_seqlens_k"}
 
+
+@fx_leaf
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -27,7 +31,7 @@ def flash_attn_varlen_func(
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
@@ -49,10 +53,11 @@ def flash_attn_varlen_func(
     checks.indices("cu_seqlens_k", cu_seqlens_k, block_table.device)
     checks.shape("cu_seqlens_k", cu_seqlens_k, "(batch + 1,)", (block_table.shape[0] + 1,))
     options["kv_lens"] = cu_seqlens_k.diff()
-    result = with_names(NAMES, varlen_attention, q, keys, values, cu_seqlens_q, **options)
+    result = with_names(_PAGED_NAMES, varlen_attention, q, keys, values, cu_seqlens_q, **options)
     return with_probabilities(result)
 
 
+@fx_leaf
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -61,7 +66,7 @@ def flash_attn_varlen_kvpacked_func(
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
@@ -77,12 +82,13 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
+@fx_leaf
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
     max_seqlen: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,

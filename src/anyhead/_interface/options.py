@@ -14,7 +14,7 @@ Window = tuple[int | None, int | None]
 
 
 class Options(NamedTuple):
-    scale: float | None = None
+    scale: float | Tensor | None = None
     causal: bool = False
     window: Window | None = None
     q_offset: int | Tensor | None = None
@@ -26,6 +26,7 @@ class Options(NamedTuple):
     kv_indices: Tensor | None = None
     dropout: float = 0.0
     return_lse: bool = False
+    shard: int | None = None  # of a DTensor, so that dropout differs between shards; no user's option
 
 
 def _product_dtype(q: Tensor, k: Source, v: Source) -> torch.dtype:

@@ -2,16 +2,19 @@
 
 import warnings
 from contextlib import AbstractContextManager, ExitStack
+from threading import RLock
 from typing import Any
 
 import torch
 
+from anyhead._sdpa.context_parallel import put_within_wrapper
 from anyhead._sdpa.function import scaled_dot_product_attention
 
 _NAME = "scaled_dot_product_attention"
 _PYTORCHS = torch._C._nn.scaled_dot_product_attention
 _holders: set["_Override"] = set()
 _undo = ExitStack()
+_CHANGE = RLock()  # a collection may end another block while this thread holds it
 
 
 def override_sdpa() -> AbstractContextManager[None]:
@@ -27,14 +30,16 @@ class _Override(AbstractContextManager[None]):
         self.__enter__()
 
     def __enter__(self) -> None:
-        if not _holders:
-            _install()
-        _holders.add(self)
+        with _CHANGE:
+            if not _holders:
+                _install()
+            _holders.add(self)
 
     def __exit__(self, *exception: object) -> None:
-        _holders.discard(self)
-        if not _holders:
-            _undo.close()
+        with _CHANGE:
+            _holders.discard(self)
+            if not _holders:
+                _undo.close()
 
 
 def _install() -> None:
@@ -44,7 +49,7 @@ def _install() -> None:
         _give_torchscript_the_operator()
 
     # The name serves most callers quickest, and torch.compile notices when it changes.
-    _replace(torch.nn.functional, _NAME, scaled_dot_product_attention)
+    _undo.callback(_name, _name(scaled_dot_product_attention))
 
     # The operator serves those that took the function earlier. The compiler's cache cannot see that.
     library = torch.library.Library("aten", "IMPL")
@@ -67,6 +72,15 @@ def _install() -> None:
     # nn.MultiheadAttention's fast path has kernels of its own.
     _undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
+
+
+def _name(function: Any) -> Any:
+    """Returns the function that had the name. `context_parallel`'s wrapper keeps it, round the new one."""
+    named = getattr(torch.nn.functional, _NAME)
+    if (before := put_within_wrapper(named, function)) is not None:
+        return before
+    setattr(torch.nn.functional, _NAME, function)
+    return named
 
 
 def _give_torchscript_the_operator() -> None:
