@@ -59,6 +59,7 @@ def with_one_copy(ptx: str) -> str:
     shared = _partition(first_target[1], blocks)
     if not (
         len(re.findall(r"%tid\.|%warpid", ptx)) == len(loops) == ptx.count(".branchtargets") == 1
+        and _following(entry["workers"], blocks) == loops
         and _has_consumers_first(entry["set_up"], len(counts))
         and _can_be_shared("".join(blocks[label] for label in shared))
     ):
@@ -66,21 +67,26 @@ def with_one_copy(ptx: str) -> str:
 
     for label, text in blocks.items():  # the assembler drops what follows an exit
         blocks[label] = _with_own_number(text) if label in shared else _NUMBER.sub("exit;", text)
-    # Nobody is left to end the workers, so they do that when they come here again.
-    blocks[loops[0]] = _LOOK_UP.sub(r"@%has_run exit; mov.pred %has_run, 1; \g<0>", blocks[loops[0]], 1)
+    # Nobody is left to end the workers, so they run once. A loop would also keep all partitions' values alive.
+    ending = " ".join(re.findall(rf"setmaxnreg[^;]+;|{_MEETING}", blocks[loops[0]]))
+    blocks[loops[0]] = f" {ending} exit;\n$L__once:{blocks[loops[0]]}"
+    blocks[entry["workers"]] = re.sub(_BRANCH, "", blocks[entry["workers"]]) + "bra.uni $L__once;\n"
     body = "".join(f"{label}:{text}" if label else text for label, text in blocks.items())
     return ptx[: entry.start()] + _entry_as_workers(entry, len(counts)) + body
 
 
+def _following(label: str, blocks: dict[str, str]) -> list[str]:
+    labels, targets = list(blocks), re.findall(_BRANCH, blocks[label])
+    falls_through = not re.search(r"^\s*bra\.uni", blocks[label], re.MULTILINE)
+    return targets + labels[labels.index(label) + 1 :][:falls_through]
+
+
 def _partition(start: str, blocks: dict[str, str]) -> list[str]:
     """Its blocks, up to the meeting that ends it."""
-    labels, found = list(blocks), [start]
+    found = [start]
     for label in found:
         if label == start or not re.search(_MEETING, blocks[label]):
-            following = re.findall(_BRANCH, blocks[label])
-            if not re.search(r"^\s*bra\.uni", blocks[label], re.MULTILINE):
-                following += labels[labels.index(label) + 1 :][:1]
-            found += [x for x in dict.fromkeys(following) if x not in found]
+            found += [x for x in dict.fromkeys(_following(label, blocks)) if x not in found]
     return found
 
 
@@ -113,8 +119,8 @@ def _entry_as_workers(entry: re.Match[str], consumers: int) -> str:
     fork = entry.string[entry.start() : entry.start("workers")]
     head = re.sub(r"^\$L__tmp\d+:|^\s*\.loc\s.*", "", entry["head"], flags=re.MULTILINE)
     return (
-        f".reg .b32 %own_barrier; .reg .pred %consumes, %has_run;\n{fork}$L__workers;{set_up}\n$L__workers:\n"
+        f".reg .b32 %own_barrier; .reg .pred %consumes;\n{fork}$L__workers;{set_up}\n$L__workers:\n"
         f"mov.u32 {thread}, %tid.x; setp.lt.u32 %consumes, {thread}, {128 * consumers};\n"
-        f"@%consumes lop3.b32 {thread}, {thread}, 127, 128, 0xEA; mov.pred %has_run, 0;\n"
+        f"@%consumes lop3.b32 {thread}, {thread}, 127, 128, 0xEA;\n"
         f"{head}\nbra.uni {entry['workers']};"
     )
