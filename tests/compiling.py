@@ -39,9 +39,11 @@ def meta(*shape, dtype=torch.float16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def call(dim, q_len=4096, v_dim=None, dtype=torch.float16, format=None, group=1, paged=False, **options):
+def call(
+    dim, q_len=4096, v_dim=None, dtype=torch.float16, format=None, group=1, paged=False, keys=4096, **options
+):
     def cache():
-        shape = (256, 16, 8, dim) if paged else (1, 4096, 8, dim)
+        shape = (256, 16, 8, dim) if paged else (1, keys, 8, dim)
         data = anyhead.Quantized.empty(shape, format, device="meta") if format else meta(*shape, dtype=dtype)
         return anyhead.Paged(data, meta(1, 256, dtype=torch.int32)) if paged else data
 
@@ -71,6 +73,9 @@ def shapes():
         "d128 bias": (call(128, **bias), "sm_80 sm_90"),
         "d112 bf16": (call(112, dtype=torch.bfloat16), ""),
         "d256": (call(256, causal=True), "sm_80 sm_90"),
+        "d160": (call(160, 1024, keys=1024), "newest-sm_90"),
+        "d128 long": (call(128, keys=2**16), "sm_80 sm_90 newest-sm_90"),
+        "latent long": (call(576, 256, 512, group=16, keys=2**16), ""),
         "d72 padding": (call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)), "sm_90"),
         "192/128": (call(192, v_dim=128), ""),
         "d9": (call(9), "sm_80"),
@@ -79,6 +84,7 @@ def shapes():
         **{name: (call(128, 1, format=name), "sm_80") for name in ("q5_1", "iq4_nl", "q2_0")},
         "backward d72": (call(72, causal=True), "every newest-sm_75 newest-sm_90"),
         "backward d256 options": (call(256, dropout=0.1, **bias), "sm_75"),
+        "backward d64 long": (call(64, keys=2**16), "sm_90"),
         "backward d1024": (call(1024), ""),
         "backward d128": (call(128), ""),
         "backward d256": (call(256), ""),

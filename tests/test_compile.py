@@ -9,14 +9,14 @@ import json
 import os
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
 from conftest import INTERPRETED
-from packaging.version import Version
 
-from anyhead._spec.target import TARGETS
+from anyhead._kernels.releases import check_target
+from anyhead._spec.target import TARGETS, target_named
 
 pytest.importorskip("triton")
 
@@ -24,15 +24,16 @@ TRITONS = os.environ.get("ANYHEAD_TEST_TRITONS", "").split(os.pathsep)
 MMA_INSTRUCTIONS = {
     "sm_70": set(),
     "sm_75": set(),
-    **{f"sm_{number}": {"mma.sync"} for number in (80, 86, 89, 120, 121)},
+    **{f"sm_{number}": {"mma.sync"} for number in (80, 86, 87, 89, 120, 121)},
     "sm_90": {"mma.sync", "wgmma.mma_async"},
-    "sm_100": {"mma.sync", "tcgen05.mma"},
-    "gfx1030": set(),
+    **{f"sm_{number}": {"mma.sync", "tcgen05.mma"} for number in (100, 103, 110)},
+    **{name: set() for name in ("gfx906", "gfx1030")},
     **{name: {"v_wmma"} for name in ("gfx1100", "gfx1201")},
     **{name: {"v_mfma"} for name in ("gfx90a", "gfx942", "gfx950")},
 }
-ONE_OF_EACH_KIND = ["sm_70", "sm_75", "sm_80", "sm_90", "gfx942"]  # Triton 3.9 has dropped gfx1030
-ON_HOPPER = {"d40", "d72", "d112 bf16", "d256", "d72 padding", "d128 bias", "192/128", "latent"}
+ONE_OF_EACH_KIND = ["sm_70", "sm_75", "sm_80", "sm_90", "sm_110", "gfx906", "gfx1030", "gfx942"]
+ON_HOPPER = {"d40", "d72", "d112 bf16", "d160", "d256", "d72 padding", "d128 bias", "d128 long", "192/128"}
+ON_HOPPER |= {"latent", "latent long"}
 
 
 def expected_family(name, target):
@@ -65,6 +66,39 @@ def test_launches_and_replays_match_tritons_own_launcher(triton, tmp_path):
     run_script("launching.py", tmp_path, triton, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("target", "release", "advice"),
+    [
+        ("gfx906", "3.7.1", "3.8.0"),
+        ("gfx1010", "3.8.0", "3.7.1"),
+        ("gfx1032", "3.9.0", "3.8.0"),
+        ("gfx1030", "3.10.0+git1", "3.8.0"),
+        ("sm_110", "3.6.0", "3.7.1"),
+    ],
+)
+def test_a_release_that_lacks_the_target_names_one_that_has_it(target, release, advice, monkeypatch):
+    from anyhead._kernels.runtime import compile_variant
+
+    monkeypatch.setattr("triton.__version__", release)
+    with pytest.raises(RuntimeError, match=f"cannot compile for {target}; install Triton {advice}"):
+        compile_variant(None, target_named(target))
+    check_target(target_named(target), advice)
+
+
+@pytest.mark.parametrize(
+    ("targets", "kilobytes"),
+    [
+        ("sm_70", 96),
+        ("sm_75 gfx906 gfx1030 gfx1100 gfx1201 gfx90a gfx942", 64),
+        ("sm_80 sm_87", 163),
+        ("sm_86 sm_89 sm_120 sm_121", 99),
+        ("sm_90 sm_100 sm_103 sm_110", 227),
+    ],
+)
+def test_each_cards_shared_memory_is_known(targets, kilobytes):
+    assert {target_named(name).shared_bytes for name in targets.split()} == {kilobytes * 1024}
+
+
 def test_every_target_is_compiled():
     assert {*MMA_INSTRUCTIONS, "cpu"} == {*TARGETS}
 
@@ -79,10 +113,13 @@ def test_every_target_is_compiled():
     ids=lambda text: Path(text or "installed").name,
 )
 def test_kernels_compile(triton, target, tmp_path):
-    if target == "gfx1030" and not triton and Version(version("triton")) >= Version("3.9"):
-        pytest.skip("the installed Triton has dropped this target")
+    release = next(distributions(name="triton", path=[triton] if triton else sys.path)).version
+    try:
+        check_target(TARGETS[target], release)
+    except RuntimeError as refusal:
+        pytest.skip(str(refusal))
     report = json.loads(run_script("compiling.py", target, triton, tmp_path))
-    assert not triton or list(Path(triton).glob(f"triton-{report['triton']}*.dist-info"))
+    assert release.startswith(report["triton"])
     expected = {"mma.sync", "HMMA"} if target == "sm_75" else MMA_INSTRUCTIONS[target]
     for name, kernel in report["backward"].items():
         assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes, name
@@ -97,7 +134,7 @@ def test_kernels_compile(triton, target, tmp_path):
             assert instructions == {"cp.async.bulk.tensor", "wgmma.mma_async"}, name
             assert not kernel["serialised"], name
             assert name not in ("d40", "d72") or int(name[1:]) in kernel["product_widths"], name
-            assert kernel["has_one_copy"] == (report["triton"].startswith("3.6") and name != "latent"), name
+            assert kernel["has_one_copy"] == ("latent" not in name), name
             continue
         assert kernel["shared_bytes"] <= kernel["estimated_bytes"], name
         if family == "turing":

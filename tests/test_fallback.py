@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from unittest.mock import patch
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from inputs import qkv, stored_as
 
 import anyhead
 from anyhead._interface import dispatch, fallback
+from anyhead._kernels.releases import CompilerError
 from anyhead._spec.target import TARGETS
 
 
@@ -47,15 +49,42 @@ def without_gluon():
 
 @pytest.mark.parametrize(
     ("failures", "gives_up"),
-    [([KeyError()], True), ([KeyError(), OSError()], False), ([torch.OutOfMemoryError()], False)],
-    ids=["only Gluon fails", "all kernels fail", "no memory"],
+    [
+        ([CompilerError("its cause")], True),
+        ([CompilerError(), CompilerError()], False),
+        ([torch.OutOfMemoryError()], False),
+        ([RuntimeError("CUDA error")], False),
+        ([OSError()], False),
+        ([TypeError()], False),
+    ],
+    ids=[
+        "only Gluon fails",
+        "all kernels fail",
+        "no memory",
+        "the GPU fails",
+        "a full disk",
+        "our own fault",
+    ],
 )
 def test_gluon_is_given_up_only_where_it_is_the_cause(failures, gives_up, monkeypatch):
     monkeypatch.setattr(dispatch, "target_of", lambda device: TARGETS["sm_90"])
     q, k, v = qkv("cpu", 600, 600, heads=16)
     with (
         patch.object(dispatch, "_execute", side_effect=[*failures, (q, None)]),
-        pytest.warns(RuntimeWarning, match="KeyError") if gives_up else pytest.raises(type(failures[-1])),
+        pytest.warns(RuntimeWarning, match="its cause") if gives_up else pytest.raises(type(failures[-1])),
     ):
         anyhead.attention(q, k, v)
     assert anyhead.explain(q, k, v).family == ("mma" if gives_up else "hopper")
+
+
+@pytest.mark.parametrize("failure", [RuntimeError, TypeError, OSError, MemoryError])
+def test_only_the_compilers_own_failures_are_blamed_on_it(failure):
+    pytest.importorskip("triton")
+    from anyhead._kernels.runtime import Variant, compile_variant
+
+    variant = Variant(SimpleNamespace(params=[], __name__="attend"), (), (("source", Mock()),))
+    with (
+        patch("triton.compile", side_effect=failure("its cause")),
+        pytest.raises(CompilerError if failure in (RuntimeError, TypeError) else failure, match="its cause"),
+    ):
+        compile_variant(variant, TARGETS["sm_90"])

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import anyhead
+
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
 import json, sys, torch
@@ -52,3 +54,10 @@ def test_a_wheel_holds_everything_and_imports_nothing_more_than_torch(tmp_path):
         "started_cuda": False,
     }
     assert "the shipped table for nvidia sm_70" in plan
+
+
+def test_check_runs_from_a_source_tree(monkeypatch):
+    from anyhead._bench.report import versions
+
+    monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **_: iter(()))
+    assert versions(on_gpu=False)["anyhead"] == anyhead.__version__

@@ -14,6 +14,7 @@ from anyhead._interface.varlen import varlen_attention
 from anyhead._sdpa.function import scaled_dot_product_attention
 from anyhead._sdpa.override import override_sdpa
 
+__version__ = "0.1.0"
 __all__ = [
     "Paged",
     "Quantized",

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from rich import box
 from rich.table import Table
 
+import anyhead
 from anyhead._bench.eager import EagerMeasurement
 from anyhead._bench.measure import Measurement
 
@@ -49,7 +49,7 @@ def eager_table(measurements: list[EagerMeasurement]) -> Table:
 
 
 def versions(on_gpu: bool) -> dict[str, str]:
-    found = {"anyhead": version("anyhead"), "torch": str(torch.__version__)}
+    found = {"anyhead": anyhead.__version__, "torch": str(torch.__version__)}
     if on_gpu:
         import triton
 

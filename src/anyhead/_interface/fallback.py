@@ -6,8 +6,7 @@ from dataclasses import replace
 from threading import Lock
 from typing import Any, TypeVar
 
-import torch
-
+from anyhead._kernels.releases import CompilerError
 from anyhead._spec.plan import BackwardPlan, Plan
 from anyhead._spec.target import Nvidia, Target
 
@@ -28,9 +27,7 @@ def with_fallback(
     plan = plan_on(target)
     try:
         return run(plan)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # in an import, the compiler or the launcher
+    except (ImportError, CompilerError) as failure:
         if not (plan.needs_gluon and isinstance(target, Nvidia)):
             raise
         plain = replace(target, runs_gluon=False)
@@ -43,9 +40,8 @@ def _give_up(target: Nvidia, plain: Nvidia, failure: Exception) -> None:
     with _ONE_WARNING:
         is_first, _without_gluon[target] = not _without_gluon, plain
     if is_first:
-        cause = f"{type(failure).__name__}: {' '.join(str(failure).split())[-200:]}"
         warnings.warn(
-            f"anyhead's Gluon kernels fail with this Triton ({cause}), so slower kernels take their place; "
+            f"anyhead's Gluon kernels fail, so slower kernels take their place: {failure}; "
             "upgrade anyhead, or install a release of Triton that it was tested with",
             RuntimeWarning,
             stacklevel=2,

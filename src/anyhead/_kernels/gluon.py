@@ -16,6 +16,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from anyhead._kernels.releases import blamed_on_triton
+
 __all__ = [
     "GluonASTSource",
     "TensorDescriptor",
@@ -33,10 +35,11 @@ __all__ = [
     "warpgroup_mma_wait",
 ]
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_buffer = gl.shared_memory_descriptor
-reinterpret = getattr(_buffer, "reinterpret", None) or _buffer._reinterpret
+with blamed_on_triton("to give a function of Gluon"):
+    barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+    tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+    _buffer = gl.shared_memory_descriptor
+    reinterpret = getattr(_buffer, "reinterpret", None) or _buffer._reinterpret
 _UNUSED_ARGUMENTS = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)
 
 

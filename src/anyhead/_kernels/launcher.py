@@ -10,6 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
+from anyhead._kernels.releases import CompilerError
 from anyhead._kernels.runtime import INTERPRETED, NUMBER_TYPES, Launch, Variant, compile_variant
 from anyhead._spec.chunks import padded
 from anyhead._spec.target import Gpu, target_of
@@ -121,6 +122,11 @@ def _loaded(variant: Variant, device: torch.device) -> tuple[Any, Any]:
         # Only its C build is wanted here, in the disk cache. `_init_handles` reports any failure of that.
         meanwhile.submit(triton.runtime.driver.active.launcher_cls, flat, None)
         binary = compile_variant(variant, target)
+    if (needed := binary.metadata.shared) > target.shared_bytes:
+        raise CompilerError(
+            f"Triton {triton.__version__} needs {needed} bytes of shared memory "
+            f"for {variant.kernel.__name__}, and {target.name} has {target.shared_bytes}"
+        )
     binary.src, encodings = flat, getattr(binary.metadata, "tensordesc_meta", None)
     if encodings:
         binary.metadata = binary.metadata._replace(tensordesc_meta=None)

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import mangle_type
 
+from anyhead._kernels.releases import blamed_on_triton, check_target
 from anyhead._spec.chunks import padded
 from anyhead._spec.target import Gpu, Nvidia
 
@@ -91,6 +92,7 @@ def overlap_options(overlaps: bool) -> Options:
 
 
 def compile_variant(variant: Variant, target: Gpu) -> Any:
+    check_target(target, triton.__version__)
     kernel = variant.kernel
     attributes = {}
     constants: dict[tuple[int, ...], Any] = {}
@@ -105,9 +107,10 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
                 attributes[path] = [["tt.divisibility", leaf.multiple]]
     options = {"enable_fp_fusion": True, **dict(variant.options)}
     source_type = options.pop("source", ASTSource)
-    source = source_type(kernel, variant.signature(), constants, attributes)
     own_shared, least_shared = options.pop("own_shared", 0), options.pop("least_shared", 0)
-    with options.pop("within", nullcontext)():
+    within = options.pop("within", nullcontext)
+    with blamed_on_triton(f"to compile {kernel.__name__} for {target.name}"), within():
+        source = source_type(kernel, variant.signature(), constants, attributes)
         binary = triton.compile(source, target=_triton_target(target), options=options)
     if own_shared or least_shared:
         shared = padded(max(binary.metadata.shared + own_shared, least_shared), 128)

@@ -145,7 +145,7 @@ def _for_queries(ring, work, seqs, scoring, statistics, gradients, lot, warpgrou
     found = [
         gl.convert_layout(gl.sum(x, 1), lse.type.layout, assert_trivial=True) for x in (total, excess, spread)
     ]
-    head, row_sums = work.held.head, RowSums(*found, fault)
+    head, row_sums = work.held.head, RowSums(found[0], found[1], found[2], fault)
     units = (
         row_units(statistics, places, ok, dtype),
         key_unit_at(statistics, seqs, work.held.batch, work.seq, head),

@@ -30,11 +30,13 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     out_grad = upstream.out_grad
     if not is_aligned(out_grad):
         out_grad = out_grad.clone(memory_format=torch.contiguous_format)
-    operands = (call.q, call.k.data, call.v.data)
+    q, k, v = call.q, call.k.data, call.v.data
     if _may_hide_rows(call):  # 0 times NaN is NaN. One that is not hidden still reaches the deltas
-        operands = tuple(x.nan_to_num(0, _LARGE, -_LARGE) for x in operands)
+        q, k, v = (x.nan_to_num(0, _LARGE, -_LARGE) for x in (q, k, v))
     inputs = Inputs(
-        *map(_in_rows, operands),
+        _in_rows(q),
+        _in_rows(k),
+        _in_rows(v),
         _in_rows(out_grad),
         arguments.sequences(call),
         arguments.scoring(call),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anyhead._kernels.arguments import used_strides
 from anyhead._kernels.gluon import TensorDescriptor, gl, tensor_map
+from anyhead._kernels.releases import blamed_on_triton
 from anyhead._spec.chunks import MAX_TMA_CHUNKS
 
 _ADDRESSES_KEPT = 128  # PyTorch's allocator hands out the same few, and a model's layers have one each
@@ -84,10 +85,11 @@ def _per_chunk(
     base: _Address, shape: list[int], strides: list[int], rows: int, edges: tuple[int, ...]
 ) -> list[Any]:
     blocks = [(1,) * (len(shape) - 2) + (rows, end - start) for start, end in pairwise(edges)]
-    descriptors = [
-        TensorDescriptor(base, shape, strides, list(block), _layout(block, base.dtype.itemsize))
-        for block in blocks
-    ]
+    with blamed_on_triton("to describe a tensor for TMA"):
+        descriptors = [
+            TensorDescriptor(base, shape, strides, list(block), _layout(block, base.dtype.itemsize))
+            for block in blocks
+        ]
     return descriptors + [None] * (MAX_TMA_CHUNKS - len(descriptors))
 
 

@@ -26,7 +26,8 @@ _ENTRY = re.compile(
 )
 _TABLE = re.compile(r"st\.shared\S*\.b32\s+\[global_smem\+(\d+)\], \{?([\d, ]+)\}?;")  # a byte for each warp
 _LOOK_UP = re.compile(r"ld\.shared(?:::cta)?\.b8\s")
-_FIRST_TARGET = re.compile(rf"\.branchtargets\s+({_LABEL})")
+_TARGETS = re.compile(r"\.branchtargets([^;]+);")
+_DEBUGGING = re.compile(r"^\$L__tmp\d+:|^\s*\.loc\s.*", re.MULTILINE)
 _NUMBER = re.compile(r"shfl\.sync\.idx\.b32 (%r\d+), [^;]+; // one of (\d) consumers")
 _OWN_BARRIER = re.compile(r"bar\.sync\s+2, 128;")  # the first worker's
 _ANY_BARRIER = re.compile(r"\bbar(?:rier)?\.(?!warp)[^;]+;")
@@ -50,13 +51,13 @@ def opaque_number(warpgroup, consumers: gl.constexpr):
 
 def with_one_copy(ptx: str) -> str:
     counts = [int(count) for _, count in _NUMBER.findall(ptx)]
-    entry, first_target = _ENTRY.search(ptx), _FIRST_TARGET.search(ptx)
-    if not (entry and first_target and counts and counts == [len(counts)] * len(counts)):
+    entry, targets = _ENTRY.search(ptx), re.findall(_LABEL, "".join(_TARGETS.findall(ptx)))
+    if not (entry and targets and counts and counts == [len(counts)] * len(counts)):
         return ptx
     unlabelled, *rest = re.split(rf"^({_LABEL}):", ptx[entry.end() :], flags=re.MULTILINE)
     blocks = {"": unlabelled, **dict(zip(rest[::2], rest[1::2], strict=True))}
     loops = [label for label, text in blocks.items() if _LOOK_UP.search(text) and re.search(_MEETING, text)]
-    shared = _partition(first_target[1], blocks)
+    shared = _reached([targets[0]], blocks, until=_MEETING)
     if not (
         len(re.findall(r"%tid\.|%warpid", ptx)) == len(loops) == ptx.count(".branchtargets") == 1
         and _following(entry["workers"], blocks) == loops
@@ -65,9 +66,15 @@ def with_one_copy(ptx: str) -> str:
     ):
         return ptx
 
-    for label, text in blocks.items():  # the assembler drops what follows an exit
-        blocks[label] = _with_own_number(text) if label in shared else _NUMBER.sub("exit;", text)
-    # Nobody is left to end the workers, so they run once. A loop would also keep all partitions' values alive.
+    others = [label for label, text in blocks.items() if _NUMBER.search(text) and label not in shared]
+    kept = _reached([entry["workers"], *(x for x in targets if x not in others)], blocks)
+    *_, last = blocks  # which ends the function
+    for label, text in blocks.items():
+        if label in shared:
+            blocks[label] = _with_own_number(text)
+        elif label not in (*kept, last):
+            blocks[label] = "\n".join(["", *_DEBUGGING.findall(text), "exit;\n"])
+    # Nobody is left to end the workers, so they run once. A loop would also keep more values in registers.
     ending = " ".join(re.findall(rf"setmaxnreg[^;]+;|{_MEETING}", blocks[loops[0]]))
     blocks[loops[0]] = f" {ending} exit;\n$L__once:{blocks[loops[0]]}"
     blocks[entry["workers"]] = re.sub(_BRANCH, "", blocks[entry["workers"]]) + "bra.uni $L__once;\n"
@@ -77,15 +84,15 @@ def with_one_copy(ptx: str) -> str:
 
 def _following(label: str, blocks: dict[str, str]) -> list[str]:
     labels, targets = list(blocks), re.findall(_BRANCH, blocks[label])
-    falls_through = not re.search(r"^\s*bra\.uni", blocks[label], re.MULTILINE)
+    falls_through = not re.search(r"^\s*(bra\.uni|brx|ret)\b", blocks[label], re.MULTILINE)
     return targets + labels[labels.index(label) + 1 :][:falls_through]
 
 
-def _partition(start: str, blocks: dict[str, str]) -> list[str]:
-    """Its blocks, up to the meeting that ends it."""
-    found = [start]
+def _reached(starts: list[str], blocks: dict[str, str], until: str = "") -> list[str]:
+    """From these blocks on, but not past a later one that holds `until`."""
+    found = list(starts)
     for label in found:
-        if label == start or not re.search(_MEETING, blocks[label]):
+        if label in starts or not (until and re.search(until, blocks[label])):
             found += [x for x in dict.fromkeys(_following(label, blocks)) if x not in found]
     return found
 
@@ -117,7 +124,7 @@ def _entry_as_workers(entry: re.Match[str], consumers: int) -> str:
     """After the set-up, all warps work out again whatever follows from a thread's number."""
     thread, set_up = entry["thread"], entry["set_up"]
     fork = entry.string[entry.start() : entry.start("workers")]
-    head = re.sub(r"^\$L__tmp\d+:|^\s*\.loc\s.*", "", entry["head"], flags=re.MULTILINE)
+    head = _DEBUGGING.sub("", entry["head"])
     return (
         f".reg .b32 %own_barrier; .reg .pred %consumes;\n{fork}$L__workers;{set_up}\n$L__workers:\n"
         f"mov.u32 {thread}, %tid.x; setp.lt.u32 %consumes, {thread}, {128 * consumers};\n"

@@ -30,7 +30,8 @@ def _bays(lot, place, sums):
     columns = 0
     for i in gl.static_range(len(sums)):
         columns += sums[i].shape[1]
-    start, pointers = lot + place.to(gl.int64) * (64 * columns), ()
+    start = lot + place.to(gl.int64) * (64 * columns)
+    pointers = ()
     for i in gl.static_range(len(sums)):
         row = gl.arange(0, 64, gl.SliceLayout(1, sums[i].type.layout))[:, None]
         column = gl.arange(0, sums[i].shape[1], gl.SliceLayout(0, sums[i].type.layout))[None, :]
