@@ -28,8 +28,8 @@ from anyhead._kernels.parts.scores import apply_entries, bias, columns, hide_out
 from anyhead._kernels.parts.sequences import whole_blocks
 from anyhead._kernels.parts.shares import MAX_BALANCED
 from anyhead._kernels.parts.softmax import (
-    depth_for,
     level_at,
+    lift_for,
     natural_peak,
     no_keys_yet,
     raise_level,
@@ -123,7 +123,7 @@ def _keys_at(state, ring, shape: gl.constexpr):
 
 @jit
 def _step(
-    state, ring, inputs, tile, rows, end, entries, depth,
+    state, ring, inputs, tile, rows, end, entries,
     masked: gl.constexpr, shape: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
 ):  # fmt: skip
     """The state with one more block folded in."""
@@ -135,7 +135,7 @@ def _step(
     start = advance(ring, slot, ahead < end, 0, shape)
     scores = multiply_keys(start, leads_of(inputs.k, tile), inputs.q, shape, load_k).permute(1, 0)
     scores = _with_options(scores, key, entries, tile, rows, block, inputs.scoring, masked, shape)
-    level, decay = raise_level(scores, level, tile.scale, fused, depth)
+    level, decay = raise_level(scores, level, tile.scale, fused, lift_for(shape.dtype))
     weights = weights_at(scores, level, fused)
     inputs.weights.store(weights.to(shape.dtype).permute(1, 0))  # each warp needs them all
     if not shape.v_in_k:
@@ -207,13 +207,11 @@ def attend(
                 mask, tile, seqs.group, first, end, shape.block_k, shape.warps, 8 if shape.block_q > 16 else 4
             )
             unclear = gl.where(visible > first, first, unclear)
-        depth = depth_for(shape.dtype, tile.scale, not shape.biased)
         while state.block < unclear:
-            state = _step(state, ring, inputs, tile, rows, end, None, depth, False, shape, load_k, load_v)
+            state = _step(state, ring, inputs, tile, rows, end, None, False, shape, load_k, load_v)
     peak = natural_peak(state.level, tile.scale, not shape.biased)
     if shape.masked:  # a loop of its own, since it is short of registers
-        state = State(state.sums, level_at(peak, None, False), state.totals, state.block, state.slot)
-        depth = depth_for(shape.dtype, None, False)
+        state = State(state.sums, level_at(peak, None, False, 0.0), state.totals, state.block, state.slot)
         while state.block < end:
             key = _keys_at(state, ring, shape)
             entries = load_entries(
@@ -221,9 +219,7 @@ def attend(
             )
             is_live = (states_of(entries) != HIDDEN) & (key < tile.seq.kv_len)[None, :]
             if shape.gathered or gl.max(gl.max(is_live.to(gl.int32), 1), 0) > 0:
-                state = _step(
-                    state, ring, inputs, tile, rows, end, entries, depth, True, shape, load_k, load_v
-                )
+                state = _step(state, ring, inputs, tile, rows, end, entries, True, shape, load_k, load_v)
             else:
                 state = _past_hidden_blocks(state, ring, inputs, tile, seqs.group, end, shape)
         peak = natural_peak(state.level, None, False)

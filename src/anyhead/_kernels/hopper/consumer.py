@@ -20,9 +20,9 @@ from anyhead._kernels.hopper.results import Progress, begin_tile, end_tile
 from anyhead._kernels.hopper.ring import await_step, await_turn, matrices, pass_turn, release
 from anyhead._kernels.hopper.scores import with_rare_options, with_usual_options, without_last_keys
 from anyhead._kernels.hopper.sums import await_values, no_sums, start_values
-from anyhead._kernels.hopper.weights import outgrows_level, raise_lagging_level, weigh
+from anyhead._kernels.hopper.weights import outgrows_level, weigh
 from anyhead._kernels.parts.arithmetic import anchored
-from anyhead._kernels.parts.softmax import no_keys_yet
+from anyhead._kernels.parts.softmax import no_keys_yet, raise_level
 
 
 @jit
@@ -100,7 +100,7 @@ def consume(ring, work, result, number, shape: gl.constexpr):
         if shape.stretch > 0 and flags & PARK:
             sums, share = park(sums, work.lot, place), gl.full_like(share, 1)
             totals, parked_totals = gl.zeros_like(totals), totals
-        level, decay = raise_lagging_level(scores, level, work.scoring.scale, dtype, shape)
+        level, decay = raise_level(scores, level, work.scoring.scale, not shape.biased, shape.lift)
         weights, added = weigh(scores, level, dtype, shape)
         totals, share = totals * per_row(decay, totals), share * decay
         sums = [part * per_row(decay, part) for part in sums]

@@ -9,7 +9,9 @@ from anyhead._kernels.hopper.registers import REGISTERS, at_launch
 from anyhead._kernels.hopper.results import Handovers
 from anyhead._kernels.hopper.rewriting import REWRITTEN
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
+from anyhead._kernels.hopper.weights import lagging_lift
 from anyhead._kernels.masks import launch as masks
+from anyhead._kernels.row_launch import DTYPES
 from anyhead._kernels.runtime import Launch
 from anyhead._kernels.splits.launch import joined
 from anyhead._kernels.staging import launch as staging
@@ -70,6 +72,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
 
 def _shape(call: Call, plan: Plan, config: HopperConfig) -> Shape:
     registers, producer_registers = REGISTERS[config.warpgroups]
+    stretch = stretch_blocks(call.most_keys // plan.fewest_splits, config.block_k, call.product_dtype)
     return Shape(
         k=Head(call.k.dim, tma_edges(call.k.dim)),
         v=Head(call.v.dim, tma_value_edges(call.v.dim)),
@@ -82,7 +85,8 @@ def _shape(call: Call, plan: Plan, config: HopperConfig) -> Shape:
         producer_registers=producer_registers,
         biased=call.biased,
         masked=call.mask is not None,
-        stretch=stretch_blocks(call.most_keys // plan.fewest_splits, config.block_k, call.product_dtype),
+        lift=lagging_lift(DTYPES[call.product_dtype], stretch > 0),
+        stretch=stretch,
     )
 
 

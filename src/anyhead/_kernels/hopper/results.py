@@ -88,7 +88,7 @@ def begin_tile(like, work, tile, takes_over, warpgroup, shape: gl.constexpr):
             gl.load(work.handovers.levels + 2 * places + i, ok, other=0.0, cache_modifier=".cg")
             for i in (0, 1)
         ]
-        level = level_at(peak, work.scoring.scale, not shape.biased)
+        level = level_at(peak, work.scoring.scale, not shape.biased, shape.lift)
         totals += per_row(total / 4, totals)
     return Progress(sums, totals, level)
 

@@ -31,6 +31,7 @@ class Shape:
     producer_registers: int
     biased: bool
     masked: bool
+    lift: float
     stretch: int  # in blocks; 0 for sums in one level
 
 

@@ -5,7 +5,12 @@ maximum taken and the block weighed again.
 """
 
 from anyhead._kernels.gluon import gl, jit
-from anyhead._kernels.parts.softmax import depth_for, raise_level, weights_at
+from anyhead._kernels.parts.softmax import lift_for, weights_at
+
+
+def lagging_lift(dtype: gl.dtype, is_long: bool) -> float:
+    """fp16's range is shared: the room above the maximum spares rescales, and more keys need more below."""
+    return lift_for(dtype, 8.0 if is_long else 5.0)
 
 
 @jit
@@ -35,13 +40,6 @@ def weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
     """The weights in pairs of 16 bits, and their sums."""
     weights = weights_at(scores, level, not shape.biased)
     return rounded_pairs(weights, dtype), lane_sums(weights)
-
-
-@jit
-def raise_lagging_level(scores, level, scale, dtype: gl.constexpr, shape: gl.constexpr):
-    """fp16's range is shared: the room above the maximum spares rescales, and more keys need more below."""
-    depth = depth_for(dtype, scale, not shape.biased, gl.constexpr(8 if shape.stretch else 5))
-    return raise_level(scores, level, scale, not shape.biased, depth)
 
 
 @jit

@@ -27,8 +27,8 @@ from anyhead._kernels.parts.row_tiles import query_rows, rows_of
 from anyhead._kernels.parts.scores import apply_mask, bias, columns, hide_outside_band
 from anyhead._kernels.parts.sequences import whole_blocks
 from anyhead._kernels.parts.softmax import (
-    depth_for,
     level_at,
+    lift_for,
     natural_peak,
     no_keys_yet,
     raise_level,
@@ -126,7 +126,6 @@ def _sweep(state, q, ring, work, scoring, mask, first, end, masked: gl.constexpr
     level, total, rounded = state
     tile, seq = work.tile, work.tile.seq
     whole_first, whole_end = whole_blocks(seq, tile.first_token, tile.last_token, scoring, 64)
-    depth = depth_for(shape.dtype, tile.scale, fused)
     for block in range(first, end):
         step = block - work.first
         scores = _multiply(q, rounded, ring, step, shape)
@@ -134,7 +133,7 @@ def _sweep(state, q, ring, work, scoring, mask, first, end, masked: gl.constexpr
         load_rest(ring, work, block + 1, shape)
         is_partial = (block < whole_first) | (block >= whole_end)
         scores = _with_options(scores, work, scoring, mask, block, is_partial, masked, shape)
-        level, decay = raise_level(scores, level, tile.scale, fused, depth)
+        level, decay = raise_level(scores, level, tile.scale, fused, lift_for(shape.dtype))
         ring.per_row.index(step & 1).store(decay)
         signal(DECAYED + (step & 1))
         weights = weights_at(scores, level, fused)
@@ -152,7 +151,7 @@ def score(queries, ring, work, scoring, mask, shape: gl.constexpr):
     )
     peak = natural_peak(level, work.tile.scale, not shape.biased)
     if shape.masked:  # a loop of its own, since it is short of registers
-        state = (level_at(peak, None, False), total, rounded)
+        state = (level_at(peak, None, False, 0.0), total, rounded)
         level, total, rounded = _sweep(
             state, q, ring, work, scoring, mask, work.unclear, work.end, True, shape
         )

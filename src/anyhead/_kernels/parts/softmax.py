@@ -1,8 +1,8 @@
 """The online softmax.
 
-A row's weights are relative to its level: the input `peak` has weight 1. Softmax is exact for any level
-at which no weight overflows. The inputs are either finished logits, or plain products whose positive
-scale is fused into the exponential.
+A row's weights are relative to its level, whose `shift` has weight 1. Softmax is exact for any level at
+which no weight overflows. The inputs are either finished logits, or plain products whose positive scale is
+fused into the exponential. `peak` is the largest product, or else the shift.
 
 The level is chosen to suit the weights' dtype. fp16 has few small numbers, so the largest weight is lifted
 to the top of its range. bf16's is lowered, so that the sums of its huge values stay within fp32.
@@ -19,6 +19,7 @@ from anyhead._kernels.parts.sequences import given
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+_COARSE = tl.constexpr(2.0**24)  # larger exponents are too coarse to be lifted
 
 
 class Level(NamedTuple):
@@ -32,33 +33,34 @@ def no_keys_yet(zeros):
     return Level(zeros + float("-inf"), zeros + 1, zeros + LOWEST)
 
 
+@triton.constexpr_function
+def lift_for(dtype: tl.dtype, in_fp16: float = 15.0) -> float:
+    """The largest weight is 2 to this power. fp32 would lose bits to a larger exponent."""
+    return in_fp16 if dtype == tl.float16 else -16.0 if dtype == tl.bfloat16 else 0.0
+
+
 @triton.jit
-def level_at(peak, scale, fused: tl.constexpr):
+def level_at(peak, scale, fused: tl.constexpr, lift: tl.constexpr):
     if fused:
-        # The rounding error of peak * gain stays in the exponent, where it would overflow for a huge
-        # peak. There, scores are too coarse to show the gain, so a power of two (exact) stands in.
+        # The shift's rounding error stays in the exponent, where it would overflow for a huge peak.
+        # There, scores are too coarse to show the gain, so a power of two (exact) stands in.
         true_gain = scale * LOG2_E
         exact_gain = ((true_gain.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
-        gain = tl.where(tl.abs(peak * true_gain) < 2.0**24, true_gain, exact_gain)
-        return Level(peak, gain, tl.maximum(peak * gain, LOWEST))
+        shift = tl.fma(peak, true_gain, -lift)
+        is_fine = tl.abs(shift) < _COARSE
+        coarse_shift = tl.maximum(peak * exact_gain, LOWEST)
+        return Level(peak, tl.where(is_fine, true_gain, exact_gain), tl.where(is_fine, shift, coarse_shift))
     else:
         return Level(peak, peak, tl.maximum(peak, LOWEST))  # the gain is not used
 
 
 @triton.jit
-def depth_for(dtype: tl.constexpr, scale, fused: tl.constexpr, fp16_power: tl.constexpr = 15):
-    """How far the peak lies below the largest input. fp32 would lose bits to a larger exponent."""
-    power: tl.constexpr = fp16_power if dtype == tl.float16 else -16 if dtype == tl.bfloat16 else 0
-    return power * LN_2 / scale if fused else power * LN_2
-
-
-@triton.jit
-def raise_level(inputs, level, scale, fused: tl.constexpr, depth):
+def raise_level(inputs, level, scale, fused: tl.constexpr, lift: tl.constexpr):
     """The level that covers these inputs too, and the factor by which earlier weights shrink."""
-    largest = tl.max(inputs, 1)
-    # Huge inputs are too coarse for the depth, and their weights could then overflow.
-    peak = tl.where(tl.abs(largest) * 0.5**18 < tl.abs(depth), largest - depth, largest)
-    raised = level_at(tl.maximum(level.peak, peak), scale, fused)
+    peak = tl.max(inputs, 1)
+    if not fused and lift != 0:
+        peak = tl.where(tl.abs(peak) < _COARSE / 4, peak - lift * LN_2, peak)
+    raised = level_at(tl.maximum(level.peak, peak), scale, fused, lift)
     return raised, decay_between(level, raised, fused)
 
 
@@ -79,7 +81,8 @@ def weights_at(inputs, level, fused: tl.constexpr):
 def natural_peak(level, scale, fused: tl.constexpr):
     """The logit that has weight 1."""
     if fused:  # the minimum keeps the product from fusing, unrounded, into `peak - top`
-        return tl.minimum(level.peak * (scale * LOG2_E) * LN_2, -LOWEST)
+        exponent = tl.where(tl.abs(level.shift) < _COARSE, level.shift, level.peak * (scale * LOG2_E))
+        return tl.minimum(exponent * LN_2, -LOWEST)
     else:
         return level.shift
 

@@ -19,7 +19,7 @@ from anyhead._kernels.parts.sequences import visible_keys, whole_blocks
 from anyhead._kernels.parts.shares import MAX_BALANCED
 from anyhead._kernels.parts.softmax import (
     decay_between,
-    depth_for,
+    lift_for,
     natural_peak,
     no_keys_yet,
     raise_level,
@@ -98,7 +98,6 @@ def _sweep(
     scattered: tl.constexpr = (
         inputs.key_list is not None or inputs.k.pages is not None or inputs.v.pages is not None
     )
-    depth = depth_for(shape.dtype, tile.scale, not shape.biased)
     for block in range(first, end):
         origin, step = block * shape.block_k, tl.arange(0, shape.block_k)
         if inputs.key_list is None:
@@ -124,7 +123,7 @@ def _sweep(
             )
         elif (block < whole_first) | (block >= whole_end):
             scores = hide_outside_band(scores, seq, rows.token, origin, step[None, :], scoring)
-        level, decay = raise_level(scores, level, tile.scale, not shape.biased, depth)
+        level, decay = raise_level(scores, level, tile.scale, not shape.biased, lift_for(shape.dtype))
         weights = weights_at(scores, level, not shape.biased)
         total = total * decay + row_sums(weights, shape.invariant)
         if shape.drops:
