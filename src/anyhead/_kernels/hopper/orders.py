@@ -56,23 +56,23 @@ def for_step(order, flags, block):
 
 
 @jit
-def _field(order, lane):
+def field_of(order, lane):
     return gl.sum(gl.where(_lanes(order) == lane, order, 0), 0)
 
 
 @jit
 def flags_of(order):
-    return _field(order, 0)
+    return field_of(order, 0)
 
 
 @jit
 def block_of(order):
-    return _field(order, 1)
+    return field_of(order, 1)
 
 
 @jit
 def tile_of(order):
     fields = ()
     for lane in gl.static_range(2, 13):
-        fields += (_field(order, gl.to_tensor(lane)),)
+        fields += (field_of(order, gl.to_tensor(lane)),)
     return Tile(Sequence(*fields[:6]), *fields[6:])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from anyhead._kernels.arguments import Value
 from anyhead._kernels.gluon import gl, jit, mbarrier, reinterpret, tma_load
+from anyhead._kernels.hopper.orders import field_of, order_layout
 from anyhead._kernels.hopper.producer import block_origin
 from anyhead._kernels.hopper.ring import barriers
 from anyhead._kernels.parts.arithmetic import anchored
@@ -43,11 +44,12 @@ def make_ring(source, blank, shape: gl.constexpr):
 
 
 @jit
-def page_of(pages, seq, key):
-    """The page that holds a key, the key's place in it, and whether there is such a page."""
+def pages_of(pages, seq, block, shape: gl.constexpr):
+    """A lane for each run of the block: its page, or -1 if there is none, and its place in that page."""
+    key = block * 64 + gl.arange(0, 32, order_layout(4)) * shape.run % 64
     entry, within = divided(key, pages.size)
     page = gl.load(pages.table + seq.index * pages.batch_stride + entry, key < seq.kv_len, other=-1)
-    return page, within, (page >= 0) & (page < pages.count)
+    return gl.where(page < pages.count, page, -1), within
 
 
 @jit
@@ -66,12 +68,12 @@ def _load_columns(ring, work, block, first: gl.constexpr, to, filled, shape: gl.
     seq, kv_head = work.tile.seq, work.tile.kv_head
     mbarrier.expect(filled, 2 * 64 * len(to) * to[0].shape[1])
     if shape.paged:
+        pages, places = pages_of(work.pages, seq, block, shape)
         run = anchored(0)
         while run < 64 // shape.run:
-            key = block * 64 + run * shape.run
-            page, within, exists = page_of(work.pages, seq, key)
-            keys = gl.minimum(seq.kv_len - key, shape.run)
-            if exists:
+            page, within = field_of(pages, run), field_of(places, run)
+            keys = gl.minimum(seq.kv_len - block * 64 - run * shape.run, shape.run)
+            if page >= 0:
                 _load_run(
                     ring.source, (page, kv_head, within + keys, shape.run - keys), run, first, to, filled
                 )

@@ -9,6 +9,7 @@ from anyhead._kernels.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from anyhead._kernels.hopper.orders import field_of
 from anyhead._kernels.hopper.products import column_parts, product_layout, row_numbers, zeros
 from anyhead._kernels.hopper.weights import rounded_pairs, unpaired
 from anyhead._kernels.latent.ring import (
@@ -19,7 +20,7 @@ from anyhead._kernels.latent.ring import (
     load_halves,
     load_rest,
     meet,
-    page_of,
+    pages_of,
     signal,
 )
 from anyhead._kernels.parts.arithmetic import anchored
@@ -110,11 +111,12 @@ def _with_options(scores, work, scoring, mask, block, is_partial, masked: gl.con
             scores, mask, seq, rows.token, rows.head, key, key < mask.keys.to(gl.int32), scoring
         )
     if shape.paged:
-        first = anchored(0)
-        while first < 64:
-            if not page_of(work.pages, seq, block * 64 + first)[2]:
-                scores = gl.where((step // shape.run * shape.run == first)[None, :], float("-inf"), scores)
-            first += shape.run
+        pages = pages_of(work.pages, seq, block, shape)[0]
+        run = anchored(gl.where(gl.min(pages, 0) < 0, 0, 64))
+        while run < 64 // shape.run:
+            if field_of(pages, run) < 0:
+                scores = gl.where((step // shape.run == run)[None, :], float("-inf"), scores)
+            run += 1
     if is_partial:
         scores = hide_outside_band(scores, seq, rows.token, origin[None, :], step[None, :], scoring)
     return scores
