@@ -1,6 +1,7 @@
 """K/V formats: their bytes, their values, and attention that reads them in place."""
 
 import struct
+from itertools import accumulate
 
 import gguf
 import numpy as np
@@ -78,9 +79,70 @@ def test_q2_0_layout(place):
     assert stored.dequantize()[:6].tolist() == [-3, 0, 3, 3, -3, 0]
 
 
-def test_f8_rounds_to_even_and_saturates(place):
-    stored = anyhead.quantize(torch.tensor([1e4, -1e4, 17, 19, 1 / 512], device=place), "f8_e4m3")
+def test_f8_rounds_to_even_and_clamps_to_a_given_scale(place):
+    stored = anyhead.quantize(torch.tensor([1e4, -1e4, 17, 19, 1 / 512], device=place), "f8_e4m3", 1.0)
     assert stored.dequantize().tolist() == [448, -448, 16, 20, 1 / 512]
+
+
+@pytest.mark.parametrize(
+    ("peak", "scale"), [(0, 1), (0.02, 1), (448, 1), (449, 2), (896, 2), (1e30, 2.0**91), (1e-6, 2.0**-28)]
+)
+def test_f8_chooses_a_scale(place, peak, scale):
+    x = torch.linspace(-1, 0.5, 96, dtype=torch.float64, device=place).view(2, 3, 16) * peak
+    stored = anyhead.quantize(x, "f8_e4m3")
+    assert stored.scale.item() == scale
+    assert (stored.dequantize(torch.float64) - x).abs().max() <= peak / 16
+
+
+def test_f8_keeps_what_is_not_finite_out_of_its_scale(place):
+    x = torch.tensor([torch.inf, -torch.inf, torch.nan, 1024, 3], device=place)
+    values = anyhead.quantize(x, "f8_e4m3").dequantize()
+    assert values[:3].isnan().all() and values[3:].tolist() == [1024, 3]
+
+
+def test_f8_chooses_its_scale_when_compiled(place):
+    x = torch.randn(2, 3, 16, device=place) * 1e4
+    restore = torch.compile(
+        lambda x: anyhead.quantize(x, "f8_e4m3").dequantize(), backend="aot_eager", fullgraph=True
+    )
+    assert (restore(x) - x).norm() < 0.04 * x.norm()
+
+
+@pytest.mark.parametrize("scale", [None, 4.0, [1.0, 4.0], "plain"])
+def test_write_cache_keeps_an_f8_caches_scale_and_never_saturates(place, scale):
+    data = torch.zeros(4, 2, 16, dtype=torch.uint8, device=place)
+    given = torch.tensor(scale, device=place) if isinstance(scale, list) else scale
+    cache = data.view(torch.float8_e4m3fn) if scale == "plain" else anyhead.Quantized(data, "f8_e4m3", given)
+    values = cache.float if scale == "plain" else cache.dequantize
+    new, slots = torch.ones(2, 2, 16, device=place), torch.tensor([2, -1], device=place)
+    new[0, 1, 5], new[1] = 448 if scale in (None, "plain") else 4 * 448, 1e9  # the second token is skipped
+    anyhead.write_cache(cache, new, slots)
+    assert torch.equal(values()[2], new[0])
+    if place == "cpu":
+        with pytest.raises(ValueError, match=r"new holds.*at most.*larger scale"):
+            anyhead.write_cache(cache, 2 * new, slots)
+        assert torch.equal(values()[2], new[0])
+    else:
+        anyhead.write_cache(cache, 2 * new, slots)
+        assert values().isnan().nonzero().tolist() == [[2, 1, 5]]
+
+
+def peak_bytes(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        result = function()
+    changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(x.nbytes() for x in sorted(changes, key=lambda x: x.start_ns()))), result
+
+
+@pytest.mark.parametrize("shape", [(700, 3, 128), (7000, 3, 128), (2**19,)])
+@pytest.mark.parametrize("format", [*BLOCK_FORMATS, "f8_e4m3"])
+def test_quantize_needs_little_memory_on_a_cpu(format, shape):
+    x = torch.randn(shape, dtype=torch.float16)
+    peak, stored = peak_bytes(lambda: anyhead.quantize(x, format))
+    assert stored.data.nbytes <= peak <= 2 * (x.nbytes + stored.data.nbytes) - x.nbytes
+    end = anyhead.quantize(x.flatten()[-256:], format)
+    assert torch.equal(stored.data.flatten()[-len(end.data) :], end.data)
+    assert torch.equal(stored.dequantize().flatten()[-256:], end.dequantize())
 
 
 @pytest.mark.parametrize("format", [*BLOCK_FORMATS, "f8_e4m3"])

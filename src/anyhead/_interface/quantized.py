@@ -1,5 +1,6 @@
 """K or V in one of ggml's storage formats."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from anyhead._interface import checks
 from anyhead._interface.library import is_traced, torch_op
-from anyhead._spec.formats import FORMATS, Format
+from anyhead._interface.pieces import pieces
+from anyhead._spec.formats import F8_MAX, FORMATS, Format
 
 Scale = float | Tensor | None
 
@@ -69,8 +71,19 @@ class Quantized:
             raise TypeError(f"dtype={dtype!r} is no floating-point dtype; pass one, such as torch.float16")
         if not self.data.numel():
             return torch.empty(self.shape, dtype=dtype, device=self.device)
-        values = FORMATS[self.format].decode(stored_words(self))
-        return (values if self.scale is None else values * _along_heads(self.scale)).to(dtype)
+        layout, words = FORMATS[self.format], stored_words(self)
+        scales = None if self.scale is None else _along_heads(self.scale).expand(self.shape)
+
+        def decoded(piece: tuple[slice, ...]) -> Tensor:
+            values = layout.decode(words[_counted_in(layout.dtype.itemsize, piece, layout)])
+            return values if scales is None else values * scales[piece]
+
+        if is_traced(self.data) or len(parts := pieces(self.shape, self.device, layout.block)) == 1:
+            return decoded(()).to(dtype)
+        result = torch.empty(self.shape, dtype=dtype, device=self.device)
+        for piece in parts:
+            result[piece] = decoded(piece)
+        return result
 
     def __getitem__(self, index: Any) -> "Quantized":
         *leading, columns = _one_entry_an_axis(index, self.data.ndim)
@@ -95,20 +108,75 @@ class Quantized:
 
 
 def quantize(x: Tensor, format: str, scale: Scale = None) -> Quantized:
-    """Encodes the last axis of `x`, on its device. With `scale`, "f8_e4m3" stores x / scale."""
+    """Encodes the last axis of `x`, on its device.
+
+    "f8_e4m3" stores x / scale. With no `scale` it chooses a power of two, which is 1 where the values fit.
+    """
     checks.tensor("x", x, dtypes=checks.FLOATS)
     checks.no_gradient(x=x)
     _row_bytes("x", x.shape, format)
     scale = _checked_scale(scale, format, x)
-    return Quantized((_encode_op if is_traced(x) else _encode)(x, format, scale), format, scale)
+    if scale is None and format == "f8_e4m3":
+        scale = (_f8_scale_op if is_traced(x) else _f8_scale)(x)
+    return Quantized(encoded(x, format, scale), format, scale)
+
+
+def encoded(x: Tensor, format: str, scale: Tensor | None = None) -> Tensor:
+    """The bytes of x / scale. It checks nothing, and chooses no scale."""
+    return (_encode_op if is_traced(x) else _encode)(x, format, scale)
+
+
+def finite_magnitudes(x: Tensor) -> Tensor:
+    return x.float().abs().nan_to_num_(0.0, 0.0)
+
+
+def scale_to_fit(peak: Tensor, limit: float) -> Tensor:
+    """The least power of two that divides a positive `peak` to `limit` or less. Each step is exact."""
+    fraction, exponent = math.frexp(limit)
+    mantissa = torch.frexp(peak).mantissa
+    power = peak * 2.0**-exponent / mantissa
+    return power.where(mantissa <= fraction, 2 * power)
+
+
+def _f8_scale(x: Tensor) -> Tensor:
+    peak = _room_for_scale(x).zero_()
+    for piece in pieces(x.shape, x.device) if x.numel() else ():
+        peak = peak.maximum(finite_magnitudes(x[piece]).amax())
+    # Below the normal numbers, most values would round to 0.
+    too_small = (peak > 1e-30) & (peak < torch.finfo(torch.float8_e4m3fn).smallest_normal)
+    return scale_to_fit(peak, F8_MAX).where(too_small | (peak > F8_MAX), 1)
+
+
+def _room_for_scale(x: Tensor) -> Tensor:
+    return x.new_empty(1, dtype=torch.float32)
 
 
 def _encode(x: Tensor, format: str, scale: Tensor | None) -> Tensor:
     if not x.numel():
         return _room_for(x, format, scale)
-    if scale is not None:
-        x = x.float() / _along_heads(scale.where(scale != 0, 1))  # a head of zeros may have a scale of 0
-    return FORMATS[format].encode(x).contiguous()
+    layout = FORMATS[format]
+    # A head of zeros may have a scale of 0.
+    scales = None if scale is None else _along_heads(scale.where(scale != 0, 1)).expand(x.shape)
+
+    def bytes_of(piece: tuple[slice, ...]) -> Tensor:
+        return layout.encode(x[piece] if scales is None else x[piece].float() / scales[piece])
+
+    if len(parts := pieces(x.shape, x.device, layout.block)) == 1:
+        return bytes_of(()).contiguous()
+    result = _room_for(x, format, scale)
+    for piece in parts:
+        result[_counted_in(1, piece, layout)] = bytes_of(piece)
+    return result
+
+
+def _counted_in(word: int, piece: tuple[slice, ...], layout: Format) -> tuple[slice, ...]:
+    """The same piece, with its columns in words of this many bytes."""
+    if not piece:
+        return piece
+    start, stop = (
+        end // layout.block * layout.block_bytes // word for end in (piece[-1].start, piece[-1].stop)
+    )
+    return (*piece[:-1], slice(start, stop))
 
 
 def _room_for(x: Tensor, format: str, scale: Tensor | None) -> Tensor:
@@ -117,6 +185,7 @@ def _room_for(x: Tensor, format: str, scale: Tensor | None) -> Tensor:
 
 # Opaque, since a compiler that fused the arithmetic would round to other bytes.
 _encode_op = torch_op("quantize(Tensor x, str format, Tensor? scale) -> Tensor", _encode, _room_for)
+_f8_scale_op = torch_op("f8_scale(Tensor x) -> Tensor", _f8_scale, _room_for_scale)
 
 
 def format_named(name: str) -> Format:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from anyhead._spec import codecs
 
+F8_MAX = 448
+
 
 @dataclass(frozen=True)
 class ElementFormat:
@@ -23,8 +25,8 @@ class ElementFormat:
         return self.dtype.itemsize
 
     def encode(self, x: Tensor) -> Tensor:
-        if self.dtype == torch.float8_e4m3fn:  # it has no infinity to overflow to
-            x = x.clamp(-448, 448)
+        if self.dtype == torch.float8_e4m3fn:  # it has no infinity, and one must not pass for a number
+            x = x.clamp(-F8_MAX, F8_MAX).masked_fill_(x.isinf(), torch.nan)
         return x.to(self.dtype, memory_format=torch.contiguous_format, copy=True).view(torch.uint8)
 
     def decode(self, rows: Tensor) -> Tensor:
