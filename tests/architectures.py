@@ -58,8 +58,9 @@ DECODERS = {
 LATENT_DECODERS = [name for name in DECODERS if name.startswith(("glm", "deepseek"))]
 
 
-def decoder(name):
+def decoder(name, **changes):
     config = DECODERS[name]()
+    config.update(changes)
     model = hf.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
@@ -77,6 +78,19 @@ def prompts(side="left", length=11):
         "input_ids": torch.randint(2, 96, (2, length), device=DEVICE) * mask,
         "attention_mask": mask.long(),
     }
+
+
+def logits_in_steps(model, cache, input_ids, attention_mask):
+    """A prefill, a second chunk, and single tokens; at the positions that are not padding."""
+    positions, steps = (attention_mask.cumsum(1) - 1).clamp(min=0), []
+    for start, end in [(0, 5), (5, 9), (9, 10), (10, 11)]:
+        given = {"attention_mask": attention_mask[:, :end], "position_ids": positions[:, start:end]}
+        steps.append(model(input_ids[:, start:end], past_key_values=cache, use_cache=True, **given).logits)
+    return torch.cat(steps, 1)[attention_mask.bool()]
+
+
+def distance(found, expected):
+    return float((found.double() - expected).norm() / expected.double().norm())
 
 
 def assert_matches_eager(model, run, dtype=torch.float32, **how):

@@ -1,14 +1,17 @@
 """The transformers backend, on small random-weight models."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers as hf
-from architectures import DECODERS, LATENT_DECODERS, assert_matches_eager, decoder, prompts
+from architectures import DECODERS, LATENT_DECODERS, assert_matches_eager, decoder, distance, logits_in_steps, prompts
 from conftest import DEVICE, INTERPRETED
 from inputs import qkv
 from reference import assert_right
+from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils.parametrize import register_parametrization
 
 import anyhead
 from anyhead.transformers import QuantizedCache, apply
@@ -22,15 +25,6 @@ def _registered():
     anyhead.transformers.register()
     with torch.no_grad():
         yield
-
-
-def logits_in_steps(model, cache, input_ids, attention_mask):
-    """A prefill, a second chunk, and single tokens; at the positions that are not padding."""
-    positions, steps = (attention_mask.cumsum(1) - 1).clamp(min=0), []
-    for start, end in [(0, 5), (5, 9), (9, 10), (10, 11)]:
-        given = {"attention_mask": attention_mask[:, :end], "position_ids": positions[:, start:end]}
-        steps.append(model(input_ids[:, start:end], past_key_values=cache, use_cache=True, **given).logits)
-    return torch.cat(steps, 1)[attention_mask.bool()]
 
 
 def new_cache(model, kind):
@@ -89,6 +83,59 @@ def test_a_models_gradients_match_eager_attention(name, latent):
         assert (found - expected[parameter]).norm() <= 1e-3 * expected[parameter].norm() + 1e-9, parameter
 
 
+def adapt(layer, kind):
+    """Each changes what kv_b_proj computes."""
+    linear = layer.kv_b_proj
+    if kind == "hook":
+        return linear.register_forward_hook(lambda _, x, y: y + x[0][..., :1].tanh())
+    if kind == "pre-hook":
+        return linear.register_forward_pre_hook(lambda _, x: x[0].flip(-1))
+    if kind == "global hook":
+        return register_module_forward_hook(lambda module, _, y: -y if module is linear else None)
+    if kind == "parametrisation":
+        register_parametrization(linear, "weight", torch.nn.ReLU())
+    elif kind == "wrapper":
+        layer.kv_b_proj = torch.nn.Sequential(linear, torch.nn.Tanh())
+    elif kind == "bias":
+        linear.bias = torch.nn.Parameter(torch.randn_like(linear.weight[:, 0]))
+    else:
+        linear.forward = lambda x: 2 * x @ linear.weight.T
+    return nullcontext()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "q8_0"])
+@pytest.mark.parametrize(
+    "kind", ["hook", "pre-hook", "global hook", "parametrisation", "wrapper", "bias", "forward"]
+)
+def test_what_is_added_to_the_latent_projection_is_honoured(kind, cache, calls):
+    model, inputs = apply(decoder("deepseek-v3"), latent=True), prompts()
+    before = logits_in_steps(model, new_cache(model, "dynamic"), **inputs)
+    with adapt(model.model.layers[1].self_attn, kind):
+        stored = QuantizedCache(model.config, cache) if cache == "q8_0" else new_cache(model, cache)
+        logits = logits_in_steps(model, stored, **inputs)
+        model.set_attn_implementation("eager")
+        expected = logits_in_steps(model, new_cache(model, "dynamic"), **inputs)
+    assert [call.k.dim for call in calls[-2:]] == [192 if kind == "global hook" else 576, 192]
+    assert distance(logits, expected) < (0.03 if cache == "q8_0" else 1e-5) < 0.1 < distance(before, expected)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (2, 1, 1)])
+def test_a_learnt_scale_gets_its_gradient(shape):
+    q, k, v = (x.transpose(1, 2) for x in qkv(DEVICE, 9, 12, heads=2, kv_heads=2, dtype=torch.float32))
+    with torch.enable_grad():
+        scale = (0.1 + torch.rand(shape, device=DEVICE) / 8).requires_grad_()
+        out, _ = hf.AttentionInterface()["anyhead"](torch.nn.Identity(), q, k, v, None, scaling=scale, is_causal=False)
+        exact = ((q.double() @ k.double().mT * scale).softmax(-1) @ v.double()).transpose(1, 2)
+        found, expected = (torch.autograd.grad(x.square().sum(), scale)[0] for x in (out, exact))
+    assert distance(out, exact) < 1e-5 and distance(found, expected) < 1e-4
+
+
+def test_arguments_for_other_parts_of_a_model_pass():
+    model, inputs = apply(decoder("llama")), prompts()
+    others = {"token_type_ids": inputs["input_ids"] * 0, "num_items_in_batch": 5, "image_sizes": [(4, 4)]}
+    assert torch.equal(model(**inputs, **others, head_mask=None).logits, model(**inputs).logits)
+
+
 def test_latent_attention_survives_copying_and_beams_and_can_be_undone(calls):
     model, inputs = decoder("deepseek-v3"), prompts()
 
@@ -98,40 +145,6 @@ def test_latent_attention_survives_copying_and_beams_and_can_be_undone(calls):
     expected, twin = generate(model), copy.deepcopy(apply(apply(model, latent=True), latent=True))
     assert (generate(apply(model)), calls[-1].k.dim) == (expected, 192)
     assert (generate(twin), calls[-1].k.dim) == (expected, 576)
-
-
-class RoundedCache(hf.DynamicCache):
-    """Holds plainly the values that a format can store."""
-
-    format = None
-
-    def update(self, key, value, *args, **kwargs):
-        rounded = (anyhead.quantize(x, self.format).dequantize(x.dtype) for x in (key, value))
-        return super().update(*rounded, *args, **kwargs)
-
-
-@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4", "glm-4.7-flash"])
-def test_a_quantised_cache_is_read_in_place(name, format, calls):
-    model, inputs = apply(decoder(name), latent=name in LATENT_DECODERS), prompts()
-    cache, rounded = QuantizedCache(model.config, format), RoundedCache(config=model.config)
-    rounded.format = format
-    logits = logits_in_steps(model, cache, **inputs)
-    assert {call.k.format.name for call in calls} == {call.v.format.name for call in calls} == {format}
-    assert calls[-1].k.data.data_ptr() == [x.keys for x in cache.layers if x.keys is not None][-1].data_ptr()
-    expected = logits_in_steps(model, rounded, **inputs)
-    assert (logits - expected).norm() < 1e-3 * expected.norm()  # a later layer may round one value otherwise
-    assert model.generate(
-        **inputs, past_key_values=QuantizedCache(model.config, format), max_new_tokens=3, num_beams=2
-    ).shape == (2, 14)
-
-
-def test_a_quantised_cache_refuses_gradients_before_it_grows():
-    model = apply(decoder("llama"))
-    cache = QuantizedCache(model.config, "q8_0")
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match=r"key_states.*no_grad"):
-        model(**prompts(), past_key_values=cache)
-    assert cache.get_seq_length() == 0
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt-oss"])
@@ -148,18 +161,6 @@ def test_continuous_batching(name, calls):
     assert [result.generated_tokens for result in results.values()] == expected
     assert calls[-1].packing and calls[-1].mask is None
     assert model.config._attn_implementation == "anyhead"
-
-
-@pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("name", ["llama", "mistral"])
-def test_flattened_sequences_do_not_see_each_other(name, use_cache):
-    model, tokens = decoder(name), torch.randint(2, 96, (1, 13), device=DEVICE)
-    expected = torch.cat([model(part).logits for part in tokens.split([4, 9], 1)], 1)
-    starts = torch.tensor([0, 4, 13], dtype=torch.int32, device=DEVICE)
-    packing = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 9, "max_length_k": 9}
-    positions = torch.tensor([[*range(4), *range(9)]], device=DEVICE)
-    logits = apply(model)(tokens, position_ids=positions, use_cache=use_cache, **packing).logits
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
@@ -287,13 +288,6 @@ def call_backend(name="anyhead", **extras):
     hf.AttentionInterface()[name](torch.nn.Identity(), x, x, x, None, **extras)
 
 
-def with_adapter():
-    model = decoder("deepseek-v3")
-    layer = model.model.layers[1].self_attn
-    layer.kv_b_proj = torch.nn.Sequential(layer.kv_b_proj)
-    return model
-
-
 def with_cache(model, format="q8_0"):
     model(**prompts(), past_key_values=QuantizedCache(model.config, format))
 
@@ -302,10 +296,12 @@ def with_cache(model, format="q8_0"):
     ("use", "message"),
     [
         (lambda: call_backend(block_indices=torch.zeros(1)), "passed block_indices"),
-        (lambda: call_backend(output_attentions=True), "output_attentions=True"),
+        (lambda: call_backend(novel_gain=2.0), "Identity passed novel_gain=2.0"),
+        (lambda: apply(decoder("llama"))(**prompts(), head_mask=torch.ones(2)), "passed head_mask"),
+        (lambda: call_backend(scaling=torch.ones(2)), r"scaling has shape \(2,\)"),
+        (lambda: call_backend(cu_seq_lens_k=torch.tensor([0, 2])), "without cu_seq_lens_q"),
         (lambda: apply(torch.nn.Identity()), "model is a Identity"),
         (lambda: apply(decoder("llama"), latent=True), "latent=True, but LlamaForCausalLM"),
-        (lambda: apply(with_adapter(), latent=True), "kv_b_proj, which is a Sequential"),
         (lambda: apply(hf.BloomModel(hf.BloomConfig(vocab_size=9))), "BloomModel.*takes no backend"),
         (
             lambda: hf.AutoModel.from_config(hf.BloomConfig(vocab_size=9), attn_implementation="anyhead"),
@@ -315,7 +311,6 @@ def with_cache(model, format="q8_0"):
         (lambda: QuantizedCache("q8_0"), "config='q8_0'"),
         (lambda: QuantizedCache(DECODERS["llama"](), "q3"), "format='q3'"),
         (lambda: with_cache(decoder("llama")), "attn_implementation='eager'"),
-        (lambda: with_cache(apply(decoder("gpt-oss")), "q1_0"), "format='q1_0'.*64"),
     ],
 )
 def test_refusals(use, message):

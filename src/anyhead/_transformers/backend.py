@@ -1,21 +1,17 @@
 """The function that a model's attention layers call. Its tensors are (batch, heads, seq, dim)."""
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
 
 from anyhead._flash_attn.conventions import flash_window
-from anyhead._interface.entry import attend
 from anyhead._interface.options import Options
-from anyhead._interface.quantized import Quantized
-from anyhead._interface.repeats import replayed
 from anyhead._spec.call import Packing
-from anyhead._transformers import latent, masks
-
-Stored = Tensor | Quantized
-
-# They change the result, so passing over them would be silently wrong.
-_REFUSED = ("head_mask", "block_indices", "sinks", "block_table")
+from anyhead._transformers import arguments, boundaries, latent, layers, masks, weights
+from anyhead._transformers.encoded import plain, recognised
+from anyhead._transformers.names import MASKED
+from anyhead._transformers.running import run
 
 
 def forward(
@@ -25,80 +21,80 @@ def forward(
     value: Any,
     attention_mask: Tensor | None = None,
     dropout: float = 0.0,
-    scaling: float | None = None,
+    scaling: float | Tensor | None = None,
     is_causal: bool | None = None,
     **extras: Any,
-) -> tuple[Tensor, None]:
-    _check_extras(module, extras)
+) -> tuple[Tensor, Tensor | None]:
+    arguments.check(module, extras)
+    key, value = recognised(module, key), recognised(module, value)
+    if isinstance(scaling, Tensor):
+        query, scaling = _scaled(query, scaling), 1.0
+    packing, fit = boundaries.of_layer(module, query, key.shape[2], attention_mask, extras)
+    options, packing = _options(module, query, key.shape[2], attention_mask, is_causal, packing, extras)
+    options = options._replace(
+        scale=query.shape[3] ** -0.5 if scaling is None else float(scaling),
+        dropout=dropout if getattr(module, "training", True) else 0.0,
+    )
+
+    is_absorbed = latent.is_on(module)
+    if is_absorbed and not latent.can_absorb(module):
+        (key, value), is_absorbed = latent.keys_and_values(module, plain(key)), False
+    if is_absorbed:
+        query = latent.absorbed(module, query)
+    applied = reported = None
+    if weights.are_wanted(module, extras):
+        applied, reported = weights.of(module, query, plain(key), options, packing)
+    # The result must come from these very weights if they were dropped at random or await a gradient.
+    if applied is not None and (options.dropout or applied.requires_grad):
+        out = weights.applied_to(applied, plain(value))
+    else:
+        out = run(query, key, value, options, packing)
+    if is_absorbed:
+        out = latent.expanded(module, out)
+    return out if fit is None else out.where(fit, math.nan), reported
+
+
+def _options(
+    module: nn.Module,
+    query: Tensor,
+    kv_len: int,
+    attention_mask: Tensor | None,
+    is_causal: bool | None,
+    packing: Packing | None,
+    extras: dict[str, Any],
+) -> tuple[Options, Packing | None]:
+    """Also the packing, unless it has gone into the mask."""
     mask = masks.with_bias(attention_mask, extras.get("position_bias"))
-    indices, sinks, packing = extras.get("indices"), extras.get("s_aux"), _packing(extras)
-    if packing is not None and mask is not None:
-        assert packing.kv_starts is not None
-        lengths = (query.shape[2], key.shape[2])
-        mask = masks.within_sequences(mask, query.shape[0], packing.q_starts, packing.kv_starts, *lengths)
-        packing = None
+    indices, sinks = extras.get("indices"), extras.get("s_aux")
 
     # A model's mask, or its choice of keys, holds all that is hidden, a sliding window included.
+    # Under eager attention's conventions so does the lack of one, but continuous batching makes none.
+    name = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    is_all_said = name == MASKED and extras.get("read_index") is None
     causal, window, offset = False, None, None
-    if attention_mask is None and indices is None:
-        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if attention_mask is None and indices is None and not is_all_said:
+        causal = layers.is_causal(module) if is_causal is None else bool(is_causal)
         if size := extras.get("sliding_window"):
             window = flash_window(size) if isinstance(size, tuple) else (size - 1, size - 1)
         if causal and packing is None and query.shape[2] > 1:  # a prefill, perhaps into a longer static cache
             offset = 0
 
     options = Options(
-        query.shape[3] ** -0.5 if scaling is None else float(scaling), causal, window, offset, mask,
-        extras.get("softcap"), sinks=None if sinks is None else sinks.float(),
-        kv_indices=None if indices is None else indices.int(), dropout=dropout,
+        None, causal, window, offset, mask, extras.get("softcap"),
+        sinks=None if sinks is None else sinks.float(), kv_indices=None if indices is None else indices.int(),
     )  # fmt: skip
-    if latent.is_on(module):
-        out = replayed(_attend, latent.absorbed(module, query), key, value, options, packing)
-        return latent.expanded(module, out), None
-    return replayed(_attend, query, key, value, options, packing), None
+    # The kernels take no mask with packed sequences, and would count indices within each.
+    if packing is not None and (mask is not None or indices is not None):
+        mask = masks.only(mask, masks.by_position(query, kv_len, options, packing))
+        return options._replace(causal=False, window=None, mask=mask), None
+    return options, packing
 
 
-def masked_forward(*args: Any, **extras: Any) -> tuple[Tensor, None]:
-    """As in eager attention, only the mask hides keys: these models' `is_causal` cannot be trusted."""
-    if extras.get("cu_seq_lens_q") is None:
-        extras |= {"is_causal": False, "sliding_window": None}
-    return forward(*args, **extras)
-
-
-def _attend(query: Tensor, key: Stored, value: Stored, options: Options, packing: Packing | None) -> Tensor:
-    q = query.transpose(1, 2)
-    if packing is None:
-        return attend(q, _tokens_first(key, False), _tokens_first(value, False), options)[0]
-    out = attend(q.flatten(0, 1), _tokens_first(key, True), _tokens_first(value, True), options, packing)[0]
-    return out.view(*q.shape[:3], out.shape[3])
-
-
-def _tokens_first(x: Stored, packed: bool) -> Stored:
-    if isinstance(x, Quantized):
-        return Quantized(_tokens_first(x.data, packed), x.format)  # type: ignore[arg-type]
-    return x.transpose(1, 2).flatten(0, 1) if packed else x.transpose(1, 2)
-
-
-def _packing(extras: dict[str, Any]) -> Packing | None:
-    q_starts, kv_starts = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
-    if q_starts is None:
-        return None
-    longest_q = extras.get("max_length_q", extras.get("max_seqlen_q"))
-    longest_kv: Any = extras.get("max_length_k", extras.get("max_seqlen_k"))
-    if isinstance(kv_starts, dict):  # continuous batching keeps fewer keys for layers with a window
-        kind = "sliding_attention" if extras.get("sliding_window") else "full_attention"
-        kv_starts, longest_kv = kv_starts[kind], longest_kv[kind]
-    hints = [longest if isinstance(longest, int) else None for longest in (longest_q, longest_kv)]
-    return Packing(q_starts.int(), (q_starts if kv_starts is None else kv_starts).int(), *hints)
-
-
-def _check_extras(module: nn.Module, extras: dict[str, Any]) -> None:
-    for name in _REFUSED:
-        if extras.get(name) is not None:
-            raise NotImplementedError(
-                f"{type(module).__name__} passed {name}, which anyhead does not take; load it with 'eager'"
-            )
-    if extras.get("output_attentions"):
+def _scaled(query: Tensor, scaling: Tensor) -> Tensor:
+    """In the queries it gets its gradient, and the host need not read it."""
+    if scaling.ndim > 4 or scaling.shape[-1:] not in ((), (1,)):
         raise ValueError(
-            "output_attentions=True needs the weights, which are never stored; load it with 'eager'"
+            f"scaling has shape {tuple(scaling.shape)}, but anyhead scales all of a query's scores alike; "
+            "broadcast it to (batch, heads, q_len, 1)"
         )
+    return (query * scaling).to(query.dtype)

@@ -31,7 +31,7 @@ def admit_anyhead() -> None:
 
 def paged_forward(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, cache: Any = None, **extras: Any
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """The backend for releases whose layers leave the paged cache to it."""
     if cache is None:
         raise ValueError(f"attn_implementation={PAGED!r} is for continuous batching alone; use {NAME!r} here")

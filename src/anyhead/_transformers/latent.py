@@ -12,7 +12,11 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from anyhead._spec.call import MAX_HEAD_DIM
+from anyhead._transformers.cache import QuantizedCache
+from anyhead._transformers.encoded import Encoded
 from anyhead._transformers.names import runs_on_anyhead
+
+_PLAIN_WEIGHTS = (nn.Parameter, Tensor)
 
 
 def layers_of(model: nn.Module, required: bool) -> list[Any]:
@@ -23,8 +27,6 @@ def layers_of(model: nn.Module, required: bool) -> list[Any]:
     if required and not layers:
         name = type(model).__name__
         raise ValueError(f"latent=True, but {name} has no latent attention up to {MAX_HEAD_DIM}; pass False")
-    for layer in layers if required else ():
-        _projections(layer)
     return layers
 
 
@@ -39,6 +41,29 @@ def is_on(layer: Any) -> bool:
     return vars(layer).get("anyhead_latent", False) and runs_on_anyhead(layer.config)
 
 
+def can_absorb(layer: Any) -> bool:
+    """Whether calling `kv_b_proj` is no more than a product with its weight. That may change at any time."""
+    linear, everywhere = layer.kv_b_proj, nn.modules.module
+    if type(linear) is not nn.Linear or linear.bias is not None or "forward" in vars(linear):
+        return False
+    return type(linear.weight) in _PLAIN_WEIGHTS and not (
+        linear._forward_pre_hooks
+        or linear._forward_hooks
+        or linear._backward_pre_hooks
+        or linear._backward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_backward_pre_hooks
+        or everywhere._global_backward_hooks
+    )
+
+
+def keys_and_values(layer: Any, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """As the layer would have expanded them."""
+    rank = layer.kv_lora_rank
+    return type(layer).expand_kv(layer, rows[..., :rank], rows[..., rank:])
+
+
 def absorbed(layer: Any, query: Tensor) -> Tensor:
     content, rotary = query[..., : layer.qk_nope_head_dim], query[..., layer.qk_nope_head_dim :]
     in_latent = torch.einsum("bhqn,hnr->bqhr", content, _projections(layer)[0])
@@ -51,13 +76,7 @@ def expanded(layer: Any, out: Tensor) -> Tensor:
 
 def _projections(layer: Any) -> tuple[Tensor, Tensor]:
     """From the latent to each head's key and value, as (heads, dim, rank)."""
-    linear = layer.kv_b_proj
-    if type(linear) is not nn.Linear or linear.bias is not None:
-        raise ValueError(
-            f"latent=True needs the weights of kv_b_proj, which is a {type(linear).__name__}; "
-            "merge its adapter, keep it unquantised, or pass False"
-        )
-    weight = linear.weight.unflatten(0, (-1, layer.qk_nope_head_dim + layer.v_head_dim))
+    weight = layer.kv_b_proj.weight.unflatten(0, (-1, layer.qk_nope_head_dim + layer.v_head_dim))
     return weight[:, : layer.qk_nope_head_dim], weight[:, layer.qk_nope_head_dim :]
 
 
@@ -70,11 +89,15 @@ def _row(layer: Any, latent: Any, rotary: Any) -> Any:
     return latent if latent.shape[-1] == _width(layer) else torch.cat([latent, rotary.to(latent.dtype)], -1)
 
 
+def _latent_of(layer: Any, rows: Tensor | Encoded) -> Tensor | Encoded:
+    return rows.leading(layer.kv_lora_rank) if isinstance(rows, Encoded) else rows[..., : layer.kv_lora_rank]
+
+
 def _keep_compressed(layer: Any, latent: Any, rotary: Any) -> tuple[Any, Any]:
     if not is_on(layer):
         return type(layer).expand_kv(layer, latent, rotary)
     row = _row(layer, latent, rotary)
-    return row, row[..., : layer.kv_lora_rank]
+    return row, _latent_of(layer, row)
 
 
 class _WholeRows:
@@ -85,8 +108,10 @@ class _WholeRows:
 
     def update(self, latent: Tensor, rotary: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         row = _row(self._layer, latent, rotary)
+        if isinstance(self._cache, QuantizedCache):
+            kwargs["latent_rank"] = self._layer.kv_lora_rank
         rows, _ = self._cache.update(row, row[..., :0], *args, **kwargs)
-        return rows, rows[..., : self._layer.kv_lora_rank]
+        return rows, _latent_of(self._layer, rows)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)

@@ -1,6 +1,5 @@
 """Makes the backend known to transformers, and switches models to it."""
 
-from inspect import signature, unwrap
 from typing import Any, TypeVar
 
 from torch import nn
@@ -8,9 +7,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import eager_mask
 
 from anyhead._interface import checks
-from anyhead._transformers import batching
+from anyhead._transformers import batching, boundaries
 from anyhead._transformers import latent as latent_attention
-from anyhead._transformers.backend import forward, masked_forward
+from anyhead._transformers.backend import forward
+from anyhead._transformers.configs import let_configs_ask_for_weights
 from anyhead._transformers.masks import make_mask
 from anyhead._transformers.names import MASKED, NAME, PACKING, PAGED
 from anyhead._transformers.vetting import check_takes_a_backend, vet_models_as_they_load
@@ -23,11 +23,12 @@ def register() -> None:
     for name in (NAME, PACKING):
         AttentionInterface.register(name, forward)
         AttentionMaskInterface.register(name, make_mask)  # or padding masks would never arrive
-    AttentionInterface.register(MASKED, masked_forward)
+    AttentionInterface.register(MASKED, forward)
     AttentionMaskInterface.register(MASKED, eager_mask)
     AttentionInterface.register(PAGED, batching.paged_forward)
     vet_models_as_they_load()
     batching.admit_anyhead()
+    let_configs_ask_for_weights()
 
 
 def apply(model: Model, latent: bool = False) -> Model:
@@ -45,14 +46,8 @@ def apply(model: Model, latent: bool = False) -> Model:
     register()
     for part in parts:  # one with its own copy of the config, as in T5, is not reached otherwise
         part.set_attn_implementation(NAME)
-    for module in filter(_packs_for_flash, modules):
-        module.config._attn_implementation_internal = PACKING
+    for module in filter(boundaries.packs_for_flash, modules):
+        boundaries.let_pack(module)
     for layer in layers:
         latent_attention.switch(layer, latent)
     return model
-
-
-def _packs_for_flash(module: nn.Module) -> bool:
-    method = unwrap(type(module).forward)
-    names = getattr(getattr(method, "__code__", None), "co_names", ())
-    return "is_flash_attention_requested" in names and "cu_seqlens" in signature(method).parameters

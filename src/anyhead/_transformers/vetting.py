@@ -10,6 +10,14 @@ from anyhead._transformers.names import MASKED, NAME, NAMES
 
 # They refuse SDPA only for its lack of softcap or sinks, and keep its conventions.
 _LIKE_SDPA = ("gemma2", "gemma4", "gemma4_text", "gemma4_vision", "gpt_oss")
+# They support SDPA, and under its conventions compute something else than in eager attention.
+_NEED_EAGER_MASKS = (
+    # A layer's `is_causal` or `sliding_window` disagrees with the mask that it may be left without.
+    *("blt", "doge", "lightglue", "moonshine_streaming_encoder", "moshi", "umt5"),
+    *("phi4_multimodal_audio", "phi4_multimodal_vision"),
+    # They may pool a padding token, which after left padding sees no key.
+    *("aimv2_text_model", "clip_text_model", "clipseg_text_model", "metaclip_2_text_model"),
+)
 
 
 def check_takes_a_backend(model: Any) -> None:
@@ -33,7 +41,12 @@ def vet_models_as_they_load() -> None:
         if chosen in NAMES:
             check_takes_a_backend(model)
         if chosen in (NAME, MASKED):
-            return NAME if model._supports_sdpa or model.config.model_type in _LIKE_SDPA else MASKED
+            return NAME if _keeps_sdpas_conventions(model) else MASKED
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = vetted
+
+
+def _keeps_sdpas_conventions(model: Any) -> bool:
+    kind = model.config.model_type
+    return kind in _LIKE_SDPA or (model._supports_sdpa and not kind.startswith(_NEED_EAGER_MASKS))
