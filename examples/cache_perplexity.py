@@ -12,7 +12,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @torch.no_grad()
-def perplexities(passages: int = 16, length: int = 1024) -> dict[str, float]:
+def perplexities(passages: int = 16, length: int = 1024, prompt: int = 1024) -> dict[str, float]:
+    """The cache takes its means and scales from the first `prompt` tokens of each passage."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = anyhead.transformers.apply(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32))
     text = " ".join(" ".join(topics.values()).split())
@@ -22,7 +23,9 @@ def perplexities(passages: int = 16, length: int = 1024) -> dict[str, float]:
 
     def loss(batch: torch.Tensor, format: str) -> float:
         cache = anyhead.transformers.QuantizedCache(model.config, format)
-        return float(model(batch, labels=batch, past_key_values=cache).loss)
+        parts = [part for part in (batch[:, :prompt], batch[:, prompt:]) if part.numel()]
+        logits = torch.cat([model(part, past_key_values=cache).logits[0] for part in parts])
+        return float(torch.nn.functional.cross_entropy(logits[:-1], batch[0, 1:]))
 
     return {
         format: math.exp(sum(loss(batch, format) for batch in batches) / passages)
@@ -31,5 +34,6 @@ def perplexities(passages: int = 16, length: int = 1024) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    for format, perplexity in perplexities().items():
-        print(f"{format:5} {perplexity:.4f}")
+    for prompt in (1024, 32):
+        for format, perplexity in perplexities(prompt=prompt).items():
+            print(f"{format:5} after a prompt of {prompt:4}: {perplexity:.4f}")

@@ -11,18 +11,18 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 LENGTH = 12
 MOST_WEIGHTS = 40_000_000
-LAYERS = (
-    "num_hidden_layers num_layers n_layer n_layers depth encoder_layers decoder_layers num_decoder_layers "
-    "num_encoder_layers encoder_num_hidden_layers decoder_num_hidden_layers speech_encoder_layers "
-    "t2u_encoder_layers t2u_decoder_layers num_blocks"
-).split()
+LAYERS = """
+    num_hidden_layers num_layers n_layer n_layers depth encoder_layers decoder_layers num_decoder_layers
+    num_encoder_layers encoder_num_hidden_layers decoder_num_hidden_layers speech_encoder_layers
+    t2u_encoder_layers t2u_decoder_layers num_blocks num_spatial_layers num_temporal_layers
+"""
 # The most that each field may be. The second set is tried with the first, and then left out.
 COUNTS = {
     "intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff n_inner ffn_hidden_size mlp_dim "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "dense_intermediate_size intermediate_size_mlp prefix_dense_intermediate_size": 32,
     "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num": 4,
-    "num_experts_per_tok moe_topk moe_k top_k_experts": 2,
+    "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts num_frames": 2,
     "n_group topk_group first_k_dense_replace": 1,
     "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab ngram_vocab_size_base": 320,
     "sliding_window attention_chunk_size local_attention": 6,
@@ -31,12 +31,40 @@ COUNTS = {
 }
 WIDTHS = {
     "hidden_size d_model n_embd embed_dim dim out_hidden_size projection_dim encoder_hidden_size "
-    "decoder_hidden_size cross_attention_hidden_size word_embed_proj_dim embedding_size output_dim": 128,
+    "decoder_hidden_size cross_attention_hidden_size word_embed_proj_dim embedding_size output_dim "
+    "text_hidden_size audio_hidden_size vision_hidden_size adapter_in_dim adapter_out_dim "
+    "hidden_size_global": 128,
     "num_attention_heads num_heads n_head n_heads encoder_attention_heads decoder_attention_heads "
     "attention_heads num_key_value_heads encoder_num_attention_heads decoder_num_attention_heads "
     "encoder_num_key_value_heads decoder_num_key_value_heads linear_num_key_heads linear_num_value_heads "
     "index_n_heads swa_num_attention_heads swa_num_key_value_heads": 2,
     "q_lora_rank kv_lora_rank o_lora_rank mamba_d_state mamba_chunk_size hidden_size_per_layer_input": 32,
+}
+# For fields whose default is None, though the model needs a value.
+UNSET = {
+    "head_dim": 64, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4, "num_experts": 4,
+    "n_shared_experts": 1, "top_k_experts": 2, "moe_intermediate_size": 32, "vocab_size": 320,
+    "prediction_length": 4, "vocabulary_map": {"<image>": 99},
+}  # fmt: skip
+# What single architectures need besides, by model type. Hybrids must keep a layer that attends.
+PARTICULAR = {
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], "mamba_n_heads": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 128},
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "step3p5": {"sliding_window": 6},
+    "glm5_next_text": {"index_topk": 32},
+    "esm": {"pad_token_id": 0},
+    "xmod": {"default_language": "en_XX"},
+    "pix2struct_text_model": {"initializer_range": 0.02},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 1, "clip_qkv": 8.0}},
+    "blt": {"num_hidden_layers": 2, "use_cache": False},
+    "videoprism_vision_model": {"image_size": 72},
+    "vivit": {"num_frames": 4},
+    "moonshine_streaming": {"num_key_value_heads": 2},
 }
 
 
@@ -66,14 +94,15 @@ def classes_of(family):
     return [min(kinds, key=rank) for kinds in found.values()]
 
 
-def shrunk(config, hidden):
-    """With two or three layers. `hidden` is the width, or None to keep the widths."""
+def shrunk(config, hidden, shallow):
+    """`hidden` is the width, or None to keep the widths. `shallow` keeps a layer of each kind."""
     old = {name: x for name, x in vars(config).items() if not name.startswith("_")}
-    new = {name: shrunk(x, hidden) if isinstance(x, hf.PreTrainedConfig) else x for name, x in old.items()}
-    for names, most in (COUNTS | WIDTHS if hidden else COUNTS).items():
+    new = {name: shrunk(x, hidden, shallow) if is_config(x) else x for name, x in old.items()}
+    is_staged = isinstance(old.get("depths"), list | tuple)  # its widths follow from one another
+    for names, most in (COUNTS | WIDTHS if hidden and not is_staged else COUNTS).items():
         most = hidden if most == 128 else most
         new |= {name: min(old[name], most) for name in names.split() if type(old.get(name)) is int}
-    for name in LAYERS:
+    for name in LAYERS.split() if shallow and not is_staged else ():
         if type(depth := old.get(name)) is int and depth > 2:
             lists = {key: x for key, x in old.items() if isinstance(x, list | tuple) and len(x) == depth}
             kinds = lists.get("layer_types") or lists.get("layers_block_type") or [0]
@@ -84,25 +113,29 @@ def shrunk(config, hidden):
             new[name] = 100 + x % 211
         elif name.endswith("token_id") and isinstance(x, list):
             new[name] = 2
-        elif name == "depths" and isinstance(x, list | tuple):
+        elif name == "depths" and is_staged:
             new[name] = [min(depth, 2) for depth in x]
-    if type(old.get("image_size")) is int and type(old.get("patch_size")) is int and hidden:
+        elif x is None and name in UNSET and hidden:
+            new[name] = hidden // 2 if name == "head_dim" else UNSET[name]
+    if type(old.get("image_size")) is int and type(old.get("patch_size")) is int and hidden and not is_staged:
         new["image_size"] = min(old["image_size"], 8 * old["patch_size"])
-    if hidden and "num_key_value_heads" in old and old["num_key_value_heads"] is None:
-        new["num_key_value_heads"] = 2
     changed = {
-        name: x.to_dict() | {"model_type": x.model_type} if isinstance(x, hf.PreTrainedConfig) else x
+        name: x.to_dict() | {"model_type": x.model_type} if is_config(x) else x
         for name, x in new.items()
         if x is not old.get(name)
     }
-    return type(config)(**changed)
+    return type(config)(**changed | PARTICULAR.get(config.model_type, {}))
+
+
+def is_config(x):
+    return isinstance(x, hf.PreTrainedConfig)
 
 
 def small_models(kind):
-    """Each width that builds, in turn."""
-    for hidden in (128, 256, None):
+    """Each size that builds, in turn."""
+    for hidden, shallow in [(128, True), (256, True), (None, True), (128, False)]:
         with suppress(Exception):
-            config = shrunk(kind.config_class(), hidden)
+            config = shrunk(kind.config_class(), hidden, shallow)
             config._attn_implementation = "eager"
             with torch.device("meta"):
                 size = sum(weight.numel() for weight in kind(config).parameters())
@@ -124,7 +157,7 @@ def enlivened(model):
 
 def field(config, *names, default=None):
     """The first of these fields that the config or one of its parts has."""
-    parts = [config, *(x for x in vars(config).values() if isinstance(x, hf.PreTrainedConfig))]
+    parts = [config, *(x for x in vars(config).values() if is_config(x))]
     values = (vars(part).get(name) for name in names for part in parts)
     return next((x for x in values if x is not None), default)
 
@@ -148,6 +181,7 @@ def possible_inputs(model):
                 yield media | answer | types | {"input_ids": tokens}
         else:
             yield media | text | answer
+            yield media | text | answer | masks_for(media, takes)
     if text:
         yield text | answer
         if books := field(config, "num_codebooks"):
@@ -155,6 +189,13 @@ def possible_inputs(model):
     for name in ("inputs_embeds", "hidden_states", "query_embeds"):
         if name in takes and type(width := field(config, "hidden_size", "d_model")) is int:
             yield {name: torch.randn(2, LENGTH, width)} | answer
+
+
+def masks_for(media, takes):
+    """Some models insist on one for their frames."""
+    frames, names = next(iter(media.values())), ("input_features_mask", "mask", "past_values_padding")
+    ones = torch.ones(2, max(frames.shape[1:], key=lambda size: size == 64 or size > 256), dtype=torch.long)
+    return {name: ones - name.endswith("padding") * 1 for name in names if name in takes}
 
 
 def possible_media(config, takes):
@@ -178,7 +219,10 @@ def possible_media(config, takes):
                 shapes, real = torch.tensor([[4, 4], [3, 4]]), torch.arange(16) < torch.tensor([[16], [12]])
                 mask = next(name for name in takes if "attention_mask" in name and "pixel" in name)
                 yield {name: torch.randn(2, 16, 3 * patch**2), "spatial_shapes": shapes, mask: real.int()}
-            if max(sides) <= 256:
+            if "pixel_position_ids" in takes:
+                places = torch.cartesian_prod(*[torch.arange(6)] * 2).repeat(2, 1, 1)
+                yield {name: torch.rand(2, 36, 3 * patch**2), "pixel_position_ids": places}
+            if max(sides) <= 288:
                 yield {name: torch.randn(2, min(frames, 16), channels, *sides[-2:])}
     if "input_features" in takes:
         bins = field(
@@ -186,7 +230,10 @@ def possible_media(config, takes):
         )
         for length in (64, 2 * field(config, "max_source_positions", default=32)):
             yield {"input_features": torch.randn(2, bins, length)}
-        yield {"input_features": torch.randn(2, 64, bins)}
+        for width in (bins, 128, 320):
+            yield {"input_features": torch.randn(2, 64, width)}
+    if "flattened_patches" in takes:
+        yield {"flattened_patches": torch.cat([torch.randint(1, 5, (2, 16, 2)), torch.randn(2, 16, 768)], 2)}
     if "input_values" in takes:
         for shape in [(4000,), (1, 8000), (field(config, "max_length", default=1), 128)]:
             yield {"input_values": torch.randn(2, *shape)}

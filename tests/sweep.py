@@ -7,7 +7,7 @@ import inspect
 import sys
 import warnings
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from unittest.mock import patch
 
@@ -21,6 +21,8 @@ from anyhead._transformers import running
 MATCHES, REFUSED, NOT_BUILT, NO_ATTENTION = "matches", "refused", "not built", "no attention"
 TOLERANCE = 2e-4
 ROUNDED_TOLERANCE = 1e-2  # for a cache in fp16
+# They take eager attention's additive mask for a boolean one, and so hide what should be seen.
+EAGER_IS_WRONG = ("nemotron_asr_streaming", "nemotron3_5_asr")
 
 
 def results(model, inputs, real=None, names=None):
@@ -46,7 +48,7 @@ def padded(model, inputs, side):
     tokens = next(inputs[name] for name in ("input_ids", *inputs) if name in inputs)
     if "attention_mask" not in inspect.signature(model.forward).parameters or tokens.ndim > 3:
         raise LookupError("it takes no padding")
-    real = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+    real = torch.ones(2, tokens.shape[1], dtype=torch.bool, device=tokens.device)
     real[1, : max(real.shape[1] // 4 if tokens.is_floating_point() else 3, 1)] = False
     real = real if side == "left" else real.flip(1)
     return results(model, inputs | {"attention_mask": real.long()}, real)
@@ -60,7 +62,27 @@ def packed(model, inputs):
     flat = {name: x.view(1, -1) for name, x in inputs.items() if name.endswith("_ids")}
     flat |= {"position_ids": torch.arange(length, device=tokens.device).repeat(1, 2), "use_cache": False}
     flat |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": length, "max_length_k": length}
-    return results(model, inputs | flat)
+    with eager_kept_apart(model, length):
+        return results(model, inputs | flat)
+
+
+@contextmanager
+def eager_kept_apart(model, length):
+    """Eager attention ignores cu_seq_lens. Here a mask parts the two rows, in layers that hold just them."""
+
+    def parted(eager, module, query, key, value, attention_mask=None, **extras):
+        if "cu_seq_lens_q" in extras and query.shape[2] == key.shape[2] == 2 * length:
+            second = torch.arange(2 * length, device=query.device) >= length
+            hidden = torch.zeros_like(query[:1, :1, :, :1]).where(second[:, None] == second, -1e30)
+            attention_mask = hidden if attention_mask is None else attention_mask + hidden
+        return eager(module, query, key, value, attention_mask, **extras)
+
+    with ExitStack() as patches:
+        for source in {sys.modules[type(module).__module__] for module in model.modules()}:
+            for name, function in list(vars(source).items()):
+                if name.endswith("eager_attention_forward"):
+                    patches.enter_context(patch.object(source, name, partial(parted, function)))
+        yield
 
 
 def weights(model, inputs):
@@ -73,7 +95,7 @@ def decoding(model, inputs):
     takes = inspect.signature(model.forward).parameters
     argument = next(argument for argument in ("cache", "past_key_values") if argument in takes)
     new = partial(hf.DynamicCache, config=model.config)
-    if model.config._attn_implementation != "eager":
+    if model.config._attn_implementation.startswith("anyhead"):
         new = partial(anyhead.transformers.QuantizedCache, model.config, "f16")
         anyhead.transformers.apply(model, latent=any(hasattr(x, "expand_kv") for x in model.modules()))
     cache = hf.EncoderDecoderCache(new(), new()) if model.config.is_encoder_decoder else new()
@@ -135,17 +157,20 @@ def verdicts(kind, device="cpu"):
     model, inputs = runnable(kind, device)
     if model is None:
         return {"whole": NOT_BUILT}
+    if model.config.model_type.startswith(EAGER_IS_WRONG):
+        model.set_attn_implementation("sdpa")
     expected = {}
     for name, case in CASES.items():
         with suppress(Exception):
-            expected[name] = case(model, inputs)
+            if reference := case(model, inputs):
+                expected[name] = reference
     names = {type(module).__name__ for module in model.modules()}
     try:
         anyhead.transformers.apply(model)
     except Exception as error:
         return {"whole": failure(error, names)}
     with patch.object(running, "attend", wraps=running.attend) as calls:
-        found = {name: verdict(name, model, inputs, expected, names) for name in expected if expected[name]}
+        found = {name: verdict(name, model, inputs, expected, names) for name in expected}
     return found if calls.called or set(found.values()) != {MATCHES} else {"whole": NO_ATTENTION}
 
 
@@ -155,8 +180,6 @@ def verdict(name, model, inputs, expected, names):
     except Exception as error:
         return failure(error, names)
     error = distance(found, expected[name])
-    if name == "packed":  # eager attention may ignore the boundaries; then the rows apart are the reference
-        error = min(error, distance([found[0].flatten()], [expected["plain"][0].flatten()]))
     return (
         MATCHES if error < (ROUNDED_TOLERANCE if name == "decoding" else TOLERANCE) else f"off by {error:.1e}"
     )

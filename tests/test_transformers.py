@@ -6,7 +6,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 import transformers as hf
-from architectures import DECODERS, LATENT_DECODERS, assert_matches_eager, decoder, distance, logits_in_steps, prompts
+from architectures import (
+    DECODERS,
+    LATENT_DECODERS,
+    assert_matches_eager,
+    decoder,
+    distance,
+    logits_in_steps,
+    prompts,
+)
 from conftest import DEVICE, INTERPRETED
 from inputs import qkv
 from reference import assert_right
@@ -124,7 +132,9 @@ def test_a_learnt_scale_gets_its_gradient(shape):
     q, k, v = (x.transpose(1, 2) for x in qkv(DEVICE, 9, 12, heads=2, kv_heads=2, dtype=torch.float32))
     with torch.enable_grad():
         scale = (0.1 + torch.rand(shape, device=DEVICE) / 8).requires_grad_()
-        out, _ = hf.AttentionInterface()["anyhead"](torch.nn.Identity(), q, k, v, None, scaling=scale, is_causal=False)
+        out, _ = hf.AttentionInterface()["anyhead"](
+            torch.nn.Identity(), q, k, v, None, scaling=scale, is_causal=False
+        )
         exact = ((q.double() @ k.double().mT * scale).softmax(-1) @ v.double()).transpose(1, 2)
         found, expected = (torch.autograd.grad(x.square().sum(), scale)[0] for x in (out, exact))
     assert distance(out, exact) < 1e-5 and distance(found, expected) < 1e-4

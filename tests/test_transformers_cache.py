@@ -71,8 +71,12 @@ def test_what_depends_on_the_means_gets_them_back(option):
     q, k, v = (torch.randn(2, heads, 9, 72, device=DEVICE) for heads in (4, 2, 2))
     k, v = QuantizedCache(apply(decoder("llama")).config, "q4_0").update(k + k[:, :, :1], v + 3, 0)
     sinks, mask = torch.randn(4, device=DEVICE), torch.ones(9, 9, dtype=torch.bool, device=DEVICE).tril(-1)
-    name, value = {"s_aux": ("sinks", sinks), "softcap": ("softcap", 2.0), "attention_mask": ("mask", mask)}[option]
-    out, _ = hf.AttentionInterface()["anyhead"](torch.nn.Identity(), q, k, v, is_causal=False, **{option: value})
+    name, value = {"s_aux": ("sinks", sinks), "softcap": ("softcap", 2.0), "attention_mask": ("mask", mask)}[
+        option
+    ]
+    out, _ = hf.AttentionInterface()["anyhead"](
+        torch.nn.Identity(), q, k, v, is_causal=False, **{option: value}
+    )
     exact, _ = reference(*(x.transpose(1, 2) for x in (q, k.decoded(), v.decoded())), **{name: value})
     assert distance(out, exact) < 1e-5
 
@@ -92,7 +96,9 @@ def test_f8_takes_values_of_any_size(projection, factor):
 @pytest.mark.parametrize(("first", "later"), [(1, 1000), (0, 1000), (1e7, 1e7)])
 def test_later_values_may_be_far_larger(format, first, later):
     cache = QuantizedCache(apply(decoder("llama")).config, format)
-    parts = [size * torch.randn(2, 2, length, 128, device=DEVICE) for size, length in [(first, 40), (later, 3)]]
+    parts = [
+        size * torch.randn(2, 2, length, 128, device=DEVICE) for size, length in [(first, 40), (later, 3)]
+    ]
     parts[1][1] = parts[0][1, :, :3]  # the second sequence stays as it was
     stored = [cache.update(x, x, 0)[1] for x in parts][-1].decoded().split([40, 3], 2)
     for found, expected in zip(stored, parts, strict=True):
@@ -100,13 +106,19 @@ def test_later_values_may_be_far_larger(format, first, later):
 
 
 def test_one_wild_token_spoils_no_other():
-    cache, x = QuantizedCache(apply(decoder("llama")).config, "q8_0"), torch.randn(1, 2, 40, 128, device=DEVICE)
+    cache, x = (
+        QuantizedCache(apply(decoder("llama")).config, "q8_0"),
+        torch.randn(1, 2, 40, 128, device=DEVICE),
+    )
     x[:, :, 0], x[:, :, 1, 5] = torch.nan, 1e5
     assert distance(cache.update(x, x, 0)[0].decoded()[:, :, 2:], x[:, :, 2:]) < 0.01
 
 
 def test_uneven_channels_lose_less_than_in_plain_blocks():
-    cache, x = QuantizedCache(apply(decoder("llama")).config, "q4_0"), torch.randn(1, 2, 99, 128, device=DEVICE)
+    cache, x = (
+        QuantizedCache(apply(decoder("llama")).config, "q4_0"),
+        torch.randn(1, 2, 99, 128, device=DEVICE),
+    )
     x[..., ::32] *= 30
     error = (cache.update(x, x, 0)[0].decoded() - x)[..., 1:32].std()
     assert error < 0.5 * (anyhead.quantize(x, "q4_0").dequantize() - x)[..., 1:32].std()
@@ -145,7 +157,10 @@ def test_cross_attention(kind, format):
     apply(model)
     unwindowed = copy.deepcopy(model.config)
     unwindowed.get_text_config(decoder=True).sliding_window = 99 if kind == "T5Gemma2" else None
-    cache, steps = hf.EncoderDecoderCache(*(QuantizedCache(x, format) for x in (model.config, unwindowed))), []
+    cache, steps = (
+        hf.EncoderDecoderCache(*(QuantizedCache(x, format) for x in (model.config, unwindowed))),
+        [],
+    )
     for step in tokens.split([3, 1, 3], 1):
         steps.append(model(**inputs, decoder_input_ids=step, past_key_values=cache).last_hidden_state)
         cache = copy.deepcopy(cache)

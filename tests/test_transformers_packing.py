@@ -51,7 +51,9 @@ def test_the_texts_boundaries_do_not_reach_a_tower(lengths):
     config = hf.LlavaConfig(vision_config=vision, text_config=hf.LlamaConfig(**SMALL), image_token_index=95)
     model, images = hf.LlavaModel(config).eval().to(DEVICE), torch.randn(2, 3, 32, 32, device=DEVICE)
     rows = [[95] * 16 + row[16:] for row in some_rows(*lengths)]
-    apart = [model(torch.tensor([row], device=DEVICE), x[None])[0] for row, x in zip(rows, images, strict=True)]
+    apart = [
+        model(torch.tensor([row], device=DEVICE), x[None])[0] for row, x in zip(rows, images, strict=True)
+    ]
     assert distance(apply(model)(**flattened(*rows), pixel_values=images)[0], torch.cat(apart, 1)) < 1e-5
 
 

@@ -10,7 +10,7 @@ from anyhead._interface.options import Options
 from anyhead._spec.call import Packing
 from anyhead._transformers import arguments, boundaries, latent, layers, masks, weights
 from anyhead._transformers.encoded import plain, recognised
-from anyhead._transformers.names import MASKED
+from anyhead._transformers.names import MASKED, NAME
 from anyhead._transformers.running import run
 
 
@@ -68,13 +68,13 @@ def _options(
     indices, sinks = extras.get("indices"), extras.get("s_aux")
 
     # A model's mask, or its choice of keys, holds all that is hidden, a sliding window included.
-    # Under eager attention's conventions so does the lack of one, but continuous batching makes none.
+    # Where it leaves the mask out, only causality is left to the backend, and not under eager's conventions.
     name = getattr(getattr(module, "config", None), "_attn_implementation", None)
-    is_all_said = name == MASKED and extras.get("read_index") is None
+    makes_masks = name in (NAME, MASKED) and extras.get("read_index") is None
     causal, window, offset = False, None, None
-    if attention_mask is None and indices is None and not is_all_said:
+    if attention_mask is None and indices is None and not (makes_masks and name == MASKED):
         causal = layers.is_causal(module) if is_causal is None else bool(is_causal)
-        if size := extras.get("sliding_window"):
+        if (causal or not makes_masks) and (size := extras.get("sliding_window")):
             window = flash_window(size) if isinstance(size, tuple) else (size - 1, size - 1)
         if causal and packing is None and query.shape[2] > 1:  # a prefill, perhaps into a longer static cache
             offset = 0

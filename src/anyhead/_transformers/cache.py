@@ -44,7 +44,7 @@ class QuantizedCache(DynamicCache):
         # A softcap needs the keys' mean back, so centred keys must be decoded. Only a bias is worth that.
         is_capped = bool(getattr(decoder, "attn_logit_softcapping", None))
         self._centres_keys = not is_capped or bool(getattr(decoder, "attention_bias", False))
-        self._may_be_read_directly = _has_cross_attention(config) or _has_cross_attention(decoder)
+        self._may_be_read_directly = _reads_layers(config) or _reads_layers(decoder)
         self._codings: dict[tuple[int, str], _Coding] = {}
         self._rotations: dict[tuple[tuple[int, ...], torch.device], Tensor] = {}
         super().__init__(config=config)
@@ -154,6 +154,7 @@ class QuantizedCache(DynamicCache):
             self._label(index)
 
 
-def _has_cross_attention(config: PreTrainedConfig) -> bool:
-    fields = ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers")
+def _reads_layers(config: PreTrainedConfig) -> bool:
+    """Cross-attention and a diffusion canvas take keys straight from a cache's layers."""
+    fields = ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers", "canvas_length")
     return any(getattr(config, field, None) for field in fields)

@@ -24,7 +24,8 @@ def is_in_a_tower(layer: Any) -> bool:
         return False
     if not hasattr(config, "vocab_size"):
         return True
-    return not is_causal(layer) and any(hasattr(config, field) for field in _MEDIA_FIELDS)
+    reads_text = is_causal(layer) or hasattr(config, "type_vocab_size")
+    return not reads_text and any(hasattr(config, field) for field in _MEDIA_FIELDS)
 
 
 def _is_encoder_decoder(layer: Any) -> bool:

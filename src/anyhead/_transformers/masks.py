@@ -5,15 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import bidirectional_mask_function, sdpa_mask
+from transformers.masking_utils import bidirectional_mask_function, eager_mask, sdpa_mask
 
 from anyhead._interface.options import Options
 from anyhead._spec.call import Packing
 
+# Their results may depend on a padding token that sees no key. An additive mask gives it eager's value.
+_USE_THEIR_PADDING = (
+    "aimv2_text_model", "clip_text_model", "clipseg_text_model", "diffusion_gemma_text",
+    "metaclip_2_text_model", "voxtral_realtime_encoder",
+)  # fmt: skip
+
 
 def make_mask(batch_size: int, q_length: int, *args: Any, **given: Any) -> Tensor | None:
     """As for SDPA, since models work on the mask themselves. An encoder's padding is stored as one row."""
-    if getattr(given.get("config"), "num_kv_shared_layers", 0):
+    config = given.get("config")
+    if given.get("attention_mask") is not None and getattr(config, "model_type", "") in _USE_THEIR_PADDING:
+        return eager_mask(batch_size, q_length, *args, **given)
+    if getattr(config, "num_kv_shared_layers", 0):
         given["allow_is_causal_skip"] = False  # without a mask, Gemma 4 cuts its queries short
     if given.get("mask_function") is not bidirectional_mask_function:
         return sdpa_mask(batch_size, q_length, *args, **given)

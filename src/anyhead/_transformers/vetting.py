@@ -10,14 +10,11 @@ from anyhead._transformers.names import MASKED, NAME, NAMES
 
 # They refuse SDPA only for its lack of softcap or sinks, and keep its conventions.
 _LIKE_SDPA = ("gemma2", "gemma4", "gemma4_text", "gemma4_vision", "gpt_oss")
-# They support SDPA, and under its conventions compute something else than in eager attention.
+# They support SDPA, but a layer's `is_causal` disagrees with the mask that it may be left without.
 _NEED_EAGER_MASKS = (
-    # A layer's `is_causal` or `sliding_window` disagrees with the mask that it may be left without.
-    *("blt", "doge", "lightglue", "moonshine_streaming_encoder", "moshi", "umt5"),
-    *("phi4_multimodal_audio", "phi4_multimodal_vision"),
-    # They may pool a padding token, which after left padding sees no key.
-    *("aimv2_text_model", "clip_text_model", "clipseg_text_model", "metaclip_2_text_model"),
-)
+    "blt", "doge", "kyutai_speech_to_text", "lightglue", "moshi", "phi4_multimodal_audio",
+    "phi4_multimodal_vision", "umt5",
+)  # fmt: skip
 
 
 def check_takes_a_backend(model: Any) -> None:

@@ -1,6 +1,7 @@
 """The attention weights, which the kernels never store. Tensors are (batch, heads, seq, dim)."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ def are_wanted(module: Any, extras: dict[str, Any]) -> bool:
     if extras.get("output_attentions"):
         return True
     is_compiling = torch.compiler.is_compiling()
+    if not is_compiling and _layer_was_asked():
+        return True
     collected = _active_collector.global_var if is_compiling else _active_collector.get()
     if collected is not None:
         wanted = any(name.endswith("attentions") for name in collected)
@@ -65,6 +68,12 @@ def applied_to(weights: Tensor, value: Tensor) -> Tensor:
     """The result, with tokens before heads."""
     grouped = weights.unflatten(1, (value.shape[1], -1))
     return (grouped @ value.to(weights.dtype)[:, :, None]).flatten(1, 2).transpose(1, 2).contiguous()
+
+
+def _layer_was_asked() -> bool:
+    """Falcon's layers take the argument, and pass it to no one."""
+    layer = sys._getframe(3)  # past are_wanted and the backend
+    return "output_attentions" in layer.f_code.co_varnames and bool(layer.f_locals.get("output_attentions"))
 
 
 def _chosen(kv_indices: Tensor, kv_len: int) -> Tensor:
