@@ -42,9 +42,9 @@ WIDTHS = {
 }
 # For fields whose default is None, though the model needs a value.
 UNSET = {
-    "head_dim": 64, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4, "num_experts": 4,
-    "n_shared_experts": 1, "top_k_experts": 2, "moe_intermediate_size": 32, "vocab_size": 320,
-    "prediction_length": 4, "vocabulary_map": {"<image>": 99},
+    "head_dim": 64, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4,
+    "num_experts": 4, "n_shared_experts": 1, "top_k_experts": 2, "moe_intermediate_size": 32,
+    "vocab_size": 320, "prediction_length": 4, "vocabulary_map": {"<image>": 99},
 }  # fmt: skip
 # What single architectures need besides, by model type. Hybrids must keep a layer that attends.
 PARTICULAR = {

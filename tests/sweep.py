@@ -22,15 +22,16 @@ MATCHES, REFUSED, NOT_BUILT, NO_ATTENTION = "matches", "refused", "not built", "
 TOLERANCE = 2e-4
 ROUNDED_TOLERANCE = 1e-2  # for a cache in fp16
 # They take eager attention's additive mask for a boolean one, and so hide what should be seen.
-EAGER_IS_WRONG = ("nemotron_asr_streaming", "nemotron3_5_asr")
+EAGER_IS_WRONG = ("gemma4_audio", "nemotron_asr_streaming", "nemotron3_5_asr")
 
 
-def results(model, inputs, real=None, names=None):
+def results(model, inputs, real=None, of_weights=False):
     """The output's numbers. `real` marks the tokens that are not padding."""
     torch.manual_seed(0)
     output = model(**inputs)
     if isinstance(output, dict):
-        output = [x for name, x in output.items() if names is None or names in name]
+        # Eager attention may give weights unasked.
+        output = [x for name, x in output.items() if ("attentions" in name) == of_weights]
     found = [
         x
         for item in (output if isinstance(output, list | tuple) else [output])
@@ -86,7 +87,7 @@ def eager_kept_apart(model, length):
 
 
 def weights(model, inputs):
-    return results(model, inputs | {"output_attentions": True}, names="attentions")
+    return results(model, inputs | {"output_attentions": True}, of_weights=True)
 
 
 def decoding(model, inputs):
@@ -157,7 +158,7 @@ def verdicts(kind, device="cpu"):
     model, inputs = runnable(kind, device)
     if model is None:
         return {"whole": NOT_BUILT}
-    if model.config.model_type.startswith(EAGER_IS_WRONG):
+    if model.config.model_type.startswith(EAGER_IS_WRONG) and model._supports_sdpa:
         model.set_attn_implementation("sdpa")
     expected = {}
     for name, case in CASES.items():

@@ -38,6 +38,30 @@ def test_flattened_sequences_do_not_see_each_other(name, use_cache):
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
+def test_padding_may_follow_the_last_sequence():
+    model, rows = decoder("llama"), some_rows(4, 9)
+    expected, batch = one_by_one(model, rows), flattened(*rows)
+    batch |= {name: torch.nn.functional.pad(batch[name], (0, 3)) for name in ("input_ids", "position_ids")}
+    assert distance(apply(model)(**batch).logits[:, :13], expected) < 1e-5
+    batch["position_ids"] = torch.arange(16, device=DEVICE)[None]  # as after three tokens of a soft prompt
+    with pytest.raises(ValueError, match="16 queries and 16 keys, not 13 and 13"):
+        model(**batch)
+
+
+@pytest.mark.parametrize("how", ["apply", "by name", "compiled"])
+def test_a_tower_keeps_its_own_windows(how):
+    model, inputs = runnable(hf.Qwen2VLModel, DEVICE)
+    tower, images = model.visual, (inputs["pixel_values"], inputs["image_grid_thw"])
+    expected = tower(*images).last_hidden_state
+    text = {name: x for name, x in flattened(*some_rows(7, 9)).items() if not name.endswith("_ids")}
+    apply(tower)
+    if how == "by name":
+        tower.set_attn_implementation("anyhead")
+    if how == "compiled":
+        tower.blocks[0].compile(backend="aot_eager", fullgraph=True)
+    assert distance(tower(*images, **text).last_hidden_state, expected) < 1e-5
+
+
 def test_an_encoders_flattened_sequences():
     model, rows = runnable(hf.BertModel, DEVICE)[0], some_rows(4, 9)
     expected = one_by_one(model, rows)
@@ -95,4 +119,5 @@ def test_compiled_code_gives_nan_for_boundaries_that_do_not_fit():
     compiled, batch = torch.compile(model, backend="aot_eager", fullgraph=True), flattened(*rows)
     assert distance(compiled(**batch).logits, one_by_one(model, rows)) < 1e-5
     batch["cu_seq_lens_q"][-1] = batch["cu_seq_lens_k"][-1] = 11
+    del batch["position_ids"]  # or the last two would be padding
     assert compiled(**batch).logits.isnan().all()

@@ -30,12 +30,17 @@ _FOR_THE_TOWERS = """
     grid_thw merge_sizes spatial_shapes target_sizes target_sizes_videos second_per_grid_ts downsample_mode
     patch_attention_mask feature_attention_mask use_audio_in_video
 """
-_FROM_THE_TOKENIZER = "length seq_lengths offset_mapping special_tokens_mask assistant_masks"
+_FROM_THE_PROCESSOR = """
+    length seq_lengths offset_mapping special_tokens_mask assistant_masks overflow_to_sample_mapping
+    aspect_ratios grids grids_videos rows cols original_sizes reshaped_input_sizes num_crops num_tiles
+    num_patches num_patches_per_image num_patches_per_frame num_frames num_frames_per_video
+    num_chunks_per_video num_soft_tokens_per_image
+"""
 _KNOWN = frozenset(
     " ".join(
         (
             _APPLIED, _ALWAYS_MET, _FOR_THE_CACHE, _FOR_THE_HEAD, _FOR_THE_EMBEDDINGS, _FOR_OTHER_LAYERS,
-            _FOR_THE_TOWERS, _FROM_THE_TOKENIZER,
+            _FOR_THE_TOWERS, _FROM_THE_PROCESSOR,
         )
     ).split()
 )  # fmt: skip

@@ -1,7 +1,8 @@
 """Packed sequences. transformers hands a batch's `cu_seq_lens` to every layer, whatever keys it has."""
 
 import weakref
-from inspect import signature, unwrap
+from functools import cache
+from inspect import unwrap
 from typing import Any, NamedTuple
 
 import torch
@@ -20,13 +21,8 @@ class Boundaries(NamedTuple):
     fit: Tensor | None = None  # whether they describe the layer's tokens, where only the device knows
 
 
-class _Read(NamedTuple):
-    starts: "weakref.ref[Tensor]"
-    version: int
-    ends: tuple[int, int]
-
-
-_last_read: dict[str, _Read] = {}
+# Every layer gets the same tensors, so the host waits for a GPU once a batch.
+_last_fit: list[tuple["weakref.ref[Tensor]", tuple[int, ...]]] = []
 
 
 def of_layer(
@@ -38,29 +34,24 @@ def of_layer(
             raise ValueError("cu_seq_lens_k was given to anyhead without cu_seq_lens_q; pass both")
         return Boundaries()
     packing, (batch, _, q_len, _) = _packing(extras), query.shape
-    assert packing.kv_starts is not None
     # Continuous batching, and a tower that packs its windows, make them for this very call.
     if extras.get("read_index") is not None or _makes_its_own(module):
         return Boundaries(packing)
-    if layers.is_in_a_tower(module):
+    q_starts, kv_starts, sequences = packing.q_starts, packing.kv_starts, len(packing.q_starts) - 1
+    assert kv_starts is not None
+    if layers.is_in_a_tower(module) or (sequences == batch == 1 and q_len == kv_len):
         return Boundaries()
-
-    is_cross = layers.is_cross_attention(module)
-    q_starts, kv_starts = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
-    kv_starts = kv_starts if isinstance(kv_starts, Tensor) else packing.kv_starts if kv_starts else q_starts
+    is_cross, tokens = layers.is_cross_attention(module), (batch * q_len, batch * kv_len)
     if not is_cross and _is_unreadable(q_starts):
-        fit = (q_starts[-1] == batch * q_len) & (kv_starts[-1] == batch * kv_len)
-        return Boundaries(packing, fit & (q_starts[0] == 0) & (kv_starts[0] == 0))
-    wanted = (0, batch * q_len), (0, batch * kv_len)
-    if not is_cross and (_ends("q", q_starts), _ends("k", kv_starts)) == wanted:
+        return Boundaries(packing, _fit(packing, *tokens, extras))
+    if not is_cross and _fits(packing, *tokens, extras):
         return Boundaries(packing)
-    sequences = len(q_starts) - 1
     if sequences == batch or (not is_cross and mask is not None and masks.separates(mask, q_starts, q_len)):
         return Boundaries()
     reason = (
         "attends to other tokens than its own"
         if is_cross
-        else f"has {batch * q_len} queries and {batch * kv_len} keys, not {q_starts[-1]} and {kv_starts[-1]}"
+        else f"has {tokens[0]} queries and {tokens[1]} keys, not {q_starts[-1]} and {kv_starts[-1]}"
     )
     raise ValueError(
         f"cu_seq_lens_q and cu_seq_lens_k pack {sequences} sequences, but {type(module).__name__} {reason}, "
@@ -70,15 +61,13 @@ def of_layer(
 
 def packs_for_flash(module: nn.Module) -> bool:
     """Whether this is a tower's layer that passes the boundaries of its windows to flash attention."""
-    method = unwrap(type(module).forward)
-    names = getattr(getattr(method, "__code__", None), "co_names", ())
-    return "is_flash_attention_requested" in names and "cu_seqlens" in signature(method).parameters
+    words = _words_of(type(module))
+    return "is_flash_attention_requested" in words and "cu_seqlens" in words
 
 
 def let_pack(module: Any) -> None:
     module.config._attn_implementation_internal = PACKING
-    if not vars(module).get("anyhead_packs"):
-        module.anyhead_packs = True
+    if _without_the_texts not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(_without_the_texts, with_kwargs=True)
 
 
@@ -88,9 +77,52 @@ def _without_the_texts(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _makes_its_own(module: Any) -> bool:
-    if type(module).__name__ == "Cosmos3EdgeVisionAttention":  # it passes them to every backend
+    name = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    return _passes_its_own(type(module), name == PACKING)
+
+
+@torch.compiler.assume_constant_result
+def _passes_its_own(kind: type, counts_as_flash: bool) -> bool:
+    """A layer that passes them only to flash attention hands any other backend those of the text."""
+    words = _words_of(kind)
+    if "cu_seqlens" not in words or "cu_seq_lens_q" not in words:
+        return False
+    return counts_as_flash or not any("flash_attention" in word for word in words)
+
+
+@cache
+def _words_of(kind: Any) -> frozenset[str]:
+    """The parameters of a layer's `forward`, and the names and keywords that it uses."""
+    code = getattr(unwrap(getattr(kind, "forward", len)), "__code__", None)
+    if code is None:
+        return frozenset()
+    constants = [x for listed in code.co_consts for x in (listed if isinstance(listed, tuple) else (listed,))]
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return frozenset(
+        x for x in (*parameters, *code.co_names, *constants) if isinstance(x, str) and " " not in x
+    )
+
+
+def _fit(packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> Tensor:
+    """Whether the boundaries cover the layer's tokens, or all but the padding at their end."""
+    q_starts, kv_starts, positions = packing.q_starts, packing.kv_starts, extras.get("position_ids")
+    assert kv_starts is not None
+    fit = (q_starts[-1] == queries) & (kv_starts[-1] == keys)
+    # Tokens left over may also be a model's own, put in front. Then positions do not begin again here.
+    if positions is not None and positions.numel() == queries == keys and len(q_starts) > 2:
+        firsts = positions.flatten()[q_starts[:-1].clamp(0, queries - 1)]
+        fit = fit | ((q_starts[-1] < queries) & (kv_starts[-1] == q_starts[-1]) & (firsts == firsts[0]).all())
+    return fit & (q_starts[0] == 0) & (kv_starts[0] == 0)
+
+
+def _fits(packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> bool:
+    starts = extras["cu_seq_lens_q"]
+    state = (queries, keys, id(extras.get("cu_seq_lens_k")), 0 if starts.is_inference() else starts._version)
+    if not starts.is_cpu and any(last() is starts and was == state for last, was in _last_fit):
         return True
-    return getattr(module, "anyhead_packs", False)
+    fits = bool(_fit(packing, queries, keys, extras))
+    _last_fit[:] = [(weakref.ref(starts), state)] if fits else []
+    return fits
 
 
 def _packing(extras: dict[str, Any]) -> Packing:
@@ -108,13 +140,3 @@ def _is_unreadable(starts: Tensor) -> bool:
     return (
         is_traced(starts) or starts.is_meta or (starts.is_cuda and torch.cuda.is_current_stream_capturing())
     )
-
-
-def _ends(side: str, starts: Tensor) -> tuple[int, int]:
-    """Every layer gets the same tensor, so the host waits for a GPU once a batch."""
-    version = 0 if starts.is_inference() else starts._version
-    read = _last_read.get(side)
-    if starts.is_cpu or read is None or read.starts() is not starts or read.version != version:
-        values = starts.tolist()
-        _last_read[side] = read = _Read(weakref.ref(starts), version, (values[0], values[-1]))
-    return read.ends

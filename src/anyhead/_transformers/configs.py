@@ -31,7 +31,7 @@ def let_configs_ask_for_weights() -> None:
         validators[:] = [validate if listed is validator else listed for listed in validators]
 
 
-def _with_descendants(kind: type) -> Iterator[type]:
+def _with_descendants(kind: Any) -> Iterator[Any]:
     yield kind
     for child in kind.__subclasses__():
         yield from _with_descendants(child)

@@ -14,7 +14,7 @@ def is_cross_attention(layer: Any) -> bool:
 
 
 def is_causal(layer: Any) -> bool:
-    return bool(getattr(layer, "is_causal", not is_cross_attention(layer)))
+    return bool(layer.is_causal) if hasattr(layer, "is_causal") else not is_cross_attention(layer)
 
 
 def is_in_a_tower(layer: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from anyhead._interface.entry import attend
@@ -45,11 +44,12 @@ def _run_encoded(
         if sinks is None:
             share = lse != -math.inf
         else:
+            assert options.scale is not None
             lse = lse if key_basis is None else lse + key_basis.shift(query) * options.scale
             share = (lse - sinks[:, None, None]).sigmoid()
     result = out if value_basis is None else value_basis.restored(out)
     result = result if share is None else result * share
-    return result.transpose(1, 2).to(out.dtype, memory_format=torch.contiguous_format).contiguous()
+    return result.transpose(1, 2).to(out.dtype).contiguous()
 
 
 def _attend(query: Tensor, key: Stored, value: Stored, options: Options, packing: Packing | None) -> Tensor:
