@@ -86,10 +86,11 @@ def test_greedy_text_from_a_left_padded_batch(name, calls):
 
 
 @online
-def test_a_q8_0_cache_costs_little_perplexity():
+def test_a_quantised_cache_costs_little_perplexity():
     found = example("cache_perplexity").perplexities(passages=1, length=256)
     assert found["q8_0"] != found["f32"]
     assert found["q8_0"] == pytest.approx(found["f32"], rel=0.01)
+    assert found["q4_0"] == pytest.approx(found["f32"], rel=0.04)
 
 
 @large

@@ -13,7 +13,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     "name",
     [
-        *("Qwen2Model", "ModernBertModel", "Qwen2VLModel", "FalconModel", "JetMoeModel", "GraniteSWAModel"),
+        *(
+            "Qwen2Model",
+            "ModernBertModel",
+            "Qwen2VLModel",
+            "FalconModel",
+            "Pix2StructVisionModel",
+            "JetMoeModel",
+            "GraniteSWAModel",
+        ),
         # Under SDPA's conventions these would differ from eager attention.
         *("DogeModel", "MoshiModel", "Phi4MultimodalVisionModel", "CLIPTextModel", "VideoPrismVisionModel"),
         "MoonshineStreamingModel",

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-_MEDIA_FIELDS = ("patch_size", "image_size", "num_mel_bins", "conv_dim")
-
 
 def is_cross_attention(layer: Any) -> bool:
     if "Cross" in type(layer).__name__ or getattr(layer, "is_cross_attention", False):
@@ -24,8 +22,10 @@ def is_in_a_tower(layer: Any) -> bool:
         return False
     if not hasattr(config, "vocab_size"):
         return True
-    reads_text = is_causal(layer) or hasattr(config, "type_vocab_size")
-    return not reads_text and any(hasattr(config, field) for field in _MEDIA_FIELDS)
+    # Some towers have a vocabulary, and some encoders read both text and patches.
+    hears = hasattr(config, "num_mel_bins") or hasattr(config, "conv_dim")
+    only_sees = hasattr(config, "patch_size") and getattr(config, "pad_token_id", None) is None
+    return (hears or only_sees) and not is_causal(layer)
 
 
 def _is_encoder_decoder(layer: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,11 +22,11 @@ def are_wanted(module: Any, extras: dict[str, Any]) -> bool:
     if extras.get("output_attentions"):
         return True
     is_compiling = torch.compiler.is_compiling()
-    if not is_compiling and _layer_was_asked():
-        return True
     collected = _active_collector.global_var if is_compiling else _active_collector.get()
     if collected is not None:
         wanted = any(name.endswith("attentions") for name in collected)
+    elif not is_compiling and (asked := _nearest_argument()) is not None:
+        wanted = asked
     else:
         config = getattr(module, "config", None)
         wanted = extras.get("output_attentions") is None and getattr(config, "output_attentions", False)
@@ -70,10 +71,17 @@ def applied_to(weights: Tensor, value: Tensor) -> Tensor:
     return (grouped @ value.to(weights.dtype)[:, :, None]).flatten(1, 2).transpose(1, 2).contiguous()
 
 
-def _layer_was_asked() -> bool:
-    """Falcon's layers take the argument, and pass it to no one."""
-    layer = sys._getframe(3)  # past are_wanted and the backend
-    return "output_attentions" in layer.f_code.co_varnames and bool(layer.f_locals.get("output_attentions"))
+def _nearest_argument() -> bool | None:
+    """Older models, such as Falcon, collect the weights themselves, and pass the argument only part way."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward":
+            names: Any = frame.f_locals
+            for given in (names, names.get("kwargs")):
+                if hasattr(given, "get") and (asked := given.get("output_attentions")) is not None:
+                    return bool(asked)
+        frame = frame.f_back
+    return None
 
 
 def _chosen(kv_indices: Tensor, kv_len: int) -> Tensor:
