@@ -138,7 +138,7 @@ class QuantizedCache(DynamicCache):
     def _label(self, index: int) -> None:
         layer = self.layers[index]
         for side in _SIDES if self._may_be_read_directly and self.get_seq_length(index) else ():
-            data = getattr(layer, side).as_subclass(Tensor)
+            data = getattr(layer, side).detach()  # without its old label
             setattr(layer, side, LabelledBytes.of(self._meaning(index, side, data)))
 
     def _follow(self, along_batch: Callable[[Tensor], Tensor]) -> None:
