@@ -59,9 +59,9 @@ def of_layer(
     )
 
 
-def packs_for_flash(module: nn.Module) -> bool:
+def packs_for_flash(module: Any) -> bool:
     """Whether this is a tower's layer that passes the boundaries of its windows to flash attention."""
-    words = _words_of(type(module))
+    words = _words_of(module.__class__)
     return "is_flash_attention_requested" in words and "cu_seqlens" in words
 
 
