@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.fx.node import has_side_effect
 
 from anyhead._interface import checks
 from anyhead._interface.library import is_traced
@@ -9,6 +10,7 @@ from anyhead._interface.operands import KeysOrValues, source_of
 from anyhead._interface.paged import Paged
 from anyhead._interface.pieces import pieces
 from anyhead._interface.quantized import Quantized, encoded, stored_words
+from anyhead._interface.symbolic import fx_leaf
 from anyhead._spec.call import MAX_INDEX, Source
 from anyhead._spec.formats import F8_MAX
 
@@ -16,6 +18,8 @@ _F8_ROUNDS_TO_MAX = 464  # half a step past the largest value
 _F8_NAN = 0x7F
 
 
+@has_side_effect
+@fx_leaf
 def write_cache(cache: KeysOrValues, new: Tensor, slots: Tensor) -> None:
     """Stores `new`, (tokens, kv_heads, dim), at the flat row numbers `slots`, in the cache's format.
 
@@ -74,7 +78,7 @@ def _index_rows(pages: Tensor, rows: Tensor, slots: Tensor) -> None:
     page_size, kept = pages.shape[1], _is_kept(pages, slots)
     token = torch.arange(slots.shape[0], device=slots.device).where(kept, kept.int().argmax())
     slots = slots[token].where(kept.any(), 0)
-    pages[slots // page_size, slots % page_size] = rows[token].where(kept.any(), pages[0, 0])
+    pages.index_put_((slots // page_size, slots % page_size), rows[token].where(kept.any(), pages[0, 0]))
 
 
 def checked_target(cache: KeysOrValues, new: Tensor, slots: Tensor) -> Source:

@@ -14,7 +14,7 @@ Window = tuple[int | None, int | None]
 
 
 class Options(NamedTuple):
-    scale: float | None = None
+    scale: float | Tensor | None = None
     causal: bool = False
     window: Window | None = None
     q_offset: int | Tensor | None = None
@@ -26,6 +26,13 @@ class Options(NamedTuple):
     kv_indices: Tensor | None = None
     dropout: float = 0.0
     return_lse: bool = False
+    shard: int | None = None  # of a DTensor, so that dropout differs between shards; no user's option
+
+
+def _product_dtype(q: Tensor, k: Source, v: Source) -> torch.dtype:
+    """fp16 lacks the range of a wider K or V, and bf16 the precision of q."""
+    is_wider = not {k.format.dtype, v.format.dtype}.isdisjoint((torch.bfloat16, torch.float32))
+    return torch.float32 if q.dtype == torch.float16 and is_wider else q.dtype
 
 
 def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None = None) -> Call:
@@ -35,7 +42,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         q,
         k,
         v,
-        product_dtype=q.dtype,
+        product_dtype=_product_dtype(q, k, v),
         scale=k.dim**-0.5 if options.scale is None else checks.finite_number("scale", options.scale),
         left=left,
         right=right,

@@ -7,6 +7,7 @@ from torch import Tensor
 from anyhead._interface.entry import attend
 from anyhead._interface.operands import KeysOrValues
 from anyhead._interface.options import Options, Window
+from anyhead._interface.symbolic import fx_leaf
 from anyhead._spec.call import Packing
 
 
@@ -20,7 +21,8 @@ def varlen_attention(
     q: Tensor, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
     *, return_lse: Literal[True], **options: Any,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-def varlen_attention(  # type: ignore[misc]
+@fx_leaf  # type: ignore[misc]
+def varlen_attention(
     q: Tensor,
     k: KeysOrValues,
     v: KeysOrValues,
@@ -29,7 +31,7 @@ def varlen_attention(  # type: ignore[misc]
     *,
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,

@@ -58,7 +58,7 @@ class Source:
         return (
             self.dim <= other.dim
             and self.format is other.format
-            and _same_start(self.data, other.data)
+            and same_start(self.data, other.data)
             and self.data.shape[:3] == other.data.shape[:3]
             and (self.table is other.table or _same_table(self.table, other.table))
         )
@@ -132,6 +132,14 @@ class Call:
         return self.kv_indices.ndim == 2 or self.kv_indices.shape[1] != 1
 
     @property
+    def most_keys(self) -> int:
+        """That one query may see."""
+        if self.gathered:
+            return self.max_visible if self.kv_indices is None else self.kv_indices.shape[-1]
+        longest = self.packing and self.packing.max_kv_len
+        return min(longest or self.k.length, self.k.length, self.left + self.right + 1)
+
+    @property
     def sees_no_key(self) -> bool:
         no_indices = self.kv_indices is not None and self.kv_indices.numel() == 0
         return no_indices or 0 in (self.batch, self.k.length, self.k.data.numel(), self.v.data.numel())
@@ -148,13 +156,14 @@ def is_aligned(tensor: Tensor) -> bool:
     )
 
 
-def _same_start(a: Tensor, b: Tensor) -> bool:
+def same_start(a: Tensor, b: Tensor | None) -> bool:
     return (
-        a.data_ptr() == b.data_ptr()
+        b is not None
+        and a.data_ptr() == b.data_ptr()
         and a.stride() == b.stride()
         and (not a.is_meta or a.untyped_storage() is b.untyped_storage())  # meta tensors all start at 0
     )
 
 
 def _same_table(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is not None and b is not None and a.shape == b.shape and _same_start(a, b)
+    return a is not None and b is not None and a.shape == b.shape and same_start(a, b)

@@ -88,7 +88,7 @@ def begin_tile(like, work, tile, takes_over, warpgroup, shape: gl.constexpr):
             gl.load(work.handovers.levels + 2 * places + i, ok, other=0.0, cache_modifier=".cg")
             for i in (0, 1)
         ]
-        level = level_at(peak, work.scoring.scale, not shape.biased)
+        level = level_at(peak, work.scoring.scale, not shape.biased, shape.lift)
         totals += per_row(total / 4, totals)
     return Progress(sums, totals, level)
 
@@ -131,6 +131,7 @@ def _store(sums, total, level, result, work, tile, warpgroup, shape: gl.constexp
         gl.store(lse_row + tokens, lse, (tokens < seq.q_len) & given(result.lse))
     else:
         factor = 1 / gl.where(total == 0, 1.0, total)
+    factor *= result.gain
     for i in gl.static_range(len(sums)):
         out = (sums[i] * per_row(factor, sums[i])).to(result.out.dtype.element_ty)
         if out.shape[1] >= 16:  # wide stores; in two steps, since Triton shuffles only for a single swap

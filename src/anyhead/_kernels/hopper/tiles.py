@@ -31,6 +31,8 @@ class Shape:
     producer_registers: int
     biased: bool
     masked: bool
+    lift: float
+    stretch: int  # in blocks; 0 for sums in one level
 
 
 class Schedule(NamedTuple):
@@ -60,6 +62,7 @@ class Work(NamedTuple):
     schedule: Value
     handovers: Value
     segment: Value
+    lot: Value  # where each warpgroup parks its sums
 
 
 class Piece(NamedTuple):
