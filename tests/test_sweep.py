@@ -17,7 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
             "Qwen2Model",
             "ModernBertModel",
             "Qwen2VLModel",
-            "FalconModel",
             "Pix2StructVisionModel",
             "JetMoeModel",
             "GraniteSWAModel",
