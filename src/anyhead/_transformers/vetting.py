@@ -10,6 +10,11 @@ from anyhead._transformers.names import MASKED, NAME, NAMES
 
 # They refuse SDPA only for its lack of softcap or sinks, and keep its conventions.
 _LIKE_SDPA = ("gemma2", "gemma4", "gemma4_text", "gemma4_vision", "gpt_oss")
+# They support SDPA, but a layer's `is_causal` disagrees with the mask that it may be left without.
+_NEED_EAGER_MASKS = (
+    "blt", "doge", "kyutai_speech_to_text", "lightglue", "moshi", "phi4_multimodal_audio",
+    "phi4_multimodal_vision", "umt5",
+)  # fmt: skip
 
 
 def check_takes_a_backend(model: Any) -> None:
@@ -33,7 +38,12 @@ def vet_models_as_they_load() -> None:
         if chosen in NAMES:
             check_takes_a_backend(model)
         if chosen in (NAME, MASKED):
-            return NAME if model._supports_sdpa or model.config.model_type in _LIKE_SDPA else MASKED
+            return NAME if _keeps_sdpas_conventions(model) else MASKED
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = vetted
+
+
+def _keeps_sdpas_conventions(model: Any) -> bool:
+    kind = model.config.model_type
+    return kind in _LIKE_SDPA or (model._supports_sdpa and not kind.startswith(_NEED_EAGER_MASKS))
