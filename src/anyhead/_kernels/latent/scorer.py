@@ -10,8 +10,8 @@ from anyhead._kernels.gluon import (
     warpgroup_mma_wait,
 )
 from anyhead._kernels.hopper.orders import field_of
-from anyhead._kernels.hopper.products import column_parts, product_layout, row_numbers, zeros
-from anyhead._kernels.hopper.weights import rounded_pairs, unpaired
+from anyhead._kernels.hopper.products import column_parts, per_row, product_layout, row_numbers, zeros
+from anyhead._kernels.hopper.weights import lane_sums, rounded_pairs, unpaired
 from anyhead._kernels.latent.ring import (
     DECAYED,
     ENDED,
@@ -139,15 +139,18 @@ def _sweep(state, q, ring, work, scoring, mask, first, end, masked: gl.constexpr
         ring.per_row.index(step & 1).store(decay)
         signal(DECAYED + (step & 1))
         weights = weights_at(scores, level, fused)
-        total, rounded = total * decay + gl.sum(weights, 1), rounded_pairs(weights, shape.dtype)
+        total, rounded = (
+            total * per_row(decay, total) + lane_sums(weights),
+            rounded_pairs(weights, shape.dtype),
+        )
     return level, total, rounded
 
 
 @jit
 def score(queries, ring, work, scoring, mask, shape: gl.constexpr):
     q = _load_queries(queries, ring, work, shape)
-    total = gl.zeros_like(row_numbers(64), dtype=gl.float32)
-    state = (no_keys_yet(total), total, rounded_pairs(zeros(64), shape.dtype))
+    level = no_keys_yet(gl.zeros_like(row_numbers(64), dtype=gl.float32))
+    state = (level, lane_sums(zeros(64)), rounded_pairs(zeros(64), shape.dtype))
     level, total, rounded = _sweep(
         state, q, ring, work, scoring, mask, work.first, work.unclear, False, shape
     )
@@ -161,5 +164,5 @@ def score(queries, ring, work, scoring, mask, shape: gl.constexpr):
     if work.first < work.end:
         _hand_over(rounded, ring, shape)
     ring.per_row.index(2).store(peak)
-    ring.per_row.index(3).store(total)
+    ring.per_row.index(3).store(gl.sum(total, 1))
     signal(ENDED)

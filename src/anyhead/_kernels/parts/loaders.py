@@ -97,6 +97,15 @@ def _multiply_add(units, a, b, c):
 
 
 @triton.jit
+def _plus(units, codes, offset: tl.constexpr):
+    if units.block.dtype.is_ptr():
+        return codes + offset
+    else:
+        operands = [codes, tl.cast(offset, tl.float16)]
+        return tl.inline_asm_elementwise("add.rn.f16x2 $0, $1, $2;", "=r,r,r", operands, tl.float16, True, 2)
+
+
+@triton.jit
 def _scaled(units, codes, dtype: tl.constexpr):
     if units.block.dtype.is_ptr() or dtype != tl.float16:
         return _half(units, 0, dtype) * codes.to(dtype)
@@ -122,8 +131,13 @@ def _nibbles_minus(units, first: tl.constexpr, zero: tl.constexpr, shift: tl.con
     both = _bytes(units, first, shift)
     codes = unpaired(in_order(both & 0x7F0F * BOTH, both & 0x7FF0 * BOTH), tl.float16)
     is_high = unpaired(in_order(both * 0, both * 0 + BOTH), tl.int16) != 0
-    offset = tl.where(is_high, -(64 + zero) * 0.5**shift, -(1024 + zero) * 0.5**shift).to(tl.float16)
-    return _multiply_add(units, codes, tl.where(is_high, 0.0625, 1.0).to(tl.float16), offset)
+    low: tl.constexpr = -(1024 + zero) * 0.5**shift
+    high: tl.constexpr = -(64 + zero) * 0.5**shift
+    if units.block.dtype.is_ptr():
+        factor, offset = tl.where(is_high, 0.0625, 1.0), tl.where(is_high, high, low)
+        return multiply_add(codes, factor.to(tl.float16), offset.to(tl.float16))
+    else:  # a register holds one kind, so the compiler makes this choice
+        return tl.where(is_high, _multiply_add(units, codes, 0.0625, high), _plus(units, codes, low))
 
 
 @triton.jit
@@ -146,7 +160,7 @@ def _five_bits(units, first: tl.constexpr):
 @triton.jit
 def _minus(units, pairs, zero: tl.constexpr, shift: tl.constexpr):
     codes = unpaired(pairs | _high_byte(shift) * 256 * BOTH, tl.float16)
-    return _multiply_add(units, codes, 1.0, -(1024 + zero) * 0.5**shift)
+    return _plus(units, codes, -(1024 + zero) * 0.5**shift)
 
 
 @triton.jit
@@ -187,7 +201,7 @@ def f8_e4m3(elements, ok, dtype: tl.constexpr):
 @triton.jit
 def q8_0(units, dtype: tl.constexpr):
     codes = unpaired(in_order(_bytes(units, 1, Q8_0), _bytes(units, 9, Q8_0)) ^ 128 * BOTH, tl.float16)
-    return _scaled(units, _multiply_add(units, codes, 1.0, -(1024 + 128) * 0.5**Q8_0), dtype)
+    return _scaled(units, _plus(units, codes, -(1024 + 128) * 0.5**Q8_0), dtype)
 
 
 @triton.jit
