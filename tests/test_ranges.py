@@ -181,3 +181,16 @@ def test_weak_weights_reach_the_gradients_of_k_and_v(device):
     exact = gradients(lambda **x: reference(**x, scale=1.0), leaves, upstream, torch.float64)
     for name in "kv":
         assert_within_roundings(found[name][:, 1:], exact[name][:, 1:], 6)
+
+
+@pytest.mark.parametrize("dim", [40, 72, 128])
+@pytest.mark.parametrize("row", [0, 37, 191])
+def test_one_row_of_huge_scores_among_usual_ones(device, dim, row):
+    """Its lse is too coarse to tell how many keys share its weight."""
+    q, k, v = qkv(device, 192, 70, dim, heads=1)
+    q[..., 0], k[..., 0] = 0, 2048
+    q[:, row], q[:, row, :, 0] = 0, 2048
+    upstream = [torch.randn_like(q).index_fill(1, torch.tensor(row, device=device), 70)]
+    found = gradients(lambda v: [anyhead.attention(q, k, v)], {"v": v}, upstream)
+    exact = gradients(lambda v: reference(q, k, v), {"v": v}, upstream, torch.float64)
+    assert_within_roundings(found["v"], exact["v"], 3)

@@ -13,10 +13,12 @@ import anyhead
 
 triton = pytest.importorskip("triton")
 
-from anyhead._kernels.hopper import rewriting  # noqa: E402
+from anyhead._kernels import rewriting  # noqa: E402
 from anyhead._kernels.hopper.narrowing import narrowed  # noqa: E402
 from anyhead._kernels.hopper.one_copy import with_one_copy  # noqa: E402
 from anyhead._kernels.hopper.operand_copies import without_operand_copies  # noqa: E402
+from anyhead._kernels.hopper.rewriters import REWRITTEN  # noqa: E402
+from anyhead._kernels.portable.fences import without_repeated_fences  # noqa: E402
 
 TWO_CONSUMERS = """
     mov.u32 %r1, %tid.x;
@@ -137,18 +139,44 @@ def test_copies_that_may_differ_are_left_alone(between):
     assert without_operand_copies(ptx) == ptx
 
 
+FENCE = "\tfence.proxy.async.shared::cta;\n"
+PRODUCT = "\t.loc 1 2 3\n$L__tmp4:\n\tmul.f32 %r1, %r2, %r3;\n\t// a remark\n\twgmma.fence.sync.aligned;\n"
+
+
+def test_only_the_first_of_a_run_of_fences_stays():
+    assert without_repeated_fences((FENCE + PRODUCT) * 3) == FENCE + PRODUCT * 3
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "bar.sync 0;",
+        "cp.async.wait_group 2;",
+        "st.shared.b32 [%r1], %r2;",
+        "@%p1 stmatrix.sync.aligned.m8n8.x4.shared.b16 [%r1], {%r2, %r3, %r4, %r5};",
+        "mov.b32 %r1, %r2; st.shared.b32 [%r1], %r2;",
+        "$L__BB0_1:",
+        "unheard.of %r1;",
+    ],
+)
+def test_a_fence_that_may_order_something_stays(between):
+    ptx = f"{FENCE}{PRODUCT}{between}\n{PRODUCT}{FENCE}"
+    assert without_repeated_fences(ptx) == ptx
+
+
 def test_the_rewriters_are_part_of_the_disk_caches_key():
     def key(getsource):
-        rewriting._rewriters_hash.cache_clear()
+        rewriting._hash_of.cache_clear()
+        source = dict(REWRITTEN)["source"]
         with (
             patch.object(rewriting.inspect, "getsource", getsource),
-            patch.object(rewriting.GluonASTSource, "hash", lambda _: "kernel"),
+            patch.object(source.__base__, "hash", lambda _: "kernel"),
         ):
-            return object.__new__(rewriting.RewrittenSource).hash()
+            return object.__new__(source).hash()
 
     names = ("rewriting", "narrowing", "one_copy", "operand_copies", "nothing")
     keys = {key(lambda module, name=name: name * module.__name__.endswith(name)) for name in names}
-    rewriting._rewriters_hash.cache_clear()
+    rewriting._hash_of.cache_clear()
     assert len(keys) == len(names) and all("kernel" in text for text in keys)
 
 
@@ -162,20 +190,21 @@ def test_other_threads_and_other_hooks_are_not_disturbed(monkeypatch):
         triton.knobs.runtime.add_stages_inspection_hook(None, stages)
         return stages["ptx"]()
 
-    with rewriting.rewriting(), ThreadPoolExecutor() as other_thread:
+    with rewriting.rewriting((without_operand_copies,)), ThreadPoolExecutor() as other_thread:
         assert other_thread.submit(compiled).result() == TWO_CHUNKS != compiled()
     assert len(seen) == 2 and triton.knobs.runtime.add_stages_inspection_hook is theirs
 
 
-@pytest.mark.parametrize("dim", [40, 160])
-def test_the_kernel_gives_the_same_bits_when_it_is_left_alone(cuda, calls, dim, monkeypatch):
+@pytest.mark.parametrize(("family", "dim"), [("hopper", 40), ("hopper", 160), ("mma", 112)])
+def test_the_kernel_gives_the_same_bits_when_it_is_left_alone(cuda, calls, family, dim, monkeypatch):
     from anyhead._kernels import launcher
 
     q, k, v = qkv(cuda, 1500, 700, dim, heads=24)
     if anyhead.explain(q, k, v).family != "hopper":
         pytest.skip("needs sm_90")
-    changed, left_alone = anyhead.attention(q, k, v), []
+    attend = anyhead.use_kernel(family)(anyhead.attention)
+    changed, left_alone = attend(q, k, v), []
     monkeypatch.setattr(launcher, "_loaded", launcher._loaded.__wrapped__)
-    monkeypatch.setattr(rewriting, "rewritten", lambda ptx: left_alone.append(ptx) or ptx)
-    monkeypatch.setattr(rewriting, "_rewriters_hash", lambda: uuid4().hex)
-    assert torch.equal(anyhead.attention(q, k, v), changed) and left_alone
+    monkeypatch.setattr(rewriting, "rewritten", lambda ptx, _: left_alone.append(ptx) or ptx)
+    monkeypatch.setattr(rewriting, "_hash_of", lambda _: uuid4().hex)
+    assert torch.equal(attend(q, k, v), changed) and left_alone

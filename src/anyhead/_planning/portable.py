@@ -1,5 +1,7 @@
 """Plans for the families of the portable kernel: mma, turing and tile."""
 
+from dataclasses import replace
+
 import torch
 
 from anyhead._planning import table
@@ -42,6 +44,9 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
     unsplit = Plan(
         family, config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels, multiply=multiply
     )
+    # Whatever makes Gluon fail may be the rewriting, which the last resort must do without.
+    if isinstance(target, Nvidia) and target.capability == 90 and target.runs_gluon:
+        unsplit = replace(unsplit, drops_fences=family == "mma" and config.block_q >= 64)
     if problem.batch_invariant:
         return unsplit
     slices = cdiv(problem.v_dim, config.v_slice or problem.v_dim)

@@ -86,6 +86,7 @@ class Plan:
     splits: int = 1  # programs that share one tile's keys
     overlaps: bool = False  # each kernel is launched while the one before it still runs
     multiply: Multiply = Multiply.AS_GIVEN
+    drops_fences: bool = False  # the portable kernel has warpgroup products, and its PTX is rewritten
     least_shared: int = 0  # programs launched early crowd the first free processors, unless this forbids it
     whole_tiles: int = 0  # the first tiles, which fill whole waves of programs, are not split
     balances: bool = False  # each sequence's splits follow its entry in `kv_lens`; `splits` bounds their mean

@@ -161,6 +161,13 @@ def _per_query(ring, slot, which: gl.constexpr, shape: gl.constexpr):
 
 
 @jit
+def _has_factors(ring, slot, shape: gl.constexpr):
+    """Each warp finds it by itself, so that they need not meet."""
+    layout: gl.constexpr = gl.BlockedLayout([shape.step // 32], [32], [4], [0])
+    return gl.max((ring.statistics.index(3 * slot + 1).load(layout) != 1).to(gl.int32), 0) > 0
+
+
+@jit
 def _for_keys(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape: gl.constexpr):
     dtype: gl.constexpr = ring.held.k[0].dtype
     key, count = work.first_row + 64 * warpgroup + row_numbers(shape.step), work.first * 0
@@ -173,13 +180,23 @@ def _for_keys(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, 
             slot = count % shape.stages
             mbarrier.wait(ring.filled.index(slot), count // shape.stages & 1)
             q, out_grad = matrices(ring.streamed.k, slot), matrices(ring.streamed.v, slot)
+            if shape.multiplies_in_turn:
+                await_turn(warpgroup)
             products = _start_product(matrices(ring.held.k, warpgroup), q, shape)
             if shape.of_k:
                 weight_grads = _start_product(matrices(ring.held.v, warpgroup), out_grad, shape)
+            if shape.multiplies_in_turn:
+                pass_turn(warpgroup, shape)
+            has_factors = _has_factors(ring, slot, shape)
             scores = warpgroup_mma_wait(len(out_grad) if shape.of_k else 0, [products])
+            if shape.weighs_in_turn:
+                await_turn(warpgroup)
             scores = _within_band(scores, work, key, step, scoring, shape)
             weights = gl.exp2(scores * (scoring.scale * LOG2_E) - _per_query(ring, slot, 0, shape))
-            weights *= _per_query(ring, slot, 1, shape)
+            if shape.weighs_in_turn:
+                pass_turn(warpgroup, shape)
+            if has_factors:
+                weights *= _per_query(ring, slot, 1, shape)
             if shape.of_k:
                 weight_grads = warpgroup_mma_wait(0, [weight_grads]) * gain - _per_query(ring, slot, 2, shape)
                 score_grads = rounded_pairs(weights * weight_grads, dtype)
@@ -200,11 +217,12 @@ def _for_keys(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, 
 
 @jit
 def consume(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape: gl.constexpr):
-    if shape.of_q:  # only this pass gains by taking turns
-        if warpgroup == shape.warpgroups - 1:
-            pass_turn(warpgroup, shape)
+    takes_turns: gl.constexpr = shape.multiplies_in_turn or shape.weighs_in_turn
+    if takes_turns and warpgroup == shape.warpgroups - 1:
+        pass_turn(warpgroup, shape)
+    if shape.of_q:
         _for_queries(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape)
-        if warpgroup == 0:
-            await_turn(warpgroup)
     else:
         _for_keys(ring, work, seqs, scoring, statistics, gradients, lot, warpgroup, shape)
+    if takes_turns and warpgroup == 0:
+        await_turn(warpgroup)

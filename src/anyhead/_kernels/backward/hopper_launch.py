@@ -7,7 +7,7 @@ from anyhead._kernels.backward.tiles import key_tiles, query_tiles, terms_of
 from anyhead._kernels.hopper.descriptors import for_keys
 from anyhead._kernels.hopper.parking import parking_lot
 from anyhead._kernels.hopper.registers import REGISTERS, at_launch
-from anyhead._kernels.hopper.rewriting import REWRITTEN
+from anyhead._kernels.hopper.rewriters import REWRITTEN
 from anyhead._kernels.runtime import Launch
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import tma_edges
@@ -34,6 +34,8 @@ def on_hopper(
     if which == "v":  # its gradient does not depend on V
         descriptors[3:6] = [None] * 3
     registers, producer_registers = REGISTERS[config.warpgroups]
+    # Exponentials bound the keys' pass with narrow heads. With wide ones, it gains nothing by turns.
+    weighs_in_turn = which != "q" and config.warpgroups > 2
     shape = Shape(
         k=heads[0],
         v=heads[1],
@@ -46,6 +48,8 @@ def on_hopper(
         of_k="k" in which,
         of_v="v" in which,
         stretch=stretch_blocks(terms_of(call, which), config.block_k, call.product_dtype),
+        multiplies_in_turn=which == "q" or (not weighs_in_turn and max(call.k.dim, call.v.dim) <= 96),
+        weighs_in_turn=weighs_in_turn,
     )
     columns = sum(heads[name == "v"].edges[-1] for name in which)
     lot = parking_lot(slots * planes * config.warpgroups if shape.stretch else 0, columns, call.q.device)

@@ -26,6 +26,8 @@ class Shape:
     of_k: bool
     of_v: bool
     stretch: int  # in steps; 0 for sums in one level
+    multiplies_in_turn: bool  # with either, one warpgroup's products overlap the others' exponentials
+    weighs_in_turn: bool
 
 
 class Pair(NamedTuple):
@@ -95,6 +97,13 @@ def _load(sources, rows, head, first_row, size: gl.constexpr, to, index, filled,
 
 
 @jit
+def _folded(shift, factor):
+    """The factor joins the shift, which spares a product, unless the shift is too large to keep its bits."""
+    folds = (gl.abs(shift) < 256) | (factor == 0)
+    return gl.where(folds, shift - gl.log2(factor), shift), gl.where(folds, 1.0, factor)
+
+
+@jit
 def produce(held, streamed, ring, work, seqs, statistics, shape: gl.constexpr):
     row_bytes: gl.constexpr = 2 * (shape.k.edges[-1] + shape.v.edges[-1])
     if work.first < work.end:
@@ -116,7 +125,8 @@ def produce(held, streamed, ring, work, seqs, statistics, shape: gl.constexpr):
                 shift, factor, delta, correction = load_statistics(
                     statistics, row_places(seqs, rows.batch, work.seq, token, head), token < rows.length
                 )
-                found = (shift, factor * (1 / weight_unit(dtype)), (delta + correction) * inverse(unit))
+                shift, factor = _folded(shift, factor * (1 / weight_unit(dtype)))
+                found = (shift, factor, (delta + correction) * inverse(unit))
             mbarrier.wait(ring.freed.index(slot), count // shape.stages & 1 ^ 1)
             if not shape.of_q:
                 for i in gl.static_range(3):

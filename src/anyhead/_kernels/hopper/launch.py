@@ -7,7 +7,7 @@ from anyhead._kernels.hopper import descriptors, kernel
 from anyhead._kernels.hopper.parking import parking_lot
 from anyhead._kernels.hopper.registers import REGISTERS, at_launch
 from anyhead._kernels.hopper.results import Handovers
-from anyhead._kernels.hopper.rewriting import REWRITTEN
+from anyhead._kernels.hopper.rewriters import REWRITTEN
 from anyhead._kernels.hopper.tiles import PARTS, Schedule, Segment, Shape, Work
 from anyhead._kernels.hopper.weights import lagging_lift
 from anyhead._kernels.masks import launch as masks

@@ -114,15 +114,17 @@ def _load_tile(stream, sources, ring, work, tile, block, end, shape: gl.constexp
     whole_first, whole_end = whole_blocks(seq, tile.first_token, last_token, work.scoring, shape.block_k)
     sees_the_end = visible_keys(seq, tile.first_token, work.scoring)[1] == seq.kv_len
     order, kv_head, first_step = for_tile(Tile(seq, *tile[1:])), tile.head // work.seqs.group, step
+    # Sums that are taken over hold earlier blocks only. More than a stretch of them is parked at once.
+    taken_over = gl.where(tile.takes_over != WHOLE, gl.minimum(block, shape.stretch), 0)
     if step == 0:
         await_earlier_kernels(True)
     while block < end:
         past_end = clamp((block + 1) * shape.block_k - seq.kv_len, 0, shape.block_k)
         partial = (block < whole_first) | (block >= whole_end) & ~sees_the_end
         flags = (step == first_step) * FIRST + partial * PARTIAL + masked * MASKED + past_end * PAST_END
-        if shape.stretch > 0:  # sums that are taken over may be a whole stretch already
-            has_sums = (step > first_step) | (tile.takes_over != WHOLE)
-            flags += (has_sums & ((step - first_step) % shape.stretch == 0)) * PARK
+        if shape.stretch > 0:
+            summed = taken_over + step - first_step
+            flags += ((summed > 0) & (summed % shape.stretch == 0)) * PARK
         keys = block_origin(seq, kv_head, block, work.segment.first, shape.block_k)
         order = for_step(order, flags, block)
         slot = _start_step(sources, ring, step, order, flags, keys, values, shape)

@@ -1,11 +1,14 @@
 import torch
 from torch import Tensor
+from triton.compiler import ASTSource
 
 from anyhead._kernels import arguments, row_launch
 from anyhead._kernels.arguments import Head, strided
 from anyhead._kernels.masks import launch as masks
 from anyhead._kernels.parts.loaders import LOADERS
 from anyhead._kernels.portable import kernel
+from anyhead._kernels.portable.fences import without_repeated_fences
+from anyhead._kernels.rewriting import with_rewriters
 from anyhead._kernels.runtime import Launch, Options
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv, chunk_edges
@@ -13,6 +16,7 @@ from anyhead._spec.plan import Multiply, Plan, PortableConfig
 from anyhead._spec.stretches import stretch_blocks
 
 _TOKENS_PER_STATE = 16
+_FEWER_FENCES = with_rewriters(ASTSource, (without_repeated_fences,))
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
@@ -42,6 +46,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         LOADERS[v.format.name],
     )
     options = (("num_warps", config.warps), ("num_stages", config.stages), *row_launch.spread_options(plan))
+    options += _FEWER_FENCES if plan.drops_fences else ()
     return [
         *before,
         Launch(kernel.attend, programs, given, options + compiler_options(call, plan.multiply)),
