@@ -167,3 +167,11 @@ def _seeded_and_poisoned(monkeypatch):
     monkeypatch.setattr(dispatch, "_allocate", poisoned)
     monkeypatch.setattr(fallback, "_without_gluon", {})
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _memory_given_back():
+    """The workers share one card."""
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()

@@ -56,7 +56,7 @@ def test_the_widest_head(family_device):
     check(*qkv(family_device, 3, 70, 1024, heads=1))
 
 
-@pytest.mark.parametrize("formats", [("q8_0", "q5_1"), ("f8_e4m3", "bf16")], ids="-".join)
+@pytest.mark.parametrize("formats", [("q8_0", "q5_1"), ("f8_e4m3", "f16")], ids="-".join)
 def test_formats(family_device, formats):
     q, k, v = qkv(family_device, 4, 100, 64)
     check(q, stored_as(k, formats[0]), stored_as(v, formats[1]))

@@ -163,4 +163,5 @@ def test_scratch_space_stays_bounded_as_the_keys_grow_tenfold(cuda, format, q_le
         k = stored_as(torch.randn(1, kv_len, 8, 128, dtype=torch.float16, device=cuda), format)
         return extra_bytes(lambda: anyhead.attention(q, k, k))
 
-    assert scratch_for(327_680) <= scratch_for(32_768) + ALLOCATOR_SLACK
+    # Both are long enough for sums in two levels, which take a fixed amount.
+    assert scratch_for(409_600) <= scratch_for(40_960) + ALLOCATOR_SLACK

@@ -32,7 +32,8 @@ def short_stretches(monkeypatch, calls):
 def exactly(q, k, v, scale):
     """For one KV head, in little memory."""
     k, v = (as_dense(x)[0][:, :, 0] for x in (k, v))
-    return (q.double().flatten(1, 2) @ k.mT * scale).softmax(-1).matmul(v).unflatten(1, q.shape[1:3])
+    parts = [(rows @ k.mT * scale).softmax(-1) @ v for rows in q.double().flatten(1, 2).split(16, 1)]
+    return torch.cat(parts, 1).unflatten(1, q.shape[1:3])
 
 
 def with_scores(route, scores, dtype):

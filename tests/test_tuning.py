@@ -146,15 +146,15 @@ def typed(folder, *rows, target="sm_86"):
         ("MMA", {"Storage": "Native ", "rows": "More"}),
         ("mma", {"head_dim": "72", "bits": 16.0, "v_in_k": "False", "rows": 4096}),
         ("hopper", {"head_dim": 72, "v_dim": 72, "scores": "Plain"}),
-        ("decoding", {"head_dim": 72, "storage": "BF16", "rows": 1}),
+        ("decoding", {"head_dim": 72, "storage": "F16", "rows": 1}),
     ],
     ids=str,
 )
 def test_a_row_that_is_clear_serves_its_calls(folder, family, when):
     target = "sm_90" if family == "hopper" else "sm_86"
     typed(folder, (family, when), target=target)
-    q = torch.empty(1, 1 if family == "decoding" else 4096, 16, 72, dtype=torch.float16, device="meta")
-    k, v = (q.new_empty(1, 4096, 16, 72, dtype=torch.bfloat16 if q.shape[1] == 1 else None) for _ in "kv")
+    q = torch.empty(1, 1 if family == "decoding" else 4096, 16, 72, dtype=torch.bfloat16, device="meta")
+    k, v = (q.new_empty(1, 4096, 16, 72, dtype=torch.float16 if q.shape[1] == 1 else None) for _ in "kv")
     with anyhead.use_kernel("hopper" if family == "hopper" else "mma"):
         assert plan_of(q, k, v, target=target).tuning.startswith("your table")
 

@@ -21,8 +21,8 @@ class Boundaries(NamedTuple):
     fit: Tensor | None = None  # whether they describe the layer's tokens, where only the device knows
 
 
-# Every layer gets the same tensors, so the host waits for a GPU once a batch.
-_last_fit: list[tuple["weakref.ref[Tensor]", tuple[int, ...]]] = []
+# Every layer gets the same tensors, so the host waits for a GPU once a pass: at the layer that asked first.
+_last_fit: list[tuple["weakref.ref[Tensor]", tuple[int, ...], int]] = []
 
 
 def of_layer(
@@ -44,7 +44,7 @@ def of_layer(
     is_cross, tokens = layers.is_cross_attention(module), (batch * q_len, batch * kv_len)
     if not is_cross and _is_unreadable(q_starts):
         return Boundaries(packing, _fit(packing, *tokens, extras))
-    if not is_cross and _fits(packing, *tokens, extras):
+    if not is_cross and _fits(module, packing, *tokens, extras):
         return Boundaries(packing)
     if sequences == batch or (not is_cross and mask is not None and masks.separates(mask, q_starts, q_len)):
         return Boundaries()
@@ -115,13 +115,13 @@ def _fit(packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> T
     return fit & (q_starts[0] == 0) & (kv_starts[0] == 0)
 
 
-def _fits(packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> bool:
+def _fits(module: Any, packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> bool:
     starts = extras["cu_seq_lens_q"]
     state = (queries, keys, id(extras.get("cu_seq_lens_k")), 0 if starts.is_inference() else starts._version)
-    if not starts.is_cpu and any(last() is starts and was == state for last, was in _last_fit):
+    if any(last() is starts and was == state and asker != id(module) for last, was, asker in _last_fit):
         return True
     fits = bool(_fit(packing, queries, keys, extras))
-    _last_fit[:] = [(weakref.ref(starts), state)] if fits else []
+    _last_fit[:] = [(weakref.ref(starts), state, id(module))] if fits else []
     return fits
 
 
