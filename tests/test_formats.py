@@ -191,6 +191,19 @@ def test_f8_with_a_scale(general_device, scale):
     check(q[:, :, 2:], *(x[:, :, 1:] for x in stored))
 
 
+@pytest.mark.parametrize("step", [0, 2], ids=["shared", "strided"])
+def test_f8_scales_are_read_where_they_lie(planned_device, step):
+    """A copy would be a launch of its own, and take a tenth of a decoding step."""
+    q, k, v = qkv(planned_device, 1, 300, 64, heads=4, kv_heads=2)
+    scale = torch.tensor([0.5, 9, 0.02], device=planned_device).as_strided([2 if step else 1], [step])
+    stored = [anyhead.quantize(x, "f8_e4m3", scale) for x in (k, v)]
+    check(q, *stored)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        anyhead.attention(q, *stored)
+    is_on_a_kernel = anyhead.explain(q, *stored).family != "cpu"
+    assert not (is_on_a_kernel and "aten::clone" in {event.name for event in profile.events()})
+
+
 def test_f8_with_a_head_of_zeros_and_so_a_scale_of_zero(general_device):
     q, k, v = qkv(general_device, 3, 100)
     k[:, :, 0] = v[:, :, 1] = 0

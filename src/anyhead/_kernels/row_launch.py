@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from anyhead._kernels import arguments
-from anyhead._kernels.arguments import optional, strided
+from anyhead._kernels.arguments import null, optional, strided
 from anyhead._kernels.masks import launch as masks
-from anyhead._kernels.parts.keys import Cache, Pages, Selection
+from anyhead._kernels.parts.keys import Cache, Pages, Scales, Selection
 from anyhead._kernels.parts.row_tiles import Grid, Output
 from anyhead._kernels.runtime import Launch, Options, Stride, overlap_options
 from anyhead._kernels.splits.launch import shared_out
@@ -42,8 +42,10 @@ def spread_options(plan: Plan) -> Options:
     return (*overlap_options(plan.overlaps), ("least_shared", plan.least_shared))
 
 
-def scales(source: Source) -> Tensor:
-    return optional(source.scale, torch.float32, source.data.device)
+def scales(source: Source) -> Scales:
+    if source.scale is None:
+        return Scales(null(torch.float32, source.data.device), 0)
+    return Scales(source.scale, source.scale.stride(0))
 
 
 def cache(source: Source, use_alignment: bool) -> Cache:

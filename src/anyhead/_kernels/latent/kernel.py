@@ -8,6 +8,7 @@ from anyhead._kernels.gluon import barrier, gl, jit
 from anyhead._kernels.latent.ring import load_halves, load_rest, make_ring
 from anyhead._kernels.latent.scorer import score
 from anyhead._kernels.latent.summer import sum_values
+from anyhead._kernels.parts.arithmetic import uniform
 from anyhead._kernels.parts.keys import blocks_to_visit
 from anyhead._kernels.parts.row_tiles import find_row_tile
 from anyhead._kernels.parts.shares import MAX_BALANCED
@@ -51,6 +52,7 @@ def attend(q, source, blank, pages, k_scales, seqs, scoring, mask, output, grid,
     unclear = end
     if shape.masked:
         first, end, unclear = survey(mask, tile, seqs.group, first, end, 64, 4)
+        first, end, unclear = uniform(first), uniform(end), uniform(unclear)
     work = Work(seqs, grid, pages, tile, first, end, unclear)
     load_rest(ring, work, first, shape)
     load_halves(ring, 0, work, first, shape)

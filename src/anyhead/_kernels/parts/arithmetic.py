@@ -53,6 +53,17 @@ def anchored(number):
 
 
 @triton.jit
+def uniform(number):
+    """The same int32, which the assembler then knows to be alike in every lane. NVIDIA only.
+
+    It cannot tell with Triton 3.8's reductions, and a loop that they bound loses its uniform registers.
+    """
+    return tl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [number], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def row_sums(x, invariant: tl.constexpr):
     """A sum's order follows the layout that Triton chose for this variant, unless it has just two terms."""
     if invariant and x.shape[1] > 2:

@@ -18,12 +18,17 @@ class Pages(NamedTuple):
     size: Value
 
 
+class Scales(NamedTuple):
+    data: Value
+    head_stride: Value  # 0 if the heads share one
+
+
 class Cache(NamedTuple):
     """K or V."""
 
     rows: Strided
     pages: Pages | None
-    scales: Value
+    scales: Scales
 
 
 class Selection(NamedTuple):

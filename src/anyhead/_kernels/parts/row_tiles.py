@@ -48,6 +48,11 @@ class Output(NamedTuple):
 
 
 @triton.jit
+def _scale_of(scales, kv_head):
+    return tl.load(scales.data + kv_head * scales.head_stride, given(scales.data), other=1.0)
+
+
+@triton.jit
 def find_row_tile(
     seqs,
     scoring,
@@ -64,7 +69,7 @@ def find_row_tile(
         await_earlier_kernels(overlaps)
     per_sequence = grid.slots * grid.slices * grid.kv_heads
     tiles = per_sequence * grid.batches
-    share = find_share(partials, seqs.kv_lens, per_sequence, grid.batches, sequence, block_k)
+    share = find_share(partials, seqs.kv_lens, per_sequence, grid.batches, sequence, block_k, overlaps)
     index = tl.maximum(tiles - 1 - share.tile, 0)  # from the last on, which a causal mask makes the longest
     index, slot = divided(index, grid.slots)
     index, slice = divided(index, grid.slices)
@@ -74,7 +79,7 @@ def find_row_tile(
     first_token = divided(first_row, grid.rows_per_token)[0]
     last_token = tl.minimum(divided(first_row + block_q - 1, grid.rows_per_token)[0], seq.q_len - 1)
     await_earlier_kernels(overlaps)
-    scale = scoring.scale * tl.load(k_scales + kv_head, given(k_scales), other=1.0)
+    scale = scoring.scale * _scale_of(k_scales, kv_head)
     return Tile(seq, batch, kv_head, slice, first_row, first_token, last_token, scale, share)
 
 
@@ -105,7 +110,7 @@ def _store_chunks(starts, ok, sums, columns, factor, v_dim: tl.constexpr):
 def store_rows(sums, columns, peak, total, leads, tile, rows, seqs, output, v_dim: tl.constexpr):
     """Chunks of the rows' sums, each with its columns. Whoever `leads` also stores the statistics."""
     result, partials, share = output.result, output.partials, tile.share
-    v_scale = tl.load(output.v_scales + tile.kv_head, given(output.v_scales), other=1.0)
+    v_scale = _scale_of(output.v_scales, tile.kv_head)
     token = tile.seq.q_start + rows.token
     row, rows_per_sequence = token * seqs.q_heads + rows.head, seqs.q_len * seqs.q_heads
     leads = rows.ok & flag(leads)

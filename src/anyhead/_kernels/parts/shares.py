@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.arguments import Value
+from anyhead._kernels.parts.arithmetic import uniform
 from anyhead._kernels.parts.sequences import clamp, divided, given
 from anyhead._spec import plan
 
@@ -37,7 +38,9 @@ def place_of(first, count, rows_per_sequence, row):
 
 
 @triton.jit
-def _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr):
+def _balanced(
+    partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr, from_sm90: tl.constexpr
+):
     """Each sequence is split in proportion to its length. Rounding up takes one spare split for each."""
     split, tile = divided(tl.program_id(0), per_sequence)
     exists = sequence < batches
@@ -48,6 +51,8 @@ def _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k: tl.co
     batch = tl.sum((exists & (ends <= split)).to(tl.int32), 0)
     first = tl.max(tl.where(ends <= split, ends, 0), 0)
     count = tl.maximum(tl.max(tl.where(sequence == batch, counts, 0), 0), 1)
+    if from_sm90:
+        batch, first, count = uniform(batch), uniform(first), uniform(count)
     if (split == first) & (batch < batches):
         tl.store(partials.runs + 2 * batch, first)
         tl.store(partials.runs + 2 * batch + 1, count)
@@ -56,10 +61,12 @@ def _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k: tl.co
 
 
 @triton.jit
-def find_share(partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr):
+def find_share(
+    partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr, from_sm90: tl.constexpr
+):
     """Tiles count from the last sequence to the first. `sequence` is a range of MAX_BALANCED."""
     if given(partials.runs):
-        share = _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k)
+        share = _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k, from_sm90)
     else:
         index = tl.program_id(0) - partials.whole_tiles
         shared = tl.maximum(per_sequence * batches - partials.whole_tiles, 1)

@@ -9,6 +9,18 @@ from anyhead._kernels.parts.softmax import LOWEST, finish
 
 
 @triton.jit
+def _load_splits(partials, places, count, column, v_dim, start, block_splits: tl.constexpr):
+    split = start + tl.arange(0, block_splits)[None, :]
+    used, place = split < count[:, None], places[:, None] + split
+    pointers = partials.sums + place[:, :, None] * v_dim + column[None, None, :]
+    return (
+        tl.load(pointers, used[:, :, None] & (column < v_dim)[None, None, :], other=0.0),
+        tl.load(partials.levels + place * 2, used, other=float("-inf")),
+        tl.load(partials.levels + place * 2 + 1, used, other=0.0),
+    )
+
+
+@triton.jit
 def join_splits(
     partials, result, rows, q_len, q_heads, v_dim,
     block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr, overlaps: tl.constexpr,
@@ -30,17 +42,17 @@ def join_splits(
 
     peak, total = tl.full([block_rows], LOWEST, tl.float32), tl.full([block_rows], 0, tl.float32)
     out = tl.full([block_rows, block_columns], 0, tl.float32)
+    # Loads that cross the loop's edge all start at once. Within it, the assembler would make some wait.
+    sums, peaks, totals = _load_splits(partials, places, count, column, v_dim, 0, block_splits)
     for start in tl.range(0, most, block_splits, num_stages=1):
-        split = start + tl.arange(0, block_splits)[None, :]
-        used, place = split < count[:, None], places[:, None] + split
-        pointers = partials.sums + place[:, :, None] * v_dim + column[None, None, :]
-        sums = tl.load(pointers, used[:, :, None] & (column < v_dim)[None, None, :], other=0.0)
-        peaks = tl.load(partials.levels + place * 2, used, other=float("-inf"))
-        totals = tl.load(partials.levels + place * 2 + 1, used, other=0.0)
         top = tl.maximum(peak, tl.max(peaks, 1))
         decay, shares, peak = tl.exp(peak - top), tl.exp(peaks - top[:, None]), top
         total = total * decay + tl.sum(totals * shares, 1)
         out = out * decay[:, None] + tl.sum(sums * shares[:, :, None], 1)
+        if start + block_splits < most:
+            sums, peaks, totals = _load_splits(
+                partials, places, count, column, v_dim, start + block_splits, block_splits
+            )
 
     factor, lse = finish(peak, total, result.sinks, head)
     pointers = result.out + row.to(tl.int64)[:, None] * v_dim + column[None, :]
