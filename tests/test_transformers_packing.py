@@ -38,14 +38,15 @@ def test_flattened_sequences_do_not_see_each_other(name, use_cache):
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
-def test_padding_may_follow_the_last_sequence():
+@pytest.mark.parametrize("same_model", [True, False])
+def test_padding_may_follow_the_last_sequence(same_model):
     model, rows = decoder("llama"), some_rows(4, 9)
     expected, batch = one_by_one(model, rows), flattened(*rows)
     batch |= {name: torch.nn.functional.pad(batch[name], (0, 3)) for name in ("input_ids", "position_ids")}
     assert distance(apply(model)(**batch).logits[:, :13], expected) < 1e-5
     batch["position_ids"] = torch.arange(16, device=DEVICE)[None]  # as after three tokens of a soft prompt
     with pytest.raises(ValueError, match="16 queries and 16 keys, not 13 and 13"):
-        model(**batch)
+        (model if same_model else apply(decoder("llama")))(**batch)
 
 
 @pytest.mark.parametrize("how", ["apply", "by name", "compiled"])

@@ -117,8 +117,10 @@ def _fit(packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> T
 
 def _fits(module: Any, packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> bool:
     starts = extras["cu_seq_lens_q"]
-    state = (queries, keys, id(extras.get("cu_seq_lens_k")), 0 if starts.is_inference() else starts._version)
-    if any(last() is starts and was == state and asker != id(module) for last, was, asker in _last_fit):
+    others = (id(extras.get(name)) for name in ("cu_seq_lens_k", "position_ids"))
+    state = (queries, keys, *others, 0 if starts.is_inference() else starts._version)
+    is_known = any(last() is starts and was == state and by != id(module) for last, was, by in _last_fit)
+    if is_known and not starts.is_cpu:
         return True
     fits = bool(_fit(packing, queries, keys, extras))
     _last_fit[:] = [(weakref.ref(starts), state, id(module))] if fits else []
