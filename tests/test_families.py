@@ -62,6 +62,13 @@ def test_formats(family_device, formats):
     check(q, stored_as(k, formats[0]), stored_as(v, formats[1]))
 
 
+@pytest.mark.parametrize("family_device", ["tile", "planned"], indirect=True)
+def test_values_wider_than_q(family_device):
+    """They multiply in fp32, which turing does not."""
+    q, k, v = qkv(family_device, 4, 100, 64)
+    check(q, stored_as(k, "f8_e4m3"), stored_as(v, "bf16"))
+
+
 @pytest.mark.parametrize("dim", [40, 72])
 def test_gradients(family_device, dim):
     q, k, v = map(amid_nan, qkv(family_device, 35, 70, dim, kv_heads=1))

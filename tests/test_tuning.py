@@ -153,8 +153,8 @@ def typed(folder, *rows, target="sm_86"):
 def test_a_row_that_is_clear_serves_its_calls(folder, family, when):
     target = "sm_90" if family == "hopper" else "sm_86"
     typed(folder, (family, when), target=target)
-    q = torch.empty(1, 1 if family == "decoding" else 4096, 16, 72, dtype=torch.bfloat16, device="meta")
-    k, v = (q.new_empty(1, 4096, 16, 72, dtype=torch.float16 if q.shape[1] == 1 else None) for _ in "kv")
+    k, v = (torch.empty(1, 4096, 16, 72, dtype=torch.float16, device="meta") for _ in "kv")
+    q = k[:, :1].bfloat16() if family == "decoding" else torch.empty_like(k)
     with anyhead.use_kernel("hopper" if family == "hopper" else "mma"):
         assert plan_of(q, k, v, target=target).tuning.startswith("your table")
 

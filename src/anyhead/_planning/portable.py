@@ -1,7 +1,5 @@
 """Plans for the families of the portable kernel: mma, turing and tile."""
 
-from dataclasses import replace
-
 import torch
 
 from anyhead._planning import table
@@ -42,15 +40,26 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
     multiply = multiply_for(family, problem, target)
     config = fitted(config, problem, target, multiply)
     unsplit = Plan(
-        family, config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels, multiply=multiply
+        family,
+        config,
+        reason,
+        target.name,
+        tuning,
+        key,
+        overlaps=target.overlaps_kernels,
+        multiply=multiply,
+        drops_fences=_drops_fences(family, config, target),
     )
-    # Whatever makes Gluon fail may be the rewriting, which the last resort must do without.
-    if isinstance(target, Nvidia) and target.capability == 90 and target.runs_gluon:
-        unsplit = replace(unsplit, drops_fences=family == "mma" and config.block_q >= 64)
     if problem.batch_invariant:
         return unsplit
     slices = cdiv(problem.v_dim, config.v_slice or problem.v_dim)
     return with_splits(unsplit, problem, target, config.programs_per_processor, slices)
+
+
+def _drops_fences(family: str, config: PortableConfig, target: Gpu) -> bool:
+    """Whatever makes Gluon fail may be the rewriting, which the last resort must do without."""
+    may_rewrite = isinstance(target, Nvidia) and target.capability == 90 and target.runs_gluon
+    return may_rewrite and family == "mma" and config.block_q >= 64
 
 
 def multiply_for(family: str, problem: Problem, target: Gpu) -> Multiply:
