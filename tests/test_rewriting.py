@@ -140,7 +140,7 @@ def test_copies_that_may_differ_are_left_alone(between):
 
 
 FENCE = "\tfence.proxy.async.shared::cta;\n"
-PRODUCT = "\t.loc 1 2 3\n$L__tmp4:\n\tmul.f32 %r1, %r2, %r3;\n\t// a remark\n\twgmma.fence.sync.aligned;\n"
+PRODUCT = "\t.loc 1 2 3\n$L__tmp4:\n\tmul.f32 %r1, %r2, %r3;\n\t// a remark\n" + SCORES
 
 
 def test_only_the_first_of_a_run_of_fences_stays():
@@ -161,6 +161,12 @@ def test_only_the_first_of_a_run_of_fences_stays():
 )
 def test_a_fence_that_may_order_something_stays(between):
     ptx = f"{FENCE}{PRODUCT}{between}\n{PRODUCT}{FENCE}"
+    assert without_repeated_fences(ptx) == ptx
+
+
+@pytest.mark.parametrize("last", [FENCE, f"@%p1{FENCE}{PRODUCT}", f"fence.proxy.async;\n{PRODUCT}"])
+def test_another_count_of_fences_is_left_alone(last):
+    ptx = (FENCE + PRODUCT) * 2 + last
     assert without_repeated_fences(ptx) == ptx
 
 
