@@ -8,19 +8,11 @@ import pytest
 import torch
 from bounds import checked_accesses
 from interpreting import speed_up_the_interpreter
+from machine import HAS_GPU, INTERPRETED, device_for, on_family
 from routes import INTERPRETED_ROUTES, ROUTES
-from translation import translate_from
 
 import anyhead
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is imported
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-TRANSLATED = os.environ.get("ANYHEAD_TEST_TRANSLATE")
-if TRANSLATED:
-    translate_from(TRANSLATED)
 # tile shares mma's kernel, so in the slow interpreter it gets only test_families.py.
 EVERY_TEST_ALSO_ON = [] if INTERPRETED else ["tile"]
 # These take minutes in the interpreter. They always run on the CPU family and on a GPU.
@@ -28,7 +20,6 @@ SLOW_TO_INTERPRET = re.compile(
     r"(fp32_accuracy|wide_head\w+|test_head_sizes)\[mma-.*(1024|777|576)|hidden_blocks_and_empty_rows\[mma-False"
     r"|masks_broadcast\[mma-(bhqk-additive|b__k-bool|_h_k-bool|b_q_-additive|qk|k-).*-200-"
 )
-SMALL_TOWER = os.environ.get("ANYHEAD_TEST_TOWER", "facebook/dinov2-small")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -48,39 +39,10 @@ def _quicker_interpreter():
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_tables_of_the_user(tmp_path_factory):
-    from anyhead._planning import table
+    from anyhead._planning.tables import table
 
     empty = tmp_path_factory.mktemp("tables")
     table.user_folder = lambda: empty
-
-
-def device_for(family):
-    """Where the family runs here; skips the test if it cannot."""
-    if family == "cpu":
-        return "cpu"
-    triton = pytest.importorskip("triton")
-    if INTERPRETED and family in ("mma", "tile"):
-        import numpy as np
-        from packaging.version import Version
-
-        if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
-            pytest.skip("Triton 3.6's interpreter needs numpy<2.4")
-        return "cpu"
-    if INTERPRETED:
-        pytest.skip(f"no GPU for {family}")
-    x = torch.empty(1, 64, 1, 64, dtype=torch.float16, device="cuda")
-    try:
-        with anyhead.use_kernel(family):
-            anyhead.explain(x, x, x)
-    except ValueError as refusal:
-        pytest.skip(str(refusal))
-    return "cuda"
-
-
-def on_family(family):
-    device = device_for(family)
-    with anyhead.use_kernel(family):
-        yield device
 
 
 @pytest.fixture(params=["cpu", "mma", "hopper", *EVERY_TEST_ALSO_ON])
@@ -145,13 +107,13 @@ def cuda():
 @pytest.fixture
 def calls(monkeypatch):
     """Each call that reaches a kernel family, as a `Call`. None is replayed."""
-    from anyhead._interface import dispatch, repeats
+    from anyhead._api.dispatch import forward, replay
 
     seen = []
-    monkeypatch.setattr(repeats, "_seen", {})
-    monkeypatch.setattr(repeats, "_record", lambda key, function, arguments, addresses: function(*arguments))
+    monkeypatch.setattr(replay, "_seen", {})
+    monkeypatch.setattr(replay, "_record", lambda key, function, arguments, addresses: function(*arguments))
     monkeypatch.setattr(
-        dispatch, "_allocate", lambda call, usual=dispatch._allocate: seen.append(call) or usual(call)
+        forward, "_allocate", lambda call, usual=forward._allocate: seen.append(call) or usual(call)
     )
     return seen
 
@@ -159,12 +121,12 @@ def calls(monkeypatch):
 @pytest.fixture(autouse=True)
 def _seeded_and_poisoned(monkeypatch):
     """Results are allocated full of NaN, so that an element that is never written shows."""
-    from anyhead._interface import dispatch, fallback
+    from anyhead._api.dispatch import fallback, forward
 
-    def poisoned(call, allocate=dispatch._allocate):
+    def poisoned(call, allocate=forward._allocate):
         return tuple(None if tensor is None else tensor.fill_(float("nan")) for tensor in allocate(call))
 
-    monkeypatch.setattr(dispatch, "_allocate", poisoned)
+    monkeypatch.setattr(forward, "_allocate", poisoned)
     monkeypatch.setattr(fallback, "_without_gluon", {})
     torch.manual_seed(0)
 

@@ -1,28 +1,21 @@
 """The programs in examples/, and the code in the README and the docs."""
 
 import re
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import DEVICE
+from machine import DEVICE
+from programs import ROOT, example
 from reference import assert_right
 
 import anyhead
 
-ROOT = Path(__file__).parents[1]
 CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if CODE.search(page.read_text("utf-8"))
 ]
-
-
-def example(name):
-    return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py")))
 
 
 def test_continuous_batching():

@@ -19,7 +19,7 @@ import anyhead
 imported = {name.split(".")[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names
 found = {"file": anyhead.__file__, "imported": sorted(imported), "started_cuda": torch.cuda.is_initialized()}
 print(json.dumps(found))
-from anyhead._cli.app import main
+from anyhead._tools.cli.app import main
 sys.argv[1:] = ["explain", "encoder-d72", "--target", "sm_70"]
 main()
 """
@@ -57,7 +57,7 @@ def test_a_wheel_holds_everything_and_imports_nothing_more_than_torch(tmp_path):
 
 
 def test_check_runs_from_a_source_tree(monkeypatch):
-    from anyhead._bench.report import versions
+    from anyhead._tools.bench.report import versions
 
     monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **_: iter(()))
     assert versions(on_gpu=False)["anyhead"] == anyhead.__version__

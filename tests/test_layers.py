@@ -10,21 +10,24 @@ import pytest
 import anyhead
 
 ROOT = Path(anyhead.__file__).parent
-BELOW_ADAPTERS = {"_interface", "_spec"}
+BELOW_ADAPTERS = {"_api", "_spec"}
 # What each part may import. A new part must be given its place here.
 MAY_IMPORT = {
     "_spec": set(),
-    "_kernels": {"_spec"},
+    "_runtime": {"_spec"},
+    "_kernels": {"_runtime", "_spec"},
     "_planning": {"_spec"},
-    "_interface": {"_planning", "_kernels", "_spec"},
-    **dict.fromkeys(["_sdpa", "_flash_attn", "_ggml", "_distributed"], BELOW_ADAPTERS),
-    "_transformers": {"_flash_attn", *BELOW_ADAPTERS},
-    **{name: {f"_{name}"} for name in ("distributed", "flash_attn", "ggml", "transformers")},
-    "__init__": {"_sdpa", "_interface"},
-    "_bench": {"__init__", "transformers", "_planning", *BELOW_ADAPTERS},
-    "_tuning": {"_bench", "_planning", "_kernels", *BELOW_ADAPTERS},
-    "_cli": {"__init__", "transformers", "_tuning", "_bench", "_planning", *BELOW_ADAPTERS},
-    "__main__": {"_cli"},
+    "_api": {"_planning", "_kernels", "_runtime", "_spec"},
+    **dict.fromkeys(
+        ["_adapters/sdpa", "_adapters/flash_attn", "_adapters/ggml", "_adapters/distributed"], BELOW_ADAPTERS
+    ),
+    "_adapters/transformers": {"_adapters/flash_attn", *BELOW_ADAPTERS},
+    **{name: {f"_adapters/{name}"} for name in ("distributed", "flash_attn", "ggml", "transformers")},
+    "__init__": {"_adapters/sdpa", "_api"},
+    "_tools/bench": {"__init__", "transformers", "_planning", *BELOW_ADAPTERS},
+    "_tools/tuning": {"_tools/bench", "_planning", "_runtime", *BELOW_ADAPTERS},
+    "_tools/cli": {"__init__", "transformers", "_tools/tuning", "_tools/bench", "_planning", *BELOW_ADAPTERS},
+    "__main__": {"_tools/cli"},
 }
 PUBLIC = {
     "anyhead": "Paged Quantized attention batch_invariant explain merge override_sdpa quantize "
@@ -64,10 +67,15 @@ def parts_of(file):
     return file.relative_to(ROOT).with_suffix("").parts
 
 
+def layer_of(file):
+    parts = parts_of(file)
+    return "/".join(parts[:2]) if parts[0] in ("_adapters", "_tools") else parts[0]
+
+
 def test_each_layer_imports_only_those_below_it():
     for file, imported in OWN_IMPORTS.items():
-        own = parts_of(file)[0]
-        assert {parts_of(other)[0] for other in imported} <= {own, *MAY_IMPORT[own]}, file
+        own = layer_of(file)
+        assert {*map(layer_of, imported)} <= {own, *MAY_IMPORT.get(own, ())}, file
 
 
 def test_no_modules_import_one_another_in_a_circle():
@@ -75,17 +83,19 @@ def test_no_modules_import_one_another_in_a_circle():
 
 
 def test_shared_parts_know_no_kernel():
-    for file in ROOT.glob("_kernels/parts/*.py"):
-        folders = {parts_of(other)[1] for other in OWN_IMPORTS[file] if len(parts_of(other)) > 2}
-        assert folders <= {"parts"}, file
+    for file in ROOT.glob("_kernels/common/*.py"):
+        folders = {parts_of(other)[1] for other in OWN_IMPORTS[file] if layer_of(other) == "_kernels"}
+        assert folders <= {"common", "small"}, file
 
 
 def test_triton_stays_in_the_gpu_kernels_and_gluon_in_one_module():
     for file, names in IMPORTS.items():
         if any(name.startswith("triton.experimental") for name in names):
-            assert parts_of(file) == ("_kernels", "gluon")
+            assert parts_of(file) == ("_runtime", "gluon")
         if any(name.split(".")[0] == "triton" for name in names):
-            assert parts_of(file)[0] in ("_kernels", "_bench") and parts_of(file)[1] != "cpu", file
+            assert parts_of(file)[0] in ("_kernels", "_runtime", "_tools") and parts_of(file)[1] != "cpu", (
+                file
+            )
 
 
 @pytest.mark.parametrize("name", PUBLIC)

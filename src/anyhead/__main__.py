@@ -1,3 +1,3 @@
-from anyhead._cli.app import main
+from anyhead._tools.cli.app import main
 
 main()

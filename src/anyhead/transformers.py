@@ -1,6 +1,6 @@
 """anyhead as an attention backend of the transformers library."""
 
-from anyhead._transformers.cache import QuantizedCache
-from anyhead._transformers.registration import apply, register
+from anyhead._adapters.transformers.cache import QuantizedCache
+from anyhead._adapters.transformers.registration import apply, register
 
 __all__ = ["QuantizedCache", "apply", "register"]

@@ -4,7 +4,8 @@ from functools import lru_cache
 
 import torch
 
-from anyhead._planning import decoding, hopper, latent, portable, table
+from anyhead._planning import fwd_decode, fwd_latent_sm90, fwd_portable, fwd_sm90
+from anyhead._planning.tables import table
 from anyhead._spec.plan import Config, DecodingConfig, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Cpu, Gpu, Target
@@ -28,13 +29,13 @@ def plan(problem: Problem, target: Target, forced: str | None = None) -> Plan:
         )
     if objection := _precision_refusal(problem):
         raise ValueError(f"{objection}; convert q, k and v to float32, or move them to the CPU")
-    if not (objection := hopper.refusal(problem, target) or hopper.drawback(problem, target)):
+    if not (objection := fwd_sm90.refusal(problem, target) or fwd_sm90.drawback(problem, target)):
         return plan_on(
             "hopper", problem, target, "TMA can address these tensors, and the queries fill its tiles"
         )
     objections = [objection]
     for family in ("mma", "turing"):
-        if not (objection := portable.refusal(family, problem, target)):
+        if not (objection := fwd_portable.refusal(family, problem, target)):
             return plan_on(family, problem, target, "; ".join(objections))
         objections.append(objection)
     return plan_on("tile", problem, target, "; ".join(objections))
@@ -46,28 +47,32 @@ def plan_on(family: str, problem: Problem, target: Target, reason: str, config: 
         return Plan("cpu", None, reason, target.name)
     if family == "hopper":
         return (
-            latent.plan(problem, target, reason)
-            if latent.fits(problem)
-            else hopper.plan(problem, target, reason, config)
+            fwd_latent_sm90.plan(problem, target, reason)
+            if fwd_latent_sm90.fits(problem)
+            else fwd_sm90.plan(problem, target, reason, config)
         )
     if isinstance(config, DecodingConfig) if config else _decodes(family, problem, target):
-        return decoding.plan(problem, target, reason, config)
-    return portable.plan(family, problem, target, reason, config)
+        return fwd_decode.plan(problem, target, reason, config)
+    return fwd_portable.plan(family, problem, target, reason, config)
 
 
 def _decodes(family: str, problem: Problem, target: Gpu) -> bool:
-    return family == "mma" and decoding.is_faster(problem) and decoding.serves(problem, target)
+    return family == "mma" and fwd_decode.is_faster(problem) and fwd_decode.serves(problem, target)
 
 
 def untuned(family: str, problem: Problem, target: Gpu) -> Plan:
     """The plan that there would be without any table."""
     config: Config | None
     if family == "hopper":
-        config = latent.CONFIG if latent.fits(problem) else hopper.safe_config(problem, target)
+        config = (
+            fwd_latent_sm90.CONFIG if fwd_latent_sm90.fits(problem) else fwd_sm90.safe_config(problem, target)
+        )
     elif _decodes(family, problem, target):
-        config = decoding.safe_config(problem, target)
+        config = fwd_decode.safe_config(problem, target)
     else:
-        config = portable.safe_config(family, problem.in_any_batch() if problem.batch_invariant else problem)
+        config = fwd_portable.safe_config(
+            family, problem.in_any_batch() if problem.batch_invariant else problem
+        )
     return plan_on(family, problem, target, "the tables are left out", config)
 
 
@@ -77,7 +82,11 @@ def refusal(family: str, problem: Problem, target: Target) -> str | None:
     if not isinstance(target, Gpu):
         interpreter = " (or TRITON_INTERPRET=1)" if family in INTERPRETABLE else ""
         return f"it needs GPU tensors{interpreter}, and these are on the CPU"
-    own = hopper.refusal(problem, target) if family == "hopper" else portable.refusal(family, problem, target)
+    own = (
+        fwd_sm90.refusal(problem, target)
+        if family == "hopper"
+        else fwd_portable.refusal(family, problem, target)
+    )
     return _precision_refusal(problem) or own
 
 

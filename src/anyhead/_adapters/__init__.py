@@ -1,0 +1,1 @@
+"""Other libraries' conventions, translated into calls of ours."""

@@ -1,0 +1,32 @@
+"""Attention between pieces of sequences, by their positions in the whole."""
+
+from typing import Any
+
+from anyhead._adapters.distributed.layout import Piece
+from anyhead._api.checks.options import Options, window_sides
+
+
+def needs_positions(options: Options) -> bool:
+    return options.causal or window_sides(options.window) != (None, None) or options.alibi_slopes is not None
+
+
+def placed(options: Options, queries: Piece, keys: Piece, lead: int) -> Options | None:
+    """The options for these two pieces, unless they see nothing. The first query of all lies at `lead`."""
+    offset, (left, right) = lead + queries.position - keys.position, window_sides(options.window)
+    right = 0 if options.causal else right
+    too_early = right is not None and offset + queries.length + right <= 0
+    too_late = left is not None and offset - left >= keys.length
+    if too_early or too_late or not (queries.length and keys.length):
+        return None
+    if right is not None and offset + right >= keys.length - 1:  # it hides nothing, and would cost time
+        right = None
+    return options._replace(q_offset=offset, causal=False, window=(left, right))
+
+
+def settings(options: Options) -> dict[str, Any]:
+    """Those that are the same on every rank."""
+    shared = {name: getattr(options, name) for name in ("scale", "causal", "softcap")}
+    given = {
+        f"whether {name} is given": getattr(options, name) is not None for name in ("alibi_slopes", "sinks")
+    }
+    return shared | given | {"window": window_sides(options.window)}

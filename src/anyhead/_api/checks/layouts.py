@@ -1,0 +1,79 @@
+"""Checks the arguments of a batch, or of packed sequences, and describes them as a Call."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from anyhead._api import checks
+from anyhead._api.checks.lengths import check_lengths, is_readable
+from anyhead._api.checks.operands import KeysOrValues, check_agreement, check_queries, source_of
+from anyhead._api.checks.options import Options, build_call
+from anyhead._api.paged import Paged
+from anyhead._spec.call import MAX_ROWS, Call, Packing
+
+
+def checked_call(
+    q: Tensor,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    options: Options,
+    packing: Packing | None,
+    seed: Tensor | None,
+) -> Call:
+    call = dense_call(q, k, v, options) if packing is None else packed_call(q, k, v, options, packing)
+    return (
+        call
+        if call.dropout is None or seed is None
+        else replace(call, dropout=call.dropout._replace(seed=seed))
+    )
+
+
+def dense_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Call:
+    check_queries(q, "batch", "q_len", "q_heads", "head_dim")
+    keys = source_of("k", k, q.device, "batch", "kv_len", "kv_heads", "head_dim")
+    values = source_of("v", v, q.device, "batch", "kv_len", "kv_heads", "v_dim")
+    check_agreement(q, k, v, q.shape[0])
+    return _with_lengths_checked(build_call(q, keys, values, options))
+
+
+def packed_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, given: Packing) -> Call:
+    check_queries(q, "tokens", "q_heads", "head_dim")
+    _check_starts("cu_seqlens_q", given.q_starts, q.device)
+    planes = len(given.q_starts) * q.shape[1]
+    checks.at_most("cu_seqlens_q", planes, "offsets × q_heads", MAX_ROWS, "split the call")
+    cached = isinstance(k, Paged) or (given.kv_starts is None and len(getattr(k, "shape", ())) == 4)
+    axes = ("batch", "kv_len", "kv_heads") if cached else ("tokens", "kv_heads")
+    keys, values = source_of("k", k, q.device, *axes, "head_dim"), source_of("v", v, q.device, *axes, "v_dim")
+    check_agreement(q, k, v, len(given.q_starts) - 1 if cached else None)
+
+    kv_starts = given.kv_starts
+    if cached and kv_starts is not None:
+        raise ValueError("cu_seqlens_k is given, but k is Paged; pass the lengths as kv_lens instead")
+    if cached and options.kv_lens is None:
+        raise ValueError(
+            f"kv_lens is None, but k is a cache of shape {tuple(k.shape)}; pass each sequence's length"
+        )
+    if kv_starts is not None:
+        _check_starts("cu_seqlens_k", kv_starts, q.device)
+        checks.shape("cu_seqlens_k", kv_starts, "like cu_seqlens_q", tuple(given.q_starts.shape))
+    elif not cached:
+        if keys.length != len(q):
+            raise ValueError(f"cu_seqlens_k is None, but k has {keys.length} tokens and q {len(q)}; pass it")
+        kv_starts = given.q_starts
+    max_q_len = None if given.max_q_len is None else checks.integer("max_q_len", given.max_q_len, 0)
+    max_kv_len = None if given.max_kv_len is None else checks.integer("max_kv_len", given.max_kv_len, 0)
+    packing = Packing(given.q_starts, kv_starts, max_q_len, max_kv_len)
+    return _with_lengths_checked(build_call(q[None], keys, values, options, packing))
+
+
+def _with_lengths_checked(call: Call) -> Call:
+    if is_readable(call.q):
+        check_lengths(call)
+    return call
+
+
+def _check_starts(name: str, starts: Tensor, device: torch.device) -> None:
+    checks.indices(name, starts, device)
+    if starts.ndim != 1 or len(starts) == 0:
+        raise ValueError(f"{name} has shape {tuple(starts.shape)}; make it (batch + 1,), starting with 0")

@@ -1,0 +1,165 @@
+"""Checks the score options and builds the Call."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyhead._api import checks
+from anyhead._api.dispatch.modes import current_mode
+from anyhead._spec.call import MAX_LENGTH, MAX_OFFSET, MAX_SELECTING_QUERIES, UNBOUNDED, Call, Packing, Source
+from anyhead._spec.dropout import Dropout, at_rate
+
+Window = tuple[int | None, int | None]
+
+
+class Options(NamedTuple):
+    scale: float | Tensor | None = None
+    causal: bool = False
+    window: Window | None = None
+    q_offset: int | Tensor | None = None
+    mask: Tensor | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    kv_lens: Tensor | None = None
+    kv_indices: Tensor | None = None
+    dropout: float = 0.0
+    return_lse: bool = False
+    shard: int | None = None  # of a DTensor, so that dropout differs between shards; no user's option
+
+
+def _product_dtype(q: Tensor, k: Source, v: Source) -> torch.dtype:
+    """fp16 lacks the range of a wider K or V, and bf16 the precision of q."""
+    is_wider = not {k.format.dtype, v.format.dtype}.isdisjoint((torch.bfloat16, torch.float32))
+    return torch.float32 if q.dtype == torch.float16 and is_wider else q.dtype
+
+
+def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None = None) -> Call:
+    batch = q.shape[0] if packing is None else len(packing.q_starts) - 1
+    left, right = _band(options.causal, options.window)
+    return Call(
+        q,
+        k,
+        v,
+        product_dtype=_product_dtype(q, k, v),
+        scale=k.dim**-0.5 if options.scale is None else checks.finite_number("scale", options.scale),
+        left=left,
+        right=right,
+        q_offset=_q_offset(options.q_offset, batch, q.device),
+        mask=_mask(options.mask, q, k.length),
+        softcap=_softcap(options.softcap),
+        slopes=_slopes(options.alibi_slopes, batch, q),
+        sinks=_sinks(options.sinks, q),
+        kv_lens=per_sequence("kv_lens", options.kv_lens, batch, q.device),
+        kv_indices=_kv_indices(options.kv_indices, batch, q, packing is not None),
+        packing=packing,
+        dropout=_dropout(options.dropout),
+        return_lse=checks.flag("return_lse", options.return_lse),
+        batch_invariant=current_mode().batch_invariant,
+    )
+
+
+def window_sides(window: Any) -> Window:
+    if window is None:
+        return None, None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(
+            f"window={window!r} is not a pair; pass (left, right), with None for an unbounded side"
+        )
+    return window[0], window[1]
+
+
+def _band(causal: Any, window: Any) -> tuple[int, int]:
+    window = window_sides(window)
+    if any(isinstance(side, int) and side < 0 for side in window):
+        raise ValueError(f"window={window} has a negative side; use 0 or more, or None for an unbounded side")
+    left, right = (
+        UNBOUNDED if side is None else min(checks.integer("window", side, 0), UNBOUNDED) for side in window
+    )
+    return left, 0 if checks.flag("causal", causal) else right
+
+
+def _q_offset(offset: Any, batch: int, device: torch.device) -> int | Tensor | None:
+    if offset is None or isinstance(offset, Tensor):
+        return per_sequence("q_offset", offset, batch, device)
+    return checks.integer("q_offset", offset, -MAX_OFFSET, MAX_OFFSET)
+
+
+def per_sequence(name: str, vector: Tensor | None, batch: int, device: torch.device) -> Tensor | None:
+    if vector is not None:
+        checks.indices(name, vector, device)
+        checks.shape(name, vector, "(batch,)", (batch,))
+    return vector
+
+
+def _mask(mask: Tensor | None, q: Tensor, kv_len: int) -> Tensor | None:
+    if mask is None:
+        return None
+    floats = checks.FLOATS if q.device.type != "cuda" else checks.FLOATS[:-1]
+    checks.tensor("mask", mask, dtypes=(torch.bool, *floats), device=q.device)
+    full = (q.shape[0], q.shape[2], q.shape[1], kv_len)
+    if not checks.broadcasts(mask, full):
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}; broadcast it to (batch, q_heads, q_len, kv_len): {full}"
+        )
+    return without_repeats(mask.view((1,) * (4 - mask.ndim) + tuple(mask.shape)))
+
+
+def without_repeats(tensor: Tensor, axes: int = 4) -> Tensor:
+    """Narrows to size 1 those of the first axes that were expanded, so that no work is done twice."""
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride()[:axes])]
+
+
+def _dropout(rate: Any) -> Dropout | None:
+    """Its seed is drawn apart from the checks, where a tracer can see that."""
+    if not 0 <= checks.finite_number("dropout", rate) <= 1:
+        raise ValueError(f"dropout={rate} is no probability; pass a number from 0 to 1")
+    return at_rate(float(rate), torch.empty(4, dtype=torch.int32, device="meta")) if rate else None
+
+
+def _softcap(softcap: float | None) -> float | None:
+    if softcap is not None and checks.finite_number("softcap", softcap) < 1e-20:
+        raise ValueError(f"softcap={softcap} is too small; pass a positive number, or None for no cap")
+    return None if softcap is None else float(softcap)
+
+
+def _slopes(slopes: Tensor | None, batch: int, q: Tensor) -> Tensor | None:
+    if slopes is None:
+        return None
+    heads = q.shape[2]
+    checks.tensor("alibi_slopes", slopes, dtypes=checks.FLOATS, device=q.device)
+    checks.shape("alibi_slopes", slopes, "(q_heads,) or (batch, q_heads)", (heads,), (batch, heads))
+    return torch.atleast_2d(slopes).to(sum_dtype(q))
+
+
+def _sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    checks.tensor("sinks", sinks, dtypes=checks.FLOATS, device=q.device)
+    checks.shape("sinks", sinks, "(q_heads,)", (q.shape[2],))
+    return sinks.to(sum_dtype(q))
+
+
+def _kv_indices(indices: Tensor | None, batch: int, q: Tensor, packed: bool) -> Tensor | None:
+    if indices is None:
+        return None
+    checks.indices("kv_indices", indices, q.device)
+    n = indices.shape[-1] if indices.ndim else 1
+    if packed:
+        lists = max(indices.shape[1], 1) if indices.ndim == 3 else 1
+        meaning = "(tokens, n) or (batch, longest q_len or 1, n)"
+        checks.shape("kv_indices", indices, meaning, (q.shape[1], n), (batch, lists, n))
+    else:
+        checks.shape("kv_indices", indices, "(batch, q_len or 1, n)", (batch, q.shape[1], n), (batch, 1, n))
+    indices = indices if packed else without_repeats(indices, axes=2)
+    checks.at_most("kv_indices", n, "entries in a list", MAX_LENGTH, "split them and use merge")
+    if indices.ndim == 2 or indices.shape[1] > 1:
+        checks.at_most(
+            "q", q.shape[1], "queries with kv_indices of their own", MAX_SELECTING_QUERIES, "split the call"
+        )
+    return indices
+
+
+def sum_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32

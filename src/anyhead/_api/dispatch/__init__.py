@@ -1,0 +1,1 @@
+"""Plans a checked call and runs it."""

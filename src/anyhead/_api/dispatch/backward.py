@@ -1,0 +1,117 @@
+"""Runs the backward pass of a checked call, and says which gradients there are."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyhead._api import checks
+from anyhead._api.checks.options import Options
+from anyhead._api.dispatch import forward
+from anyhead._api.dispatch.fallback import with_fallback
+from anyhead._api.dispatch.modes import current_mode
+from anyhead._api.paged import Paged
+from anyhead._api.quantized import Quantized
+from anyhead._planning import bwd_portable
+from anyhead._spec.call import Call
+from anyhead._spec.gradients import Gradients, Upstream
+from anyhead._spec.plan import BackwardPlan
+from anyhead._spec.problem import describe
+from anyhead._spec.target import Gpu, Target
+
+
+def needs_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
+    """Raises if it needs one that cannot be given."""
+    if not torch.is_grad_enabled():
+        return False
+    stored = [x.pages if isinstance(x, Paged) else x for x in (k, v)]
+    given = (q, *stored, options.mask, options.sinks, options.alibi_slopes)
+    if not any(isinstance(x, Tensor) and x.requires_grad for x in given):
+        return False
+    checks.no_gradient(alibi_slopes=options.alibi_slopes)
+    check_differentiable(k, v, options)
+    return True
+
+
+def check_differentiable(k: Any, v: Any, options: Options) -> None:
+    fix = "call it under torch.no_grad(), or pass plain tensors"
+    for name, x in (("k", k), ("v", v)):
+        if isinstance(x, (Paged, Quantized)) or (isinstance(x, Tensor) and x.dtype == torch.float8_e4m3fn):
+            kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise NotImplementedError(
+                f"{name} is {kind}, and anyhead has no gradients through such a cache; {fix}"
+            )
+    if options.kv_indices is not None:
+        raise NotImplementedError(
+            "kv_indices is given, and anyhead has no gradients through selected keys; "
+            "call it under torch.no_grad(), or pass a mask instead"
+        )
+
+
+def differentiate(
+    call: Call, upstream: Upstream, mask_shape: torch.Size | None
+) -> tuple[Gradients, Tensor | None]:
+    """The gradients, with the mask's if its shape is given; and that of the sinks."""
+    wanted, target = _allocate(call, upstream, mask_shape), forward.target_for(call.q.device)
+    if call.q.numel() == 0 or call.sees_no_key:
+        for gradient in (wanted.q, wanted.k, wanted.v, wanted.mask):
+            if gradient is not None:
+                gradient.zero_()
+        wanted.deltas[0] = 0 if upstream.lse_grad is None else -upstream.lse_grad
+    elif isinstance(target, Gpu):
+        from anyhead._runtime import launcher
+
+        def run(plan: BackwardPlan) -> None:
+            launcher.run(_launches(call, plan, upstream, wanted), call.q.device)
+
+        with_fallback(run, partial(plan_for, call), target)
+    else:
+        from anyhead._kernels.cpu import backward as cpu
+
+        with torch.autocast("cpu", enabled=False), call.q.device:
+            cpu.differentiate(call, upstream, wanted)
+    if call.sinks is None:
+        return wanted, None
+    return wanted, sink_gradient(call.sinks, upstream.lse, wanted.deltas.sum(0))
+
+
+def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
+    return -((sinks[:, None] - lse).exp() * deltas).where(lse != -math.inf, 0).sum((0, 2))
+
+
+def plan_for(call: Call, target: Gpu) -> BackwardPlan:
+    return bwd_portable.plan(describe(call).at_any_length(), target, current_mode().family)
+
+
+def planned_launches(call: Call, target: Target) -> list[Any]:
+    """As `dispatch.planned_launches`, for a call with meta tensors. An additive mask gets its gradient."""
+    assert isinstance(target, Gpu)
+    batch, q_len, heads, _ = call.q.shape
+    out = call.q.new_empty(batch, q_len, heads, call.v.dim)
+    lse = call.q.new_empty(batch, heads, q_len, dtype=torch.float32)
+    upstream = Upstream(out, lse, out, None, False)
+    mask_shape = call.mask.shape if call.mask is not None and call.mask.is_floating_point() else None
+    return _launches(call, plan_for(call, target), upstream, _allocate(call, upstream, mask_shape))
+
+
+def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Any]:
+    from anyhead._kernels.bwd_portable.launch import launches
+
+    return launches(call, plan, upstream, wanted)
+
+
+def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None) -> Gradients:
+    has_unused_keys = call.kv_lens is not None or call.packing is not None
+    k, v = (
+        (x.data.new_zeros if has_unused_keys else x.data.new_empty)(x.data.shape) for x in (call.k, call.v)
+    )
+    mask = None
+    if mask_shape is not None and call.mask is not None:
+        shape = (*(1, 1, 1, 1, *mask_shape)[-4:-1], call.k.length)
+        is_summed_later = (1, *mask_shape)[-1] != call.k.length
+        mask = call.mask.new_empty(shape, dtype=upstream.lse.dtype if is_summed_later else call.mask.dtype)
+    return Gradients(
+        call.q.new_empty(call.q.shape), k, v, mask, upstream.lse.new_zeros(2, *upstream.lse.shape)
+    )

@@ -1,0 +1,102 @@
+"""Plans a checked call and hands it to its family."""
+
+import math
+from contextvars import ContextVar
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyhead._api.checks.options import sum_dtype
+from anyhead._api.dispatch.fallback import as_it_stands, with_fallback
+from anyhead._api.dispatch.modes import current_mode
+from anyhead._planning import planner
+from anyhead._spec.call import Call
+from anyhead._spec.plan import DecodingConfig, HopperConfig, LatentConfig, Plan, PortableConfig
+from anyhead._spec.problem import describe
+from anyhead._spec.target import KB, Nvidia, Target, best_device, target_of
+
+if TYPE_CHECKING:
+    from anyhead._runtime.compiler import Launch
+    from anyhead._runtime.launcher import Replay
+
+
+class Recording(NamedTuple):
+    """What the kernels did during a call. A replay takes the inputs' addresses, and then the results'."""
+
+    addresses: list[int]
+    runs: "list[tuple[Replay | None, list[Tensor]]]"
+
+
+recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", default=None)
+_INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2, is_interpreted=True)  # its programs run in turn
+_KERNELS: dict[type, str] = {
+    HopperConfig: "fwd_sm90",
+    LatentConfig: "fwd_latent_sm90",
+    DecodingConfig: "fwd_decode",
+    PortableConfig: "fwd_portable",
+}
+
+
+def plan_for(call: Call, target: Target | None = None) -> Plan:
+    return planner.plan(describe(call), target or target_for(call.q.device), current_mode().family)
+
+
+def execute(call: Call, plan: Plan | None = None) -> tuple[Tensor, Tensor | None]:
+    """`plan` takes the place of the planner's."""
+    if call.q.is_meta:
+        return _allocate(call)
+    if plan is not None:
+        return _execute(call, plan)
+    return with_fallback(partial(_execute, call), partial(plan_for, call), target_for(call.q.device))
+
+
+def _execute(call: Call, plan: Plan) -> tuple[Tensor, Tensor | None]:
+    device = call.q.device
+    out, lse = _allocate(call)
+    if out.numel() == 0 or call.sees_no_key:
+        out.zero_()
+        if lse is not None:
+            lse[:] = -math.inf if call.sinks is None else call.sinks[:, None]
+    elif plan.family == "cpu":
+        from anyhead._kernels.cpu import attend as cpu
+
+        with torch.autocast("cpu", enabled=False), device:  # whatever the caller's defaults are
+            cpu.attend(call, out, lse)
+    else:
+        from anyhead._runtime import launcher
+
+        record, results = recording.get() or Recording([], []), [x for x in (out, lse) if x is not None]
+        addresses = record.addresses + [x.data_ptr() for x in results]
+        record.runs.append((launcher.run(_launches(call, plan, out, lse), device, addresses), results))
+    return out, lse
+
+
+def planned_launches(call: Call, target: Target, plan: Plan | None = None) -> "list[Launch]":
+    """What the call would launch on a GPU. With meta tensors this needs no card and no memory."""
+    return _launches(call, plan or plan_for(call, target), *_allocate(call))
+
+
+def _launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> "list[Launch]":
+    kernel = _KERNELS[type(plan.config)]
+    return list(import_module(f"anyhead._kernels.{kernel}.launch").launches(call, plan, out, lse))
+
+
+def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
+    q = call.q
+    batch, q_len, heads, _ = q.shape
+    lse = q.new_empty(batch, heads, q_len, dtype=sum_dtype(q)) if call.return_lse else None
+    return q.new_empty(batch, q_len, heads, call.v.dim), lse
+
+
+def target_for(device: torch.device) -> Target:
+    if device.type == "meta":
+        device = best_device()
+    if device.type == "cpu" and current_mode().family in planner.INTERPRETABLE:
+        from anyhead._runtime import compiler
+
+        if compiler.INTERPRETED:
+            return _INTERPRETED_AS
+    return as_it_stands(target_of(device))

@@ -1,0 +1,1 @@
+"""The ops that tracers and autograd see."""

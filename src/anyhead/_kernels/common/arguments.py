@@ -1,0 +1,150 @@
+"""A call as the GPU kernels receive it: the same named tuples serve on the host and in device code.
+
+An optional vector is a null pointer when absent, so that its presence compiles nothing new.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyhead._runtime.compiler import Stride, stride_type
+from anyhead._spec.call import Call, Source, is_aligned
+from anyhead._spec.chunks import cdiv
+
+Value = Any  # a tensor or number on the host; a Triton value in a kernel
+
+# A block's scale times its largest code can pass fp16's range. So its loader gives the values divided by
+# 2 to this power, and the scores and the result are multiplied by it.
+SHIFTS = {"q8_0": 7, "iq4_nl": 7, "q5_1": 5, "q5_0": 4, "q4_1": 4, "q4_0": 3, "q2_0": 1}
+
+
+class Strided(NamedTuple):
+    """A (batch, token, head, column) tensor."""
+
+    data: Value
+    batch_stride: Value
+    token_stride: Value
+    head_stride: Value
+    column_stride: Value  # None when it is 1
+
+
+class Sequences(NamedTuple):
+    count: Value
+    q_len: Value  # the token axis: all the sequences together when they are packed
+    kv_len: Value
+    q_heads: Value
+    group: Value
+    q_starts: Value
+    kv_starts: Value
+    kv_lens: Value
+    q_offsets: Value
+    q_offset: Value
+    aligns_last: Value  # 1 puts the last query on the last key
+
+
+class Scoring(NamedTuple):
+    scale: Value
+    softcap: Value  # None without one
+    left: Value
+    right: Value
+    slopes: Value
+    slopes_batch_stride: Value
+    mask_gains: Value
+
+
+class Mask(NamedTuple):
+    entries: Strided
+    batches: Value
+    heads: Value
+    keys: Value  # the key axis's size; sets the width of loads
+    states: Strided  # of each block, with runs of `tokens_per_state` queries along the token axis
+    tokens_per_state: Value
+
+
+class Result(NamedTuple):
+    out: Value  # contiguous
+    lse: Value
+    sinks: Value
+    gain: Value  # undoes the shift of V's loader
+
+
+@dataclass(frozen=True)
+class Head:
+    """The shape of a row of Q, K or V. A compile-time constant."""
+
+    dim: int
+    edges: tuple[int, ...]
+    block: int = 1  # elements and 16-bit words in a block of a block format
+    words: int = 1
+
+
+@cache
+def null(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
+def optional(vector: Tensor | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return null(dtype, device) if vector is None else vector.contiguous()
+
+
+def used_strides(tensor: Tensor) -> list[int]:
+    """The strides, with 0 on an axis of size 1: any index into it then broadcasts."""
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def strided(tensor: Tensor, use_alignment: bool = True) -> Strided:
+    if tensor.dtype in (torch.bool, torch.float8_e4m3fn):
+        tensor = tensor.view(torch.uint8)
+    batch, token, head, column = used_strides(tensor)
+    stride = stride_type(16 // tensor.itemsize) if use_alignment and is_aligned(tensor) else Stride
+    return Strided(
+        tensor, stride(batch), stride(token), stride(head), None if column == 1 else Stride(column)
+    )
+
+
+def sequences(call: Call) -> Sequences:
+    device, packing, offset = call.q.device, call.packing, call.q_offset
+    return Sequences(
+        count=call.batch,
+        q_len=call.q.shape[1],
+        kv_len=call.k.length,
+        q_heads=call.q.shape[2],
+        group=call.group,
+        q_starts=optional(packing.q_starts if packing else None, torch.int32, device),
+        kv_starts=optional(packing.kv_starts if packing else None, torch.int32, device),
+        kv_lens=optional(call.kv_lens, torch.int32, device),
+        q_offsets=optional(offset if isinstance(offset, Tensor) else None, torch.int32, device),
+        q_offset=offset if isinstance(offset, int) else 0,
+        aligns_last=int(offset is None),
+    )
+
+
+def scoring(call: Call) -> Scoring:
+    device, slopes = call.q.device, call.slopes
+    return Scoring(
+        scale=call.scale * _gain(call.k),
+        softcap=call.softcap,
+        left=call.left,
+        right=call.right,
+        slopes=optional(slopes, torch.float32, device),
+        slopes_batch_stride=0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1],
+        mask_gains=optional(call.mask_gains, torch.float32, device),
+    )
+
+
+def result(call: Call, out: Tensor, lse: Tensor | None) -> Result:
+    lses, sinks = (optional(x, torch.float32, call.q.device) for x in (lse, call.sinks))
+    return Result(out, lses, sinks, _gain(call.v))
+
+
+def _gain(source: Source) -> float:
+    return 2.0 ** SHIFTS.get(source.format.name, 0)
+
+
+def tile_slots(call: Call, rows_per_token: int, block_q: int) -> int:
+    """The tiles of one head of one batch entry, laid out as `parts.sequences.find_tile` expects."""
+    rows = call.q.shape[1] * rows_per_token
+    return cdiv(rows, block_q) if call.packing is None else rows // block_q + call.batch + 2

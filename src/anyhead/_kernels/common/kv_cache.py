@@ -1,0 +1,101 @@
+"""Which keys a tile visits, and where their rows lie."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels.common.arguments import Strided, Value
+from anyhead._kernels.common.arithmetic import flag
+from anyhead._kernels.common.sequences import given, key_blocks
+from anyhead._kernels.common.split_kv import blocks_in
+
+
+class Pages(NamedTuple):
+    table: Value
+    batch_stride: Value
+    count: Value
+    size: Value
+
+
+class Scales(NamedTuple):
+    data: Value
+    head_stride: Value  # 0 if the heads share one
+
+
+class Cache(NamedTuple):
+    """K or V."""
+
+    rows: Strided
+    pages: Pages | None
+    scales: Scales
+
+
+class Selection(NamedTuple):
+    """Lists of key positions, one for each query or for each sequence."""
+
+    indices: Value
+    counts: Value  # if given, each list's true length. One that overflowed stands for all the keys
+    capacity: Value
+    batches: Value  # the batch picks a list modulo this
+    lists: Value  # of one sequence
+    batch_stride: Value  # these three count lists
+    packed_stride: Value
+    token_stride: Value
+
+
+class KeyList(NamedTuple):
+    indices: Value
+    length: Value
+    overflowed: Value
+
+
+@triton.jit
+def find_key_list(selection, seq, token):
+    place = token * selection.token_stride
+    exists = (place < selection.lists) & (token < seq.q_len)
+    place += seq.index % selection.batches * selection.batch_stride + seq.q_start * selection.packed_stride
+    count = tl.load(selection.counts + place, exists & given(selection.counts), other=0)
+    count = tl.where(given(selection.counts), count, selection.capacity)
+    overflowed = flag(count > selection.capacity)
+    length = tl.where(exists, tl.where(overflowed, seq.kv_len, count), 0)
+    return KeyList(selection.indices + place.to(tl.int64) * selection.capacity, length, overflowed)
+
+
+@triton.jit
+def listed_keys(key_list, place, band_start, band_end):
+    """The positions at these places in the list, and which of them lie in the band of keys."""
+    listed = place < key_list.length
+    key = tl.load(key_list.indices + place, listed & ~key_list.overflowed, other=0)
+    key = tl.where(key_list.overflowed, place, key)
+    return key, listed & (key >= band_start) & (key < band_end)
+
+
+@triton.jit
+def key_rows(cache, seq, kv_head, origin, step, key_ok, narrow: tl.constexpr):
+    """Pointers to the rows of the keys `origin + step`, and which of them exist."""
+    rows = cache.rows
+    base = rows.data + kv_head * rows.head_stride
+    if cache.pages is None:
+        base += seq.index * rows.batch_stride + (seq.kv_start + origin).to(tl.int64) * rows.token_stride
+        if narrow:
+            return base + step * rows.token_stride.to(tl.int32), key_ok
+        else:
+            return base + step.to(tl.int64) * rows.token_stride, key_ok
+    else:
+        pages, key = cache.pages, origin + step
+        entry = (key.to(tl.uint32) // pages.size.to(tl.uint32)).to(tl.int32)
+        page = tl.load(pages.table + seq.index * pages.batch_stride + entry, key_ok, other=-1)
+        within = key - entry * pages.size
+        place = page.to(tl.int64) * rows.batch_stride + within.to(tl.int64) * rows.token_stride
+        return base + place, (page >= 0) & (page < pages.count)
+
+
+@triton.jit
+def blocks_to_visit(tile, selection, scoring, block_k: tl.constexpr):
+    """This program's range of blocks: of the keys, or of the tile's list of them."""
+    first, end = key_blocks(tile.seq, tile.first_token, tile.last_token, scoring, block_k)
+    if selection is not None:
+        length = find_key_list(selection, tile.seq, tile.first_token).length
+        first, end = 0, tl.where(first < end, (length + block_k - 1) // block_k, 0)
+    return blocks_in(tile.share, first, end)

@@ -1,0 +1,58 @@
+"""Softmax weights at a level that lags behind the maximum.
+
+The row sums are needed anyway, and they show when a weight has grown too large. Only then is the
+maximum taken and the block weighed again.
+"""
+
+from anyhead._kernels.common.softmax import lift_for, weights_at
+from anyhead._runtime.gluon import gl, jit
+
+
+def lagging_lift(dtype: gl.dtype, is_long: bool) -> float:
+    """fp16's range is shared: the room above the maximum spares rescales, and more keys need more below."""
+    return lift_for(dtype, 8.0 if is_long else 5.0)
+
+
+@jit
+def lane_sums(weights):
+    """Each thread's share of its rows' sums. The four threads of a row add theirs once, at the end."""
+    return gl.sum(gl.sum(weights.reshape(64, weights.shape[1] // 8, 4, 2), 3), 1)
+
+
+@jit
+def rounded_pairs(x, dtype: gl.constexpr):
+    """Rounded where it stands and kept packed: left to the compiler, a branch would double the registers."""
+    kind: gl.constexpr = "f16" if dtype == gl.float16 else "bf16"
+    pair = gl.split(x.reshape(64, x.shape[1] // 2, 2))
+    return gl.inline_asm_elementwise(
+        "cvt.rn." + kind + "x2.f32 $0, $2, $1;", "=r,r,r", pair, gl.int32, False, 1
+    )
+
+
+@jit
+def unpaired(pairs, dtype: gl.constexpr):
+    low, high = pairs.to(gl.int16), (pairs >> 16).to(gl.int16)
+    return gl.join(low, high).reshape(64, 2 * pairs.shape[1]).to(dtype, bitcast=True)
+
+
+@jit
+def weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
+    """The weights in pairs of 16 bits, and their sums."""
+    weights = weights_at(scores, level, not shape.biased)
+    return rounded_pairs(weights, dtype), lane_sums(weights)
+
+
+@jit
+def outgrows_level(sums, dtype: gl.constexpr, shape: gl.constexpr):
+    """Whether a weight may be too large: a flag for each warp, so that they need not meet.
+
+    Triton has no way from a tensor to such a scalar, so one PTX scope spans the two statements.
+    """
+    # Of a thread's sum in one step, and so of each weight. A mask of finfo.min gives every key weight 1.
+    limit: gl.constexpr = 65504.0 if dtype == gl.float16 else shape.block_k / 4 if shape.biased else 1.0
+    compare: gl.constexpr = (
+        "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
+    )
+    gl.inline_asm_elementwise(compare, "=r,=r,r,r,r,r", [sums, limit], gl.int32, is_pure=False, pack=2)
+    vote: gl.constexpr = "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }"
+    return gl.inline_asm_elementwise(vote, "=r", [], gl.int32, is_pure=False, pack=1) != 0

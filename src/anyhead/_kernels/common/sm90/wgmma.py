@@ -1,0 +1,38 @@
+"""How a warpgroup holds a product in its registers, and Q·K, which runs while it does other work."""
+
+from anyhead._runtime.gluon import constexpr_function, gl, jit, warpgroup_mma
+
+
+@constexpr_function
+def product_layout(columns: int):
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@jit
+def zeros(columns: gl.constexpr):
+    return gl.zeros([64, columns], gl.float32, product_layout(columns))
+
+
+@jit
+def row_numbers(columns: gl.constexpr):
+    return gl.arange(0, 64, gl.SliceLayout(1, product_layout(columns)))
+
+
+@jit
+def column_parts(columns: gl.constexpr):
+    """A column's number as the sum of the thread's own bits, and constants that take no registers."""
+    column = gl.arange(0, columns, gl.SliceLayout(0, product_layout(columns)))
+    return column & 6, column & ~6
+
+
+@jit
+def per_row(vector, matrix):
+    return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]
+
+
+@jit
+def start_scores(q, k, shape: gl.constexpr):
+    scores = zeros(shape.block_k)
+    for i in gl.static_range(len(k)):
+        scores = warpgroup_mma(q[i], k[i].permute([1, 0]), scores, use_acc=i > 0, is_async=True)
+    return scores

@@ -1,0 +1,107 @@
+import torch
+from torch import Tensor
+from triton.compiler import ASTSource
+
+from anyhead._kernels.common import arguments, pack_gqa_launch
+from anyhead._kernels.common.arguments import Head, strided
+from anyhead._kernels.common.loaders import LOADERS
+from anyhead._kernels.fwd_portable import kernel
+from anyhead._kernels.small.block_summary import launch as masks
+from anyhead._runtime.compiler import Launch, Options
+from anyhead._runtime.ptx.fences import without_repeated_fences
+from anyhead._runtime.ptx.hook import with_rewriters
+from anyhead._spec.call import Call
+from anyhead._spec.chunks import cdiv, chunk_edges
+from anyhead._spec.plan import Multiply, Plan, PortableConfig
+from anyhead._spec.promotion import stretch_blocks
+
+_TOKENS_PER_STATE = 16
+_FEWER_FENCES = with_rewriters(ASTSource, (without_repeated_fences,))
+
+
+def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
+    config = plan.config
+    assert isinstance(config, PortableConfig)
+    k, v = call.k, call.v
+    shape = _shape(call, plan, config)
+    programs, grid, output, after = pack_gqa_launch.tiling(
+        call, plan, out, lse, cdiv(v.dim, shape.v.edges[-1])
+    )
+    selection, before = pack_gqa_launch.selected_keys(call)
+    mask = None if call.mask is None else masks.unclassified(call)
+    if mask is not None and selection is None:
+        aligned = config.block_q > 32 and masks.has_many_rows(call)  # a small tile reads little of it too
+        mask, classifying = masks.classified(call, _TOKENS_PER_STATE, config.block_k, aligned, plan.overlaps)
+        before = [classifying]
+    given = (
+        strided(call.q),
+        *(
+            pack_gqa_launch.cache(x, use_alignment=x.format.block == 1) for x in (k, v)
+        ),  # blocks start anywhere
+        arguments.sequences(call),
+        arguments.scoring(call),
+        mask,
+        selection,
+        call.dropout,
+        output,
+        grid,
+        shape,
+        LOADERS[k.format.name],
+        LOADERS[v.format.name],
+    )
+    options = (
+        ("num_warps", config.warps),
+        ("num_stages", config.stages),
+        *pack_gqa_launch.spread_options(plan),
+    )
+    options += _FEWER_FENCES if plan.drops_fences else ()
+    return [
+        *before,
+        Launch(kernel.attend, programs, given, options + compiler_options(call, plan.multiply)),
+        *after,
+    ]
+
+
+def compiler_options(call: Call, multiply: Multiply) -> Options:
+    return _product_options(multiply) + fusion_options(call)
+
+
+def fusion_options(call: Call) -> Options:
+    """Which product the compiler fuses into a sum, and so leaves unrounded, differs between variants."""
+    return (("enable_fp_fusion", False),) if call.batch_invariant else ()
+
+
+def _product_options(multiply: Multiply) -> Options:
+    if multiply.is_relabelled:
+        from anyhead._runtime import relabelled  # it needs Gluon, which mma does not
+
+        source = relabelled.TuringSource if multiply is Multiply.TURING else relabelled.SwizzledFmaSource
+        return (("source", source),)
+    return (("matrix_instr_nonkdim", 16),) if multiply is Multiply.MFMA_16 else ()
+
+
+def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
+    k, v = call.k, call.v
+    v_in_k = v.is_prefix_of(k) and not config.k_slice and not config.v_slice
+    step = config.head_step
+    k_edges = (0, config.k_slice) if config.k_slice else chunk_edges(k.dim, v.dim if v_in_k else 0, step)
+    v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v.dim, 0, step)
+    block_span = max(k.data.stride(1), v.data.stride(1)) * config.block_k
+    dtype = torch.float32 if plan.multiply.in_fp32 else call.product_dtype
+    return kernel.Shape(
+        q=Head(k.dim, k_edges),
+        k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
+        v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
+        dtype=pack_gqa_launch.DTYPES[dtype],
+        block_q=config.block_q,
+        block_k=config.block_k,
+        v_in_k=v_in_k,
+        narrow_steps=block_span < 2**31 and not call.gathered,
+        biased=call.biased,
+        masked=call.mask is not None,
+        drops=call.dropout is not None,
+        split_fp32=plan.multiply is Multiply.SPLIT_FP32,
+        overlaps=plan.overlaps,
+        invariant=call.batch_invariant,
+        stretch=stretch_blocks(call.most_keys // plan.fewest_splits, config.block_k, dtype),
+    )

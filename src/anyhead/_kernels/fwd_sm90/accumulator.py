@@ -1,0 +1,70 @@
+"""The sums of P·V. They are kept in parts that add up to V's real width, and multiplied a chunk at a time."""
+
+from anyhead._kernels.common.sm90.probabilities import unpaired
+from anyhead._kernels.common.sm90.wgmma import product_layout, zeros
+from anyhead._runtime.gluon import gl, jit, warpgroup_mma, warpgroup_mma_wait
+from anyhead._runtime.ptx.narrowing import ask_to_narrow
+
+
+@jit
+def _as_product(x):
+    return gl.convert_layout(x, product_layout(x.shape[1]), assert_trivial=True)
+
+
+@jit
+def _joined(parts, width: gl.constexpr):
+    """The parts side by side, and then zeros. No register moves."""
+    if parts[0].shape[1] == width:
+        return parts[0]
+    else:
+        if len(parts) > 1 and 2 * parts[0].shape[1] == width:
+            left, right = parts[0], _joined(parts[1:], width // 2)
+        else:
+            left, right = _joined(parts, width // 2), zeros(width // 2)
+        return _as_product(gl.join(left, right).permute(0, 2, 1).reshape(64, width))
+
+
+@jit
+def _parted(whole, columns: gl.constexpr):
+    """Its first columns, in parts that are powers of two."""
+    half: gl.constexpr = whole.shape[1] // 2
+    if columns == 2 * half:
+        return (whole,)
+    else:
+        left, right = gl.split(whole.reshape(64, 2, half).permute(0, 2, 1))
+        if columns <= half:
+            return _parted(_as_product(left), columns)
+        else:
+            return (_as_product(left),) + _parted(_as_product(right), columns - half)
+
+
+@jit
+def no_sums(shape: gl.constexpr):
+    wide: gl.constexpr = shape.v.edges[-1] - shape.v.edges[-2]
+    ask_to_narrow(shape.block_k // 16, wide, shape.v.dim - shape.v.edges[-2])
+    sums = ()
+    for i in gl.static_range(len(shape.sum_edges) - 1):
+        sums += (zeros(shape.sum_edges[i + 1] - shape.sum_edges[i]),)
+    return sums
+
+
+@jit
+def start_values(weights, v, sums):
+    """Each chunk of V but the last is one part."""
+    pending = ()
+    for i in gl.static_range(len(v)):
+        chunk = _joined(sums[i:], v[i].shape[1])
+        operand = gl.convert_layout(
+            unpaired(weights, v[i].dtype), gl.DotOperandLayout(0, chunk.type.layout, 2), assert_trivial=True
+        )
+        pending += (warpgroup_mma(operand, v[i], chunk, is_async=True),)
+    return pending
+
+
+@jit
+def await_values(pending, shape: gl.constexpr):
+    if len(pending) == 1:
+        return _parted(warpgroup_mma_wait(0, pending), shape.v.dim)
+    else:
+        first, last = warpgroup_mma_wait(0, pending)
+        return (first,) + _parted(last, shape.v.dim - shape.v.edges[1])

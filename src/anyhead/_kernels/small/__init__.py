@@ -1,0 +1,1 @@
+"""Kernels that prepare or store attention's inputs."""

@@ -1,0 +1,1 @@
+"""Tuning tables: their reader and writer, and the shipped ones."""

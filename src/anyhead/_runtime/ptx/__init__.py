@@ -1,0 +1,1 @@
+"""Changes to PTX that Triton has no way to express."""

@@ -1,0 +1,9 @@
+"""The options that put hopper's rewriters to work, in their order."""
+
+from anyhead._runtime.gluon import GluonASTSource
+from anyhead._runtime.ptx.hook import with_rewriters
+from anyhead._runtime.ptx.narrowing import narrowed
+from anyhead._runtime.ptx.one_copy import with_one_copy
+from anyhead._runtime.ptx.operand_copies import without_operand_copies
+
+REWRITTEN = with_rewriters(GluonASTSource, (without_operand_copies, narrowed, with_one_copy))

@@ -1,0 +1,231 @@
+"""`explain` and `use_kernel`."""
+
+from ast import literal_eval
+from collections import defaultdict
+from functools import cache
+from itertools import product
+
+import pytest
+import torch
+from fresh_process import in_a_fresh_process
+from inputs import DTYPES, meta, plan_of
+
+import anyhead
+from anyhead._api.checks.layouts import dense_call, packed_call
+from anyhead._api.checks.options import Options
+from anyhead._api.dispatch import backward
+from anyhead._api.dispatch.forward import plan_for, planned_launches
+from anyhead._planning import fwd_decode, fwd_portable_fitting
+from anyhead._spec.call import Packing
+from anyhead._spec.plan import DecodingConfig
+from anyhead._spec.problem import describe
+from anyhead._spec.target import TARGETS
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_hopper_serves_every_multiple_of_8(causal):
+    for dim in range(8, 257, 8):
+        assert anyhead.explain(*meta(dim), causal=causal, target="sm_90").family == "hopper"
+    assert "head size 72 as 80" in anyhead.explain(*meta(), target="sm_90").reason
+
+
+def test_hoppers_tiles_and_schedule_follow_the_lengths():
+    def plan(length, **options):
+        return plan_of(*meta(72, length, length), target="sm_90", **options)
+
+    assert plan(256).family == "mma"
+    assert [plan(length).config.warpgroups for length in (1024, 1500, 2048)] == [2, 3, 4]
+    assert [plan(length).cuts_tiles for length in (2048, 5776)] == [False, True]
+    assert plan(5776, causal=True).draws_tickets and not plan(5776, causal=True).cuts_tiles
+
+
+def test_an_empty_batch_with_a_quantised_cache_has_a_plan():
+    cache = anyhead.Quantized.empty((0, 512, 16, 256), "q8_0", device="meta")
+    assert anyhead.explain(meta(256, 512, batch=0)[0], cache, cache, target="sm_90").family == "hopper"
+
+
+def test_score_options_stay_on_hopper():
+    vector, lengths = torch.empty(16, device="meta"), torch.empty(1, dtype=torch.int32, device="meta")
+    mask = torch.empty(4096, dtype=torch.bool, device="meta")
+    options = {
+        "mask": mask,
+        "window": (9, 9),
+        "softcap": 5.0,
+        "alibi_slopes": vector,
+        "sinks": vector,
+        "kv_lens": lengths,
+    }
+    assert anyhead.explain(*meta(), target="sm_90", **options).family == "hopper"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "target", "reason"),
+    [
+        (meta(), "sm_80", "sm_90"),
+        (meta(), "gfx942", "sm_90"),
+        (meta(65), "sm_90", "multiples of 8"),
+        (meta(264), "sm_90", "up to 256"),
+        (meta(dtype=torch.float32), "sm_90", "float32"),
+        ([x[..., 1:73] for x in meta(80)], "sm_90", "16-byte"),
+    ],
+)
+def test_what_hopper_refuses_runs_on_mma_for_the_same_reason(inputs, target, reason):
+    plan = anyhead.explain(*inputs, target=target)
+    assert plan.family == "mma"
+    assert reason in plan.reason
+    with anyhead.use_kernel("hopper"), pytest.raises(ValueError, match=reason):
+        anyhead.explain(*inputs, target=target)
+
+
+def test_decoding_splits_the_keys_to_fill_the_gpu():
+    plan = anyhead.explain(*meta(128, 1, 32768, heads=32, kv_heads=8), target="sm_90")
+    assert plan.family == "mma"
+    assert plan.splits * 8 > 120
+    assert anyhead.explain(*meta(128, 1, 32768, batch=256), target="sm_90").splits == 1
+
+
+def test_each_kind_of_decoding_gets_its_kernel():
+    def kernel(q, k, v, target="sm_90"):
+        return type(plan_of(q, k, v, target=target).config).__name__
+
+    q, k, v = meta(128, 1, 32768, heads=32, kv_heads=8)
+    cache = anyhead.Quantized.empty(k.shape, "q4_0", device="meta")
+    assert kernel(q, k, v) == kernel(q, cache, cache, "gfx942") == "PortableConfig"
+    assert kernel(q, cache, cache) == kernel(q, cache, v, "sm_86") == "DecodingConfig"
+    q, k, _ = meta(576, 32, 8192, heads=20, kv_heads=1)
+    assert kernel(q, k, k[..., :512]) == "LatentConfig"
+    assert kernel(q, k, k[..., :512], "sm_80") == "PortableConfig"
+
+
+def test_packed_latent_keys_stay_off_hopper():
+    q, k, _ = (x[0] for x in meta(576, 512, 512, heads=20, kv_heads=1))
+    starts = torch.empty(4, dtype=torch.int32, device="meta")
+    call = packed_call(q, k, k[..., :512], Options(), Packing(starts, starts, None, None))
+    plan = plan_for(call, TARGETS["sm_90"])
+    assert plan.family == "mma"
+    assert "packed" in plan.reason
+
+
+def test_a_few_queries_of_a_large_group_share_hoppers_tiles_and_split_its_keys():
+    plan = plan_of(*meta(128, 16, 32768, heads=64, kv_heads=2), target="sm_90")
+    assert (plan.family, plan.pack) == ("hopper", 32)
+    assert plan.splits > 8
+
+
+def test_use_kernel_nests_and_ends():
+    with anyhead.use_kernel("mma"):
+        with pytest.raises(ValueError, match="needs CPU tensors"), anyhead.use_kernel("cpu"):
+            anyhead.explain(*meta(), target="sm_90")
+        assert anyhead.explain(*meta(), target="sm_90").family == "mma"
+    assert anyhead.explain(*meta(), target="sm_90").family == "hopper"
+
+
+def test_cpu_tensors_run_on_the_cpu_family():
+    x = torch.zeros(1, 100, 1, 72, dtype=torch.float16)
+    assert anyhead.explain(x, x, x).family == "cpu"
+    with anyhead.use_kernel("hopper"), pytest.raises(ValueError, match="needs GPU tensors"):
+        anyhead.attention(x, x, x)
+
+
+def test_v_within_k_is_read_once():
+    pytest.importorskip("triton")
+    for dim, v_dim, q_len in [(576, 512, 1), (576, 512, 512), (320, 256, 4), (512, 512, 1), (192, 128, 1)]:
+        q, k, other = meta(dim, q_len, heads=20, kv_heads=1)
+        for v, shared in ((k[..., :v_dim], True), (other[..., :v_dim], False)):
+            launch = planned_launches(dense_call(q, k, v, Options()), TARGETS["sm_90"])[0]
+            is_latent = "latent" in launch.kernel.fn.__module__  # that kernel is not given V at all
+            assert (is_latent or any(getattr(shape, "v_in_k", False) for shape in launch.arguments)) == shared
+
+
+def counts_of_variants(step):
+    """Over 200 lengths, for each kind of call. A step of 20 gives only odd lengths, in one size of batch."""
+    target, found = TARGETS["sm_90"], defaultdict(set)
+    for n, is_prefill in product(range(1, 4000, step), (False, True)):
+        batch, q_len = n % 5 + 1, n if is_prefill else 1
+        q, k, v = meta(128, q_len, n, batch, kv_heads=4)
+        wide, latent, _ = meta(576, q_len, n, batch, heads=20, kv_heads=1)
+        cache, starts = (
+            anyhead.Quantized.empty(k.shape, "q8_0", device="meta"),
+            q.new_empty(4, dtype=torch.int32),
+        )
+        calls = {
+            "plain": dense_call(q, k, v, Options(causal=True)),
+            "masked": dense_call(q, k, v, Options(mask=q.new_empty(n, dtype=torch.bool))),
+            "quantised": dense_call(q, cache, cache, Options(causal=True)),
+            "latent": dense_call(wide, latent, latent[..., :512], Options(causal=True)),
+            "packed": packed_call(q[0], k[0], v[0], Options(), Packing(starts, starts, None, None)),
+        }
+        for name, call in calls.items():
+            found[name] |= {launch.variant() for launch in planned_launches(call, target)}
+        found["backward"] |= {
+            launch.variant() for launch in backward.planned_launches(calls["plain"], target)
+        }
+    return {name: len(variants) for name, variants in found.items()}
+
+
+@cache
+def counted_afresh(step):
+    return literal_eval(in_a_fresh_process(f"import test_planning as t; print(t.counts_of_variants({step}))"))
+
+
+@pytest.mark.parametrize("step", [19, 20])
+def test_new_lengths_compile_only_a_few_kernels(step):
+    counts = counted_afresh(step)
+    assert max(count for name, count in counts.items() if name != "masked") <= 10, counts
+
+
+@pytest.mark.parametrize("step", [19, 20])
+def test_new_lengths_of_a_mask_compile_only_a_few_kernels(step):
+    assert counted_afresh(step)["masked"] <= 12  # with the passes over the mask
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86", "gfx1030", "gfx942"])
+def test_every_plan_fits_a_small_shared_memory(target):
+    """By the planners' estimates, which the compile tests hold against the compiler's figures."""
+    target = TARGETS[target]
+    sizes = product((8, 72, 128, 256, 576, 1024), (1, 40, 4096), DTYPES, (None, "q8_0", "f32"), (False, True))
+    for dim, q_len, dtype, format, masked in sizes:
+        q, k, _ = meta(dim, q_len, heads=4, kv_heads=1, dtype=dtype)
+        if format and dim % 32 == 0:
+            k = anyhead.Quantized.empty(k.shape, format, device="meta")
+        mask = q.new_empty(q_len, 4096, dtype=torch.float32) if masked else None
+        for v in (k[..., :512], meta(dim, kv_heads=1, dtype=dtype)[2]):
+            call = dense_call(q, k, v, Options(mask=mask))
+            plan = plan_for(call, target)
+            if isinstance(plan.config, DecodingConfig):
+                assert fwd_decode.shared_bytes(plan.config, describe(call)) <= target.shared_bytes
+            else:
+                assert (
+                    fwd_portable_fitting.shared_bytes(plan.config, describe(call), plan.multiply)
+                    <= target.shared_bytes
+                )
+
+
+def test_the_disk_cache_holds_whatever_the_order_of_use():
+    script = """
+from anyhead._runtime.compiler import Launch
+from anyhead._kernels.fwd_decode.kernel import attend as decoding
+from anyhead._kernels.fwd_sm90.kernel import attend as hopper
+from anyhead._kernels.fwd_latent_sm90.kernel import attend as latent
+from anyhead._kernels.small.block_summary.kernel import classify_blocks
+from anyhead._kernels.fwd_portable.kernel import attend as mma
+from anyhead._kernels.common.combine.kernel import join_splits
+kernels = [latent, decoding, hopper, mma, classify_blocks, join_splits][::{}]
+variants = [Launch(kernel, 1, (None,) * len(kernel.params)).variant() for kernel in kernels]
+print(sorted(variant.kernel.cache_key for variant in set(variants)))
+"""
+    assert in_a_fresh_process(script.format(1)) == in_a_fresh_process(script.format(-1))
+
+
+def test_the_cpu_needs_no_triton_and_linear_memory():
+    script = """
+import resource, sys
+sys.modules["triton"] = None
+import torch, anyhead
+x = torch.randn(1, 20_000, 1, 8)
+anyhead.attention(x[:, :600], x[:, :600], x[:, :600], causal=True)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+anyhead.attention(x, x, x), anyhead.attention(x, x, x, causal=True)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+    assert int(in_a_fresh_process(script)) < 100_000  # KiB; the scores would take 1,600,000

@@ -1,0 +1,165 @@
+"""Compiles planned kernels with no GPU and prints what came out, as JSON: python compiling.py TARGET
+
+It runs in a process of its own, since the interpreter and the compiler cannot share one.
+"""
+
+import contextlib
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.nvidia import driver
+
+import anyhead
+from anyhead._api.checks.layouts import dense_call
+from anyhead._api.checks.options import Options
+from anyhead._api.dispatch import backward
+from anyhead._api.dispatch.forward import plan_for, planned_launches
+from anyhead._kernels.small.cache_write import launch as scatter
+from anyhead._planning import fwd_decode, fwd_portable_fitting
+from anyhead._runtime.compiler import compile_variant
+from anyhead._runtime.launcher import flat_signature
+from anyhead._spec.plan import DecodingConfig
+from anyhead._spec.problem import describe
+from anyhead._spec.target import target_named
+
+INSTRUCTIONS = r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|cp\.async\.bulk\.tensor|HMMA|v_mfma|v_wmma"
+EVERYTHING = "ANYHEAD_TEST_EVERYTHING" in os.environ
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def call(
+    dim, q_len=4096, v_dim=None, dtype=torch.float16, format=None, group=1, paged=False, keys=4096, **options
+):
+    def cache():
+        shape = (256, 16, 8, dim) if paged else (1, keys, 8, dim)
+        data = anyhead.Quantized.empty(shape, format, device="meta") if format else meta(*shape, dtype=dtype)
+        return anyhead.Paged(data, meta(1, 256, dtype=torch.int32)) if paged else data
+
+    k = cache()
+    q = meta(1, q_len, 8 * group, dim, dtype=dtype)
+    return dense_call(q, k, k[..., :v_dim] if v_dim else cache(), Options(**options))
+
+
+def shapes():
+    """Name: (call, the targets that compile it by default; "newest" stands for the newest Triton's)."""
+    options = {"mask": meta(4, 4096), "softcap": 30.0, "causal": True}
+    bias = {"mask": meta(4096, 4096), "softcap": 30.0}
+    quantised = call(64, 4, dtype=torch.bfloat16, format="q8_0", paged=True, **options)
+    return {
+        "d72": (call(72, causal=True), "every newest"),
+        "d40": (call(40), "sm_70 sm_75 sm_80 sm_90 gfx942"),
+        "d1024": (call(1024, 16), "sm_75 sm_86 sm_100 gfx942"),
+        "latent": (
+            call(576, 1, 512, group=20),
+            "sm_70 sm_75 sm_86 sm_90 sm_100 sm_121 gfx1030 gfx942 newest-sm_90",
+        ),
+        "fp8": (call(64, 1, format="f8_e4m3", group=4), "sm_80 sm_89 gfx1100"),
+        "bf16 options": (quantised, "sm_75 sm_86 sm_120 gfx942 newest-sm_80"),
+        "without Gluon": (call(40), "sm_75"),
+        "forced tile": (call(72), ""),
+        "forced turing": (call(40), ""),
+        "d128 bias": (call(128, **bias), "sm_80 sm_90"),
+        "d112 bf16": (call(112, dtype=torch.bfloat16), ""),
+        "d256": (call(256, causal=True), "sm_80 sm_90"),
+        "d160": (call(160, 1024, keys=1024), "newest-sm_90"),
+        "d128 long": (call(128, keys=2**16), "sm_80 sm_90 newest-sm_90"),
+        "latent long": (call(576, 256, 512, group=16, keys=2**16), ""),
+        "d72 padding": (call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)), "sm_90"),
+        "192/128": (call(192, v_dim=128), ""),
+        "d9": (call(9), "sm_80"),
+        "d40 fp32": (call(40, dtype=torch.float32), "sm_80"),
+        "selected": (call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)), "sm_80"),
+        **{name: (call(128, 1, format=name), "sm_80") for name in ("q5_1", "iq4_nl", "q2_0")},
+        "backward d72": (call(72, causal=True), "every newest-sm_75 newest-sm_90"),
+        "backward d256 options": (call(256, dropout=0.1, **bias), "sm_75"),
+        "backward d64 long": (call(64, keys=2**16), "sm_90"),
+        "backward d1024": (call(1024), ""),
+        "backward d128": (call(128), ""),
+        "backward d256": (call(256), ""),
+        "backward d128 options": (call(128, dropout=0.1, **bias), ""),
+        "backward d128 fp32": (call(128, dtype=torch.float32), ""),
+    }
+
+
+def calls(target):
+    is_oldest = triton.__version__.startswith("3.6")
+    names = {"every", target.name} if is_oldest else {"newest", f"newest-{target.name}"}
+    return {
+        name: checked
+        for name, (checked, targets) in shapes().items()
+        if names & {*targets.split()} or (EVERYTHING and (target.name == "sm_90" or "forced" not in name))
+    }
+
+
+def build(launch, target):
+    triton.knobs.nvidia.dump_ptxas_log = True
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        binary = compile_variant(launch.variant(), target)
+    if target.vendor == "amd":
+        assembly, built_for = binary.asm["amdgcn"], binary.metadata.target.arch
+    else:
+        assembly, built_for = binary.asm["ptx"], f"sm_{binary.metadata.target.arch}"
+        if target.capability == 75:  # one disassembler does not read every target
+            assembly += machine_code(binary.asm["cubin"])
+        if hasattr(driver, "make_launcher"):  # some arguments compile and yet cannot be launched
+            driver.make_launcher({}, flat_signature(binary.src.signature), None)
+    return {
+        "target": built_for,
+        "shared_bytes": binary.metadata.shared,
+        "instructions": sorted(set(re.findall(INSTRUCTIONS, assembly))),
+        "product_widths": sorted({int(width) for width in re.findall(r"\.m64n(\d+)k16", assembly)}),
+        "has_one_copy": "bar.sync %own_barrier" in assembly,
+        "serialised": "wgmma.mma_async instructions are serialized" in log.getvalue(),
+    }
+
+
+def machine_code(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(cubin)
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+
+
+def main(target):
+    report, gradients = {}, {}
+    for name, checked in calls(target).items():
+        if name.startswith("backward"):
+            launches = backward.planned_launches(checked, target)[1:]
+            gradients |= {f"{name} {index}": build(launch, target) for index, launch in enumerate(launches)}
+            continue
+        usable = (
+            replace(target, runs_gluon=False) if "Gluon" in name and target.vendor == "nvidia" else target
+        )
+        forced = name.split()[1] if name.startswith("forced") else None
+        with anyhead.use_kernel(forced) if forced else contextlib.nullcontext():
+            plan = plan_for(checked, usable)
+        launches = planned_launches(checked, target, plan)
+        built = {launch.kernel.__name__: build(launch, target) for launch in launches}
+        estimate = None
+        if isinstance(plan.config, DecodingConfig):
+            estimate = max(fwd_decode.shared_bytes(plan.config, describe(checked)), plan.least_shared + 128)
+        elif plan.family != "hopper":
+            estimate = max(
+                fwd_portable_fitting.shared_bytes(plan.config, describe(checked), plan.multiply),
+                plan.least_shared + 128,
+            )
+        report[name] = built["attend"] | {"family": plan.family, "estimated_bytes": estimate}
+    build(*scatter.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
+    json.dump({"triton": triton.__version__, "kernels": report, "backward": gradients}, sys.stdout)
+
+
+if __name__ == "__main__":
+    # Hashing all of Triton for the cache's key takes seconds.
+    triton.runtime.cache.triton_key = lambda: triton.__version__
+    main(target_named(sys.argv[1]))

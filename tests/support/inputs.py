@@ -1,0 +1,70 @@
+"""Inputs for the tests."""
+
+import math
+
+import torch
+
+import anyhead
+from anyhead._api.checks.lengths import is_readable
+
+HALVES = [torch.float16, torch.bfloat16]
+DTYPES = [*HALVES, torch.float32]
+BLOCK_FORMATS = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "q1_0", "q2_0"]
+FORMATS = [*BLOCK_FORMATS, "f8_e4m3", "f16", "bf16", "f32"]
+
+
+def qkv(
+    device, q_len, kv_len, dim=72, v_dim=None, *, batch=1, heads=2, kv_heads=None, dtype=torch.float16, peak=3
+):
+    """Scores have a deviation of `peak`, so that a missing rescale shows."""
+    q = torch.randn(batch, q_len, heads, dim) * peak
+    k, v = (torch.randn(batch, kv_len, kv_heads or heads, width) for width in (dim, v_dim or dim))
+    return tuple(x.to(device, dtype) for x in (q, k, v))
+
+
+def plan_of(*inputs, **options):
+    """The whole plan, of which `explain` shows a part."""
+    return anyhead.explain(*inputs, **options)._plan
+
+
+def ints(device, values):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def lengths_within(x, values):
+    """Those out of range stay so for the kernels that clamp them. The cpu family would refuse them."""
+    lengths = ints(x.device, values)
+    return lengths.clamp(0, x.shape[1]) if is_readable(lengths) else lengths
+
+
+def amid_nan(x, margins=(1, 3, 1, 8)):
+    """The same values, as a slice of a tensor that is larger on every axis and full of NaN."""
+    whole = x.new_full([size + 2 * margin for size, margin in zip(x.shape, margins, strict=True)], math.nan)
+    inside = whole[tuple(slice(margin, margin + size) for size, margin in zip(x.shape, margins, strict=True))]
+    return inside.copy_(x)
+
+
+def stored_as(x, format):
+    return x if format is None else anyhead.quantize(x, format)
+
+
+def paged(tensors, page_size, format=None):
+    """Each (batch, kv_len, heads, dim) tensor in shuffled pages of a pool that is otherwise NaN."""
+    batch, kv_len = tensors[0].shape[:2]
+    per_sequence = -(-kv_len // page_size)
+    count = batch * per_sequence + 3
+    table = torch.randperm(count)[: batch * per_sequence].view(batch, -1).to(tensors[0].device, torch.int32)
+    pools = []
+    for x in tensors:
+        pool = x.new_full((count, page_size, *x.shape[2:]), math.nan)
+        filled = torch.nn.functional.pad(
+            x, (0, 0, 0, 0, 0, per_sequence * page_size - kv_len), value=math.nan
+        )
+        pool[table.flatten()] = filled.view(-1, *pool.shape[1:])
+        pools.append(anyhead.Paged(stored_as(pool, format), table))
+    return pools
+
+
+def meta(dim=72, q_len=4096, kv_len=4096, batch=1, heads=16, kv_heads=16, dtype=torch.float16):
+    shapes = [(batch, q_len, heads, dim)] + [(batch, kv_len, kv_heads, dim)] * 2
+    return [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
