@@ -75,7 +75,7 @@ def route(request):
     route = ROUTES[request.param]
     if INTERPRETED and request.param not in INTERPRETED_ROUTES:
         pytest.skip("needs a GPU")
-    if route.config == "DecodingConfig" and (
+    if route.config == "FwdDecodeConfig" and (
         torch.version.hip or torch.cuda.get_device_capability() < (8, 0)
     ):
         pytest.skip("needs sm_80 or later")

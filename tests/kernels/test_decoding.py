@@ -8,7 +8,7 @@ from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, lengths_within, paged,
 from machine import on_family
 from reference import assert_replays_alike, check
 
-from anyhead._spec.plan import DecodingConfig, LatentConfig
+from anyhead._spec.plan import FwdDecodeConfig, FwdLatentSm90Config
 
 
 def growing(k):
@@ -21,7 +21,7 @@ def growing(k):
 def test_every_format_is_decoded_for_the_tensor_cores(cuda, format, dtype):
     q, k, v = qkv(cuda, 2, 3001, 256 if format == "q1_0" else 128, heads=6, kv_heads=2, dtype=dtype)
     k, v = stored_as(growing(k), format), stored_as(v, format)
-    assert isinstance(plan_of(q, k, v).config, DecodingConfig) or torch.version.hip
+    assert isinstance(plan_of(q, k, v).config, FwdDecodeConfig) or torch.version.hip
     assert_replays_alike(q, k, v, causal=True)
 
 
@@ -87,7 +87,7 @@ def hopper():
 def latent(device, q_len, kv_len, dim=576, v_dim=512, **sizes):
     q, k, _ = qkv(device, q_len, kv_len, dim, 8, **{"heads": 20, "kv_heads": 1} | sizes)
     k = amid_nan(growing(k))
-    assert isinstance(plan_of(q, k, k[..., :v_dim]).config, LatentConfig)
+    assert isinstance(plan_of(q, k, k[..., :v_dim]).config, FwdLatentSm90Config)
     return amid_nan(q), k, k[..., :v_dim]
 
 
@@ -125,14 +125,14 @@ def test_hopper_splits_the_keys_of_few_tiles(hopper, format, lengths):
     q, k, v = qkv(hopper, 41, 70_000, 128, heads=16, kv_heads=2)
     k, v = stored_as(growing(k), format), stored_as(v, format)
     plan = plan_of(q, k, v)
-    assert plan.splits > 1 and plan.staged_keys < 35_000
+    assert plan.splits > 1 and plan.scratch_keys < 35_000
     options = {"kv_lens": lengths and ints(hopper, lengths), "sinks": torch.randn(16, device=hopper)}
     assert_replays_alike(q, k, v, causal=True, **options)
 
 
 def test_wide_rows_that_straddle_sectors_are_realigned(hopper):
     q, k, v = qkv(hopper, 4100, 4100, 232, heads=5)
-    assert plan_of(q, k, v).staged_keys
+    assert plan_of(q, k, v).scratch_keys
     assert_replays_alike(q, amid_nan(k), amid_nan(v))
 
 

@@ -79,7 +79,7 @@ def hopper_dim(request, monkeypatch):
     """A head size, for which hopper takes a given count of warpgroups, and cuts tiles whenever it may."""
     dim, warpgroups = request.param
     monkeypatch.setattr(fwd_sm90, "duration", lambda config, *_: config.warpgroups != warpgroups)
-    monkeypatch.setattr(fwd_sm90_costs, "_CUT", 0)
+    monkeypatch.setattr(fwd_sm90_costs, "_FIXUP", 0)
     planner.reread_tables()
     yield from (dim for _ in on_family("hopper"))
     planner.reread_tables()
@@ -88,7 +88,7 @@ def hopper_dim(request, monkeypatch):
 def test_tiles_that_two_programs_share(hopper_dim):
     q, k, v = qkv("cuda", 2900, 2100, hopper_dim, heads=13)
     k *= torch.linspace(0.1, 3, 2100, device="cuda")[:, None, None]
-    assert plan_of(q, k, v).cuts_tiles
+    assert plan_of(q, k, v).uses_stream_k
     check(q, k, v, sinks=torch.randn(13, device="cuda"))
     assert_replays_alike(q, k, v)
 

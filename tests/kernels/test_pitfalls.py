@@ -141,7 +141,7 @@ def test_window_edges(route, position):
 
 
 def test_packed_sequences_with_an_empty_one_and_rows_of_none(route):
-    route.skip_unless(route.config != "LatentConfig" or route.page_size)
+    route.skip_unless(route.config != "FwdLatentSm90Config" or route.page_size)
     n = route.q_len
     q, k, v = route.inputs(80, batch=3)
     lengths, bounds = ints(q.device, [80, 30, 7]), ints(q.device, [0, n, n, 2 * n - 1])
@@ -197,8 +197,8 @@ def test_the_same_shapes_with_other_strides_and_alignment(planned_device, dim, q
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (20, 1), (71, 1)])
 def test_odd_groups(route, heads, kv_heads):
-    q_len = 1 if route.config == "DecodingConfig" and route.format else min(route.q_len, 3)
-    route.skip_unless(route.config != "DecodingConfig" or route.format or heads // kv_heads * q_len <= 32)
+    q_len = 1 if route.config == "FwdDecodeConfig" and route.format else min(route.q_len, 3)
+    route.skip_unless(route.config != "FwdDecodeConfig" or route.format or heads // kv_heads * q_len <= 32)
     route.check(*route.inputs(144, q_len, batch=2, heads=heads, kv_heads=kv_heads), causal=True)
 
 

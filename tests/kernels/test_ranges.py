@@ -19,7 +19,7 @@ def unsplit(monkeypatch, calls):
     """One program sums all of a row's keys, as when other rows fill the GPU."""
 
     def plan_for(call, target=None, usual=forward.plan_for):
-        return replace(usual(call, target), splits=1, whole_tiles=0, balances=False, cuts_tiles=False)
+        return replace(usual(call, target), splits=1, whole_tiles=0, balances=False, uses_stream_k=False)
 
     monkeypatch.setattr(forward, "plan_for", plan_for)
 
@@ -95,7 +95,7 @@ def test_sums_in_two_levels(route, unsplit, short_stretches, hidden):
 
 
 def test_two_levels_across_hoppers_handovers(cuda, short_stretches, monkeypatch):
-    monkeypatch.setattr(fwd_sm90_tiles, "_STAGING_BYTES", 2**22)
+    monkeypatch.setattr(fwd_sm90_tiles, "_SCRATCH_BYTES", 2**22)
     planner.plan.cache_clear()
     q, k, v = qkv(cuda, 2300, 3000, 96, heads=16)
     check(q, k, v)

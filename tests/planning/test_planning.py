@@ -17,7 +17,7 @@ from anyhead._api.dispatch import backward
 from anyhead._api.dispatch.forward import plan_for, planned_launches
 from anyhead._planning import fwd_decode, fwd_portable_fitting
 from anyhead._spec.call import Packing
-from anyhead._spec.plan import DecodingConfig
+from anyhead._spec.plan import FwdDecodeConfig
 from anyhead._spec.problem import describe
 from anyhead._spec.target import TARGETS
 
@@ -35,8 +35,8 @@ def test_hoppers_tiles_and_schedule_follow_the_lengths():
 
     assert plan(256).family == "mma"
     assert [plan(length).config.warpgroups for length in (1024, 1500, 2048)] == [2, 3, 4]
-    assert [plan(length).cuts_tiles for length in (2048, 5776)] == [False, True]
-    assert plan(5776, causal=True).draws_tickets and not plan(5776, causal=True).cuts_tiles
+    assert [plan(length).uses_stream_k for length in (2048, 5776)] == [False, True]
+    assert plan(5776, causal=True).schedules_dynamically and not plan(5776, causal=True).uses_stream_k
 
 
 def test_an_empty_batch_with_a_quantised_cache_has_a_plan():
@@ -91,9 +91,9 @@ def test_each_kind_of_decoding_gets_its_kernel():
     q, k, v = meta(128, 1, 32768, heads=32, kv_heads=8)
     cache = anyhead.Quantized.empty(k.shape, "q4_0", device="meta")
     assert kernel(q, k, v) == kernel(q, cache, cache, "gfx942") == "PortableConfig"
-    assert kernel(q, cache, cache) == kernel(q, cache, v, "sm_86") == "DecodingConfig"
+    assert kernel(q, cache, cache) == kernel(q, cache, v, "sm_86") == "FwdDecodeConfig"
     q, k, _ = meta(576, 32, 8192, heads=20, kv_heads=1)
-    assert kernel(q, k, k[..., :512]) == "LatentConfig"
+    assert kernel(q, k, k[..., :512]) == "FwdLatentSm90Config"
     assert kernel(q, k, k[..., :512], "sm_80") == "PortableConfig"
 
 
@@ -192,7 +192,7 @@ def test_every_plan_fits_a_small_shared_memory(target):
         for v in (k[..., :512], meta(dim, kv_heads=1, dtype=dtype)[2]):
             call = dense_call(q, k, v, Options(mask=mask))
             plan = plan_for(call, target)
-            if isinstance(plan.config, DecodingConfig):
+            if isinstance(plan.config, FwdDecodeConfig):
                 assert fwd_decode.shared_bytes(plan.config, describe(call)) <= target.shared_bytes
             else:
                 assert (
@@ -204,13 +204,13 @@ def test_every_plan_fits_a_small_shared_memory(target):
 def test_the_disk_cache_holds_whatever_the_order_of_use():
     script = """
 from anyhead._runtime.compiler import Launch
-from anyhead._kernels.fwd_decode.kernel import attend as decoding
-from anyhead._kernels.fwd_sm90.kernel import attend as hopper
-from anyhead._kernels.fwd_latent_sm90.kernel import attend as latent
-from anyhead._kernels.small.block_summary.kernel import classify_blocks
-from anyhead._kernels.fwd_portable.kernel import attend as mma
-from anyhead._kernels.common.combine.kernel import join_splits
-kernels = [latent, decoding, hopper, mma, classify_blocks, join_splits][::{}]
+from anyhead._kernels.fwd_decode.kernel import fwd_decode as decoding
+from anyhead._kernels.fwd_sm90.kernel import fwd_sm90 as hopper
+from anyhead._kernels.fwd_latent_sm90.kernel import fwd_latent_sm90 as latent
+from anyhead._kernels.small.block_summary.kernel import summarize_blocks
+from anyhead._kernels.fwd_portable.kernel import fwd_portable as mma
+from anyhead._kernels.common.combine.kernel import combine_splits
+kernels = [latent, decoding, hopper, mma, summarize_blocks, combine_splits][::{}]
 variants = [Launch(kernel, 1, (None,) * len(kernel.params)).variant() for kernel in kernels]
 print(sorted(variant.kernel.cache_key for variant in set(variants)))
 """

@@ -98,10 +98,10 @@ def test_repeats_give_the_same_bits(route, masked):
 
 
 @pytest.mark.timeout(300, method="thread")
-@pytest.mark.parametrize("schedule", ["cuts_tiles", "draws_tickets"])
+@pytest.mark.parametrize("schedule", ["uses_stream_k", "schedules_dynamically"])
 def test_repeats_of_programs_that_wait_for_one_another(cuda, schedule):
     q, k, v = qkv(cuda, 5776, 5776, heads=16)
-    causal = schedule == "draws_tickets"
+    causal = schedule == "schedules_dynamically"
     plan = plan_of(q, k, v, causal=causal)
     if plan.family != "hopper":
         pytest.skip("needs sm_90")

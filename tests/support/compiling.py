@@ -27,7 +27,7 @@ from anyhead._kernels.small.cache_write import launch as scatter
 from anyhead._planning import fwd_decode, fwd_portable_fitting
 from anyhead._runtime.compiler import compile_variant
 from anyhead._runtime.launcher import flat_signature
-from anyhead._spec.plan import DecodingConfig
+from anyhead._spec.plan import FwdDecodeConfig
 from anyhead._spec.problem import describe
 from anyhead._spec.target import target_named
 
@@ -147,14 +147,17 @@ def main(target):
         launches = planned_launches(checked, target, plan)
         built = {launch.kernel.__name__: build(launch, target) for launch in launches}
         estimate = None
-        if isinstance(plan.config, DecodingConfig):
+        if isinstance(plan.config, FwdDecodeConfig):
             estimate = max(fwd_decode.shared_bytes(plan.config, describe(checked)), plan.least_shared + 128)
         elif plan.family != "hopper":
             estimate = max(
                 fwd_portable_fitting.shared_bytes(plan.config, describe(checked), plan.multiply),
                 plan.least_shared + 128,
             )
-        report[name] = built["attend"] | {"family": plan.family, "estimated_bytes": estimate}
+        report[name] = next(x for kernel, x in built.items() if kernel.startswith("fwd_")) | {
+            "family": plan.family,
+            "estimated_bytes": estimate,
+        }
     build(*scatter.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
     json.dump({"triton": triton.__version__, "kernels": report, "backward": gradients}, sys.stdout)
 

@@ -86,11 +86,11 @@ ROUTES = {
     "mma invariant": Route("mma", "PortableConfig", 2, is_invariant=True),
     "turing": Route("turing", "PortableConfig", 9),
     "tile": Route("tile", "PortableConfig", 9),
-    "decoding": Route("mma", "DecodingConfig", 2, 96, format="q8_0"),
-    "decoding pages": Route("mma", "DecodingConfig", 2, page_size=16),
-    "hopper": Route("hopper", "HopperConfig", 200),
-    "hopper staged": Route("hopper", "HopperConfig", 200, 96, format="q8_0"),
-    "latent": Route("hopper", "LatentConfig", 4, 576, 512, heads=20),
-    "latent pages": Route("hopper", "LatentConfig", 4, 576, 512, heads=20, page_size=16),
+    "decoding": Route("mma", "FwdDecodeConfig", 2, 96, format="q8_0"),
+    "decoding pages": Route("mma", "FwdDecodeConfig", 2, page_size=16),
+    "hopper": Route("hopper", "FwdSm90Config", 200),
+    "hopper staged": Route("hopper", "FwdSm90Config", 200, 96, format="q8_0"),
+    "latent": Route("hopper", "FwdLatentSm90Config", 4, 576, 512, heads=20),
+    "latent pages": Route("hopper", "FwdLatentSm90Config", 4, 576, 512, heads=20, page_size=16),
 }
 INTERPRETED_ROUTES = ["cpu", "cpu invariant", "mma", "mma few rows"]

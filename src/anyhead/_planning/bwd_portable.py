@@ -8,12 +8,12 @@ import torch
 from anyhead._planning import fwd_portable, fwd_sm90
 from anyhead._planning.fwd_portable_fitting import sliced
 from anyhead._spec.chunks import padded, tma_edges
-from anyhead._spec.plan import BackwardPlan, HopperConfig, Multiply, PortableConfig
+from anyhead._spec.plan import BackwardPlan, FwdSm90Config, Multiply, PortableConfig
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
 _WIDEST_WHOLE_HEAD = 256
-_MOST_SUMS = 128  # of a thread
+_MOST_ACCUMULATORS = 128  # of a thread
 
 
 @lru_cache(maxsize=1024)
@@ -34,24 +34,24 @@ def plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     mask = sliced(PortableConfig(32, 32, 4, 1), problem, 64, 64)
     if problem.dtype == torch.float32:  # only products that round alike cancel against the corrected delta
         mask = replace(queries, stages=1)
-    passes = ("q", "k", "v") if sums > _MOST_SUMS else ("q", "kv")
+    passes = ("q", "k", "v") if sums > _MOST_ACCUMULATORS else ("q", "kv")
     configs = tuple(_hopper_config(problem, target, which) for which in passes if on_hopper)
     return BackwardPlan(queries, keys, mask, configs, passes, multiply)
 
 
 def _suits_hopper(problem: Problem, target: Gpu) -> bool:
     is_plain = not (problem.biased or problem.mask_itemsize) and problem.head_dim <= _WIDEST_WHOLE_HEAD
-    return is_plain and not fwd_sm90.refusal(problem._replace(stageable=False), target)
+    return is_plain and not fwd_sm90.refusal(problem._replace(suits_scratch=False), target)
 
 
-def _hopper_config(problem: Problem, target: Gpu, which: str) -> HopperConfig:
+def _hopper_config(problem: Problem, target: Gpu, which: str) -> FwdSm90Config:
     """Three warpgroups, if their registers hold the sums; and long steps, if two fit shared memory."""
     k, v = tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1]
     warpgroups = 3 if (max(k, v) <= 128 if which == "q" else k + v <= 96) else 2
     room = target.shared_bytes - 1024 - 2 * 64 * warpgroups * (k if which == "v" else k + v)
     rows = room // (2 * (k + v) + 12)  # with their three statistics
     step = 64 if rows >= 128 else 32
-    return HopperConfig(step, warpgroups, min(rows // step, 4))
+    return FwdSm90Config(step, warpgroups, min(rows // step, 4))
 
 
 def _tiles(problem: Problem, target: Gpu, multiply: Multiply) -> list[PortableConfig]:

@@ -4,13 +4,13 @@ import torch
 
 from anyhead._planning.split_kv import with_splits
 from anyhead._planning.tables import table
-from anyhead._spec.chunks import lines_of, padded, power_of_two_above, ring_pitch
-from anyhead._spec.plan import Config, DecodingConfig, Plan, TableKey
+from anyhead._spec.chunks import lines_of, padded, power_of_two_above, smem_pitch
+from anyhead._spec.plan import Config, FwdDecodeConfig, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
 _MOST_ROWS = 32  # of a tile; twice that for narrow heads in a block format
-_MOST_SUMS = 128  # of a thread
+_MOST_ACCUMULATORS = 128  # of a thread
 
 
 def serves(problem: Problem, target: Gpu) -> bool:
@@ -41,9 +41,9 @@ def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = Non
     key, tuning, safe = _key(problem, target), "given", safe_config(problem, target)
     if config is None:
         config, tuning = table.lookup(target, "decoding", key) or (safe, table.NO_ROW)
-    assert isinstance(config, DecodingConfig) and safe is not None
+    assert isinstance(config, FwdDecodeConfig) and safe is not None
     config = config if _fits(config, problem, target) else safe
-    unsplit = Plan("mma", config, reason, target.name, tuning, key, overlaps=target.overlaps_kernels)
+    unsplit = Plan("mma", config, reason, target.name, tuning, key, pdl=target.has_pdl)
     return with_splits(unsplit, problem, target, config.programs_per_processor)
 
 
@@ -68,14 +68,14 @@ def _is_short(problem: Problem, target: Gpu) -> bool:
     return lists * problem.kv_heads * problem.kv_len <= 32 * target.processors
 
 
-def safe_config(problem: Problem, target: Gpu) -> DecodingConfig | None:
+def safe_config(problem: Problem, target: Gpu) -> FwdDecodeConfig | None:
     """A warp for each 32 of V's columns, and eight warps on a processor, as far as they fit."""
     is_short = _is_short(problem, target)
     warps = 2 if is_short else min(max(power_of_two_above(problem.v_dim) // 32, 2), 8)
     # More bytes in flight only make the programs end further apart.
     keys_per_warp = 32 if _bytes_per_key(problem) <= 256 and problem.rows <= 16 and not is_short else 16
     configs = (
-        DecodingConfig(_block_q(problem), min(keys_per_warp * count, 128), count, 2, programs)
+        FwdDecodeConfig(_block_q(problem), min(keys_per_warp * count, 128), count, 2, programs)
         for count in (warps, 4, 2)
         for programs in (8 // count, 1)
     )
@@ -87,20 +87,22 @@ def _bytes_per_key(problem: Problem) -> int:
         not problem.v_in_k
     )
     return sum(
-        ring_pitch(lines_of(dim // stored.block * stored.block_bytes, problem.granule))
+        smem_pitch(lines_of(dim // stored.block * stored.block_bytes, problem.granule))
         for stored, dim in sources
     )
 
 
-def _fits(config: DecodingConfig, problem: Problem, target: Gpu) -> bool:
+def _fits(config: FwdDecodeConfig, problem: Problem, target: Gpu) -> bool:
     sums = padded(problem.v_dim, 32 * config.warps) * config.block_q // (32 * config.warps)
     room = target.shared_bytes // config.programs_per_processor
     return (
-        sums <= _MOST_SUMS and config.block_k >= 16 * config.warps and shared_bytes(config, problem) <= room
+        sums <= _MOST_ACCUMULATORS
+        and config.block_k >= 16 * config.warps
+        and shared_bytes(config, problem) <= room
     )
 
 
-def shared_bytes(config: DecodingConfig, problem: Problem) -> int:
+def shared_bytes(config: FwdDecodeConfig, problem: Problem) -> int:
     """An upper estimate, which the compile tests hold against the compiler's figure."""
     per_key = _bytes_per_key(problem)
     queries = 2 * config.block_q * padded(problem.head_dim, 32)

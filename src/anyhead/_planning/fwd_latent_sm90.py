@@ -2,13 +2,13 @@
 
 from anyhead._planning.split_kv import with_splits
 from anyhead._planning.tables import table
-from anyhead._spec.plan import LatentConfig, Plan
+from anyhead._spec.plan import FwdLatentSm90Config, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
-CONFIG = LatentConfig(block_q=64, block_k=64, stages=3)
+CONFIG = FwdLatentSm90Config(block_q=64, block_k=64, stages=3)
 FEWEST_ROWS = 17
-_STAGING_BYTES = 64 * 2**20
+_SCRATCH_BYTES = 64 * 2**20
 
 
 def fits(problem: Problem) -> bool:
@@ -18,17 +18,15 @@ def fits(problem: Problem) -> bool:
     )
 
 
-def can_stage(problem: Problem) -> bool:
+def fits_scratch(problem: Problem) -> bool:
     """The cache is decoded in one piece."""
     return (
         not problem.paged
-        and 2 * problem.batch * problem.capacity * problem.kv_heads * problem.head_dim <= _STAGING_BYTES
+        and 2 * problem.batch * problem.capacity * problem.kv_heads * problem.head_dim <= _SCRATCH_BYTES
     )
 
 
 def plan(problem: Problem, target: Gpu, reason: str) -> Plan:
-    staged_keys = problem.capacity if problem.stageable else 0
-    unsplit = Plan(
-        "hopper", CONFIG, reason, target.name, table.NO_ROW, overlaps=True, staged_keys=staged_keys
-    )
+    scratch_keys = problem.capacity if problem.suits_scratch else 0
+    unsplit = Plan("hopper", CONFIG, reason, target.name, table.NO_ROW, pdl=True, scratch_keys=scratch_keys)
     return with_splits(unsplit, problem, target, 1)

@@ -46,7 +46,7 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
         target.name,
         tuning,
         key,
-        overlaps=target.overlaps_kernels,
+        pdl=target.has_pdl,
         multiply=multiply,
         drops_fences=_drops_fences(family, config, target),
     )

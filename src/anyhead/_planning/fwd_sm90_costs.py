@@ -2,26 +2,26 @@
 
 from math import ceil
 
-from anyhead._planning.fwd_sm90_tiles import is_in_segments, pack_for, staged_keys, with_room_for_mask
+from anyhead._planning.fwd_sm90_tiles import is_in_segments, pack_for, scratch_keys, with_room_for_mask
 from anyhead._spec.chunks import cdiv, padded
-from anyhead._spec.plan import Config, HopperConfig
+from anyhead._spec.plan import Config, FwdSm90Config
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
 # Measured costs, in keys of one tile.
 _TILE_START = 96
-_CUT = 850
-_JOIN = 600
+_FIXUP = 850
+_COMBINE = 600
 _FEWEST_KEYS_OF_A_SPLIT = 256
 _FEW_SEQUENCES = 30  # up to here, the spare slots of a packed batch come last
 
 
 def duration(config: Config, problem: Problem, target: Gpu) -> float:
     """More warpgroups are faster for each query, but their larger tiles can fill the GPU less evenly."""
-    assert isinstance(config, HopperConfig)
+    assert isinstance(config, FwdSm90Config)
     rounds = _rounds(config, problem, target)
     splits = splits_for(config, problem, target)
-    longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START + _JOIN * (splits > 1)
+    longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START + _COMBINE * (splits > 1)
     # Under a causal mask, short tiles fill the last round.
     spread = min(problem.q_len, problem.kv_len) if problem.causal and splits == 1 else 0
     mean = longest - max(spread / 2 - config.block_q, 0)
@@ -32,10 +32,10 @@ def duration(config: Config, problem: Problem, target: Gpu) -> float:
         slowness = 1.2  # such large tiles take in many hidden keys
     if problem.full_mask and not with_room_for_mask(config, problem, target):
         slowness *= 2
-    return (keys - saved_by_cuts(config, problem, target)) * config.warpgroups * slowness
+    return (keys - saved_by_stream_k(config, problem, target)) * config.warpgroups * slowness
 
 
-def _rounds(config: HopperConfig, problem: Problem, target: Gpu) -> float:
+def _rounds(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
     pack = pack_for(config, problem)
     tiles = (
         problem.batch * problem.kv_heads * problem.group // pack * cdiv(problem.q_len * pack, config.block_q)
@@ -43,25 +43,25 @@ def _rounds(config: HopperConfig, problem: Problem, target: Gpu) -> float:
     return tiles / target.processors
 
 
-def draws_tickets(config: HopperConfig, problem: Problem, target: Gpu) -> bool:
+def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu) -> bool:
     """Unequal tiles need them. Many short, wide ones gain too, as their reads then stay in order."""
     if problem.uneven:
         return not (problem.evenly_packed and problem.batch <= _FEW_SEQUENCES)
     return problem.head_dim > 80 and problem.kv_len <= 512 and _rounds(config, problem, target) > 3
 
 
-def splits_for(config: HopperConfig, problem: Problem, target: Gpu) -> int:
+def splits_for(config: FwdSm90Config, problem: Problem, target: Gpu) -> int:
     rounds = _rounds(config, problem, target)
     if not 0 < rounds <= 1 / 2:
         return 1
-    keys = min(problem.kv_len, staged_keys(problem)) if problem.stageable else problem.kv_len
+    keys = min(problem.kv_len, scratch_keys(problem)) if problem.suits_scratch else problem.kv_len
     splits = min(int(1 / rounds), cdiv(keys, _FEWEST_KEYS_OF_A_SPLIT))
-    return splits if problem.kv_len * (1 - 1 / max(splits, 1)) > _JOIN else 1
+    return splits if problem.kv_len * (1 - 1 / max(splits, 1)) > _COMBINE else 1
 
 
-def saved_by_cuts(config: HopperConfig, problem: Problem, target: Gpu) -> float:
+def saved_by_stream_k(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
     """In keys: the last round's idle share, less the cost of the handovers."""
     rounds = _rounds(config, problem, target)
     if problem.uneven or is_in_segments(problem) or rounds < 1:
         return 0
-    return max((ceil(rounds) - rounds) * problem.kv_len - _CUT, 0)
+    return max((ceil(rounds) - rounds) * problem.kv_len - _FIXUP, 0)

@@ -6,12 +6,12 @@ from itertools import product
 from math import gcd
 
 from anyhead._spec.chunks import cdiv, padded, tma_edges, tma_value_edges
-from anyhead._spec.plan import HopperConfig
+from anyhead._spec.plan import FwdSm90Config
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
 _BARRIER_BYTES = 2048  # barriers, and the arguments that the warpgroups are handed
-_STAGING_BYTES = 32 * 2**20
+_SCRATCH_BYTES = 32 * 2**20
 # What a thread can spare for its sums, scores and weights, by the count of warpgroups.
 _FREE_REGISTERS = {
     "plain": {2: 192, 3: 128, 4: 84},
@@ -20,12 +20,12 @@ _FREE_REGISTERS = {
 }
 
 
-def fitting_configs(problem: Problem, target: Gpu) -> Iterator[HopperConfig]:
+def fitting_configs(problem: Problem, target: Gpu) -> Iterator[FwdSm90Config]:
     """For each count of warpgroups, the most keys a step that registers and shared memory hold."""
     for warpgroups, free in _FREE_REGISTERS[kind_of_scores(problem)].items():
         blocks = (128, 64) if warpgroups == 2 and not is_brief(problem, target) else (64,)
         for block_k, q_stages in product(blocks, (2, 1)):
-            config = HopperConfig(block_k, warpgroups, 4, q_stages)
+            config = FwdSm90Config(block_k, warpgroups, 4, q_stages)
             registers = problem.v_dim // 2 + block_k * 3 // 4  # the weights have 16 bits
             is_last_resort = (warpgroups, block_k) == (2, 64)
             if (registers <= free or is_last_resort) and (fitted := _fitted(config, problem, target)):
@@ -34,8 +34,8 @@ def fitting_configs(problem: Problem, target: Gpu) -> Iterator[HopperConfig]:
 
 
 def _fitted(
-    config: HopperConfig, problem: Problem, target: Gpu, mask_itemsize: int = 0
-) -> HopperConfig | None:
+    config: FwdSm90Config, problem: Problem, target: Gpu, mask_itemsize: int = 0
+) -> FwdSm90Config | None:
     """With as many of its stages as shared memory holds, if that is at least two."""
     k_width, v_width = tma_edges(problem.head_dim)[-1], tma_value_edges(problem.v_dim)[-1]
     room = target.shared_bytes - _BARRIER_BYTES - 2 * config.q_stages * config.block_q * k_width
@@ -43,7 +43,7 @@ def _fitted(
     return replace(config, stages=min(stages, config.stages)) if stages >= 2 else None
 
 
-def with_room_for_mask(config: HopperConfig, problem: Problem, target: Gpu) -> HopperConfig | None:
+def with_room_for_mask(config: FwdSm90Config, problem: Problem, target: Gpu) -> FwdSm90Config | None:
     if not problem.full_mask or pack_for(config, problem) > 1:
         return None
     stages = config.q_stages if problem.mask_itemsize == 1 else 1  # a wide mask needs the room more than Q
@@ -68,18 +68,18 @@ def widest_pack(problem: Problem) -> int:
     return 1 if problem.mask_per_head else gcd(problem.group, 64)
 
 
-def pack_for(config: HopperConfig, problem: Problem) -> int:
+def pack_for(config: FwdSm90Config, problem: Problem) -> int:
     """Heads share tiles where one head's queries would leave a part of them empty."""
     spare = padded(problem.q_len, config.block_q) - problem.q_len
     return widest_pack(problem) if spare * (2 if problem.full_mask else 16) > problem.q_len else 1
 
 
 def is_in_segments(problem: Problem) -> bool:
-    return problem.stageable and staged_keys(problem) < problem.capacity
+    return problem.suits_scratch and scratch_keys(problem) < problem.capacity
 
 
-def staged_keys(problem: Problem) -> int:
+def scratch_keys(problem: Problem) -> int:
     """Each segment costs a pass over the results, so the scratch space may grow with those."""
     width = 2 * problem.kv_heads * (problem.head_dim + problem.v_dim)
-    room = max(_STAGING_BYTES, problem.tokens * problem.group * width)
+    room = max(_SCRATCH_BYTES, problem.tokens * problem.group * width)
     return padded(max(room // (max(problem.batch, 1) * width), 1), 1024)

@@ -6,7 +6,7 @@ import torch
 
 from anyhead._planning import fwd_decode, fwd_latent_sm90, fwd_portable, fwd_sm90
 from anyhead._planning.tables import table
-from anyhead._spec.plan import Config, DecodingConfig, Plan
+from anyhead._spec.plan import Config, FwdDecodeConfig, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Cpu, Gpu, Target
 
@@ -51,7 +51,7 @@ def plan_on(family: str, problem: Problem, target: Target, reason: str, config: 
             if fwd_latent_sm90.fits(problem)
             else fwd_sm90.plan(problem, target, reason, config)
         )
-    if isinstance(config, DecodingConfig) if config else _decodes(family, problem, target):
+    if isinstance(config, FwdDecodeConfig) if config else _decodes(family, problem, target):
         return fwd_decode.plan(problem, target, reason, config)
     return fwd_portable.plan(family, problem, target, reason, config)
 

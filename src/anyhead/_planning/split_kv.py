@@ -21,7 +21,7 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
     slots = cdiv(cdiv(problem.tokens, max(problem.batch, 1)) * rows_per_token, block_q)
     tiles = problem.batch * slots * problem.kv_heads * slices
     room = target.processors * per_processor
-    if plan.overlaps and tiles <= room:
+    if plan.pdl and tiles <= room:
         plan = replace(plan, least_shared=target.shared_bytes // (per_processor + 1) + KB)
     if problem.kv_len < _FEWEST_KEYS_TO_SPLIT or not tiles:
         return plan

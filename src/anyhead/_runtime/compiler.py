@@ -86,7 +86,7 @@ class Launch(NamedTuple):
         return Variant(self.kernel, types, self.options)
 
 
-def overlap_options(overlaps: bool) -> Options:
+def pdl_options(overlaps: bool) -> Options:
     """For a kernel that uses `parts.overlap`. AMD's compiler refuses the option, even if it is off."""
     return (("launch_pdl", True),) if overlaps else ()
 

@@ -50,7 +50,7 @@ def lines_of(row_bytes: int, granule: int) -> int:
     return cdiv(row_bytes + 16 - granule, 16)
 
 
-def ring_pitch(lines: int) -> int:
+def smem_pitch(lines: int) -> int:
     """An odd multiple of 16 bytes puts eight rows in different banks of shared memory."""
     return (lines | 1) * 16
 

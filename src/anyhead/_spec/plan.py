@@ -10,7 +10,7 @@ LEAST_PAGE = 16  # the latent kernel takes pages of any multiple of this
 
 
 @dataclass(frozen=True)
-class HopperConfig:
+class FwdSm90Config:
     block_k: int  # keys a step
     warpgroups: int  # of 64 queries each
     stages: int  # blocks of K and of V in flight
@@ -34,7 +34,7 @@ class PortableConfig:
 
 
 @dataclass(frozen=True)
-class DecodingConfig:
+class FwdDecodeConfig:
     block_q: int
     block_k: int
     warps: int
@@ -43,13 +43,13 @@ class DecodingConfig:
 
 
 @dataclass(frozen=True)
-class LatentConfig:
+class FwdLatentSm90Config:
     block_q: int
     block_k: int
     stages: int
 
 
-Config = HopperConfig | PortableConfig | DecodingConfig | LatentConfig
+Config = FwdSm90Config | PortableConfig | FwdDecodeConfig | FwdLatentSm90Config
 TableKey = tuple[tuple[str, Any], ...]
 
 
@@ -84,18 +84,18 @@ class Plan:
     tuning: str = ""  # where the config came from
     key: TableKey = ()  # under which a table holds the config
     splits: int = 1  # programs that share one tile's keys
-    overlaps: bool = False  # each kernel is launched while the one before it still runs
+    pdl: bool = False  # each kernel is launched while the one before it still runs
     multiply: Multiply = Multiply.AS_GIVEN
     drops_fences: bool = False  # the portable kernel has warpgroup products, and its PTX is rewritten
     least_shared: int = 0  # programs launched early crowd the first free processors, unless this forbids it
     whole_tiles: int = 0  # the first tiles, which fill whole waves of programs, are not split
     balances: bool = False  # each sequence's splits follow its entry in `kv_lens`; `splits` bounds their mean
     pack: int = 1  # heads of a group that share one of hopper's tiles
-    resident_programs: int = 0  # hopper's, which work through all the tiles
-    cuts_tiles: bool = False  # they share the last tiles' keys, so that all end together
-    draws_tickets: bool = False  # each takes the next tile when it is free, since tiles differ
+    persistent_ctas: int = 0  # hopper's, which work through all the tiles
+    uses_stream_k: bool = False  # they share the last tiles' keys, so that all end together
+    schedules_dynamically: bool = False  # each takes the next tile when it is free, since tiles differ
     streams_mask: bool = False  # TMA brings the mask's blocks along with K's
-    staged_keys: int = 0  # if set, K and V are decoded into scratch space, this many keys at a time
+    scratch_keys: int = 0  # if set, K and V are decoded into scratch space, this many keys at a time
 
     @property
     def needs_gluon(self) -> bool:
@@ -120,7 +120,7 @@ class BackwardPlan:
     queries: PortableConfig
     keys: PortableConfig
     mask: PortableConfig
-    hopper: tuple[HopperConfig, ...]  # if any, one for each pass, which then runs on the kernel for sm_90
+    hopper: tuple[FwdSm90Config, ...]  # if any, one for each pass, which then runs on the kernel for sm_90
     passes: tuple[str, ...]  # "q", and then "kv"; or "k" and "v", if the registers do not hold both
     multiply: Multiply
 

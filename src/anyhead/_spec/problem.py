@@ -38,7 +38,7 @@ class Problem(NamedTuple):
     mask_per_head: bool
     biased: bool
     drops: bool
-    stageable: bool  # K and V are worth decoding ahead, if there are enough queries
+    suits_scratch: bool  # K and V are worth decoding ahead, if there are enough queries
     causal: bool  # early queries see fewer keys
     windowed: bool
     uneven: bool  # tiles differ in their amount of work
@@ -99,7 +99,7 @@ def describe(call: Call) -> Problem:
         mask_per_head=call.mask is not None and call.mask.shape[1] > 1,
         biased=call.biased,
         drops=call.dropout is not None,
-        stageable=_is_stageable(call),
+        suits_scratch=_suits_scratch(call),
         causal=call.right < UNBOUNDED == call.left,
         windowed=call.left < UNBOUNDED,
         uneven=hides_keys or packing is not None,
@@ -135,7 +135,7 @@ def _straddles_sectors(source: Source, call: Call) -> bool:
     )
 
 
-def _is_stageable(call: Call) -> bool:
+def _suits_scratch(call: Call) -> bool:
     """Block formats or awkward rows; each sequence apart; and no window that leaves most of it out."""
     sources = (call.k, call.v)
     return (

@@ -9,6 +9,6 @@ import torch
 _TERMS = {torch.float16: 2**15, torch.bfloat16: 2**17, torch.float32: 2**13}
 
 
-def stretch_blocks(terms: int, block: int, dtype: torch.dtype) -> int:
+def promotion_interval(terms: int, block: int, dtype: torch.dtype) -> int:
     """The blocks in a stretch, or 0 if one stretch holds this many terms."""
     return _TERMS[dtype] // block if terms > _TERMS[dtype] else 0

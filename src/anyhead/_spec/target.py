@@ -33,7 +33,7 @@ class Nvidia:
         return self.name
 
     @property
-    def overlaps_kernels(self) -> bool:
+    def has_pdl(self) -> bool:
         return self.capability >= 90
 
 
@@ -43,7 +43,7 @@ class Amd:
     shared_bytes: int
     processors: int
     vendor = "amd"
-    overlaps_kernels = False
+    has_pdl = False
 
     @property
     def architecture(self) -> str:

@@ -14,7 +14,7 @@ from anyhead._api.dispatch.fallback import as_it_stands, with_fallback
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._planning import planner
 from anyhead._spec.call import Call
-from anyhead._spec.plan import DecodingConfig, HopperConfig, LatentConfig, Plan, PortableConfig
+from anyhead._spec.plan import FwdDecodeConfig, FwdLatentSm90Config, FwdSm90Config, Plan, PortableConfig
 from anyhead._spec.problem import describe
 from anyhead._spec.target import KB, Nvidia, Target, best_device, target_of
 
@@ -33,9 +33,9 @@ class Recording(NamedTuple):
 recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", default=None)
 _INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2, is_interpreted=True)  # its programs run in turn
 _KERNELS: dict[type, str] = {
-    HopperConfig: "fwd_sm90",
-    LatentConfig: "fwd_latent_sm90",
-    DecodingConfig: "fwd_decode",
+    FwdSm90Config: "fwd_sm90",
+    FwdLatentSm90Config: "fwd_latent_sm90",
+    FwdDecodeConfig: "fwd_decode",
     PortableConfig: "fwd_portable",
 }
 

@@ -11,12 +11,12 @@ from anyhead._kernels.common.arithmetic import dot
 from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.heads import load_head
 from anyhead._kernels.common.loaders import plain
-from anyhead._kernels.common.score_options import apply_mask, bias, hide_outside_band, tanh
-from anyhead._kernels.common.softmax import LOG2_E, Level
+from anyhead._kernels.common.score_options import apply_mask, bias, mask_window, tanh
+from anyhead._kernels.common.softmax import LOG2_E, RowMax
 
 
 @dataclass(frozen=True)
-class Shape:
+class BwdPortableTraits:
     k: Head  # a head whose chunks end before it does is worked through in slices
     v: Head
     dtype: tl.dtype
@@ -31,7 +31,7 @@ class Shape:
     cleans: bool  # hidden keys may hold NaN
 
 
-class Inputs(NamedTuple):
+class BwdInputs(NamedTuple):
     q: Value
     k: Value
     v: Value
@@ -77,44 +77,44 @@ def slice_start(slice, head: tl.constexpr):
 
 
 @triton.jit
-def multiply(held, left, right, slice, head: tl.constexpr, shape: tl.constexpr):
+def multiply(held, left, right, slice, head: tl.constexpr, traits: tl.constexpr):
     """left · rightᵀ, and the chunks of `right` in this slice. `held` is `left`, unless that is sliced."""
     product = tl.full([left.rows.shape[0], right.rows.shape[0]], 0, tl.float32)
-    chunks = chunks_of(right, slice_start(slice, head), head, shape.dtype)
+    chunks = chunks_of(right, slice_start(slice, head), head, traits.dtype)
     if head.edges[-1] >= head.dim:
         for i in tl.static_range(len(chunks)):
-            product = dot(held[i], chunks[i].T, product, shape.split_fp32)
+            product = dot(held[i], chunks[i].T, product, traits.split_fp32)
     else:
         for start in range(0, head.dim, head.edges[-1]):
-            a, b = chunks_of(left, start, head, shape.dtype), chunks_of(right, start, head, shape.dtype)
-            product = dot(a[0], b[0].T, product, shape.split_fp32)
+            a, b = chunks_of(left, start, head, traits.dtype), chunks_of(right, start, head, traits.dtype)
+            product = dot(a[0], b[0].T, product, traits.split_fp32)
     return product, chunks
 
 
 @triton.jit
-def add_products(sums, matrix, chunks, shape: tl.constexpr):
+def add_products(acc, matrix, chunks, traits: tl.constexpr):
     added = ()
-    for i in tl.static_range(len(sums)):
-        if shape.two_levels:  # Triton would move a plain sum into the product
-            added += (tl.fma(dot(matrix, chunks[i], tl.zeros_like(sums[i]), shape.split_fp32), 1.0, sums[i]),)
+    for i in tl.static_range(len(acc)):
+        if traits.two_levels:  # Triton would move a plain sum into the product
+            added += (tl.fma(dot(matrix, chunks[i], tl.zeros_like(acc[i]), traits.split_fp32), 1.0, acc[i]),)
         else:
-            added += (dot(matrix, chunks[i], sums[i], shape.split_fp32),)
+            added += (dot(matrix, chunks[i], acc[i], traits.split_fp32),)
     return added
 
 
 @triton.jit
-def scores_of(products, inputs, seq, token, head, origin, is_partial, shape: tl.constexpr):
+def scores_of(products, inputs, seq, token, head, origin, is_partial, traits: tl.constexpr):
     """As in the forward pass: finished logits, or plain products if they are not biased."""
-    step, scoring = tl.arange(0, shape.block_k), inputs.scoring
+    step, scoring = tl.arange(0, traits.block_k), inputs.scoring
     token = tl.minimum(token, seq.q_len - 1)
     scores = products
-    if shape.biased:
+    if traits.biased:
         scores = bias(products, scoring.scale, seq, token, head, origin + step, scoring)
-    if shape.masked:
+    if traits.masked:
         in_mask = origin + step < inputs.mask.keys.to(tl.int32)
         scores = apply_mask(scores, inputs.mask, seq, token, head, origin + step, in_mask, scoring)
     if is_partial:
-        scores = hide_outside_band(scores, seq, token, origin, step[None, :], scoring)
+        scores = mask_window(scores, seq, token, origin, step[None, :], scoring)
     return scores
 
 
@@ -127,7 +127,7 @@ def through_softcap(gradient, products, scoring):
 
 
 @triton.jit
-def survival(inputs, batch, seq, token, head, key):
+def dropout_factors(inputs, batch, seq, token, head, key):
     """Dropout's factor for each weight."""
     first, second = row_seeds(inputs.dropout, inputs.seqs, batch, seq, token, head)
     return tl.where(
@@ -136,5 +136,5 @@ def survival(inputs, batch, seq, token, head, key):
 
 
 @triton.jit
-def level_with(shift, scale):
-    return Level(shift, tl.broadcast(tl.cast(scale * LOG2_E, tl.float32), shift)[0], shift)
+def row_max_with(shift, scale):
+    return RowMax(shift, tl.broadcast(tl.cast(scale * LOG2_E, tl.float32), shift)[0], shift)

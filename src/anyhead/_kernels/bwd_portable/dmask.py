@@ -5,61 +5,61 @@ import triton.language as tl
 
 from anyhead._kernels.bwd_portable.blocks import (
     chunks_of,
-    level_with,
+    dropout_factors,
     multiply,
     operand,
+    row_max_with,
     scores_of,
-    survival,
 )
-from anyhead._kernels.common.arithmetic import convert, row_sums
+from anyhead._kernels.common.arithmetic import convert, sum_rows
 from anyhead._kernels.common.backward.statistics import less_delta, load_statistics, row_places
 from anyhead._kernels.common.sequences import divided, sequence_of
-from anyhead._kernels.common.softmax import weights_at
+from anyhead._kernels.common.softmax import probabilities
 
 
 @triton.jit
-def _score_gradients(inputs, statistics, batch, head, first_token, origin, shape: tl.constexpr):
-    k_head: tl.constexpr = shape.k
-    v_head: tl.constexpr = shape.v
+def _score_gradients(inputs, statistics, batch, head, first_token, origin, traits: tl.constexpr):
+    k_head: tl.constexpr = traits.k
+    v_head: tl.constexpr = traits.v
     seq, kv_head = sequence_of(inputs.seqs, batch), head // inputs.seqs.group
-    number, step = tl.arange(0, shape.block_q), tl.arange(0, shape.block_k)
+    number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)
     token = first_token + number
     q = operand(inputs.q, batch, head, first_token, number, seq.q_len)
     out_grad = operand(inputs.out_grad, batch, head, first_token, number, seq.q_len)
     k = operand(inputs.k, batch, kv_head, origin, step, seq.kv_len)
     v = operand(inputs.v, batch, kv_head, origin, step, seq.kv_len)
-    products, _ = multiply(chunks_of(q, 0, k_head, shape.dtype), q, k, 0, k_head, shape)
-    weight_grads, _ = multiply(chunks_of(out_grad, 0, v_head, shape.dtype), out_grad, v, 0, v_head, shape)
-    if shape.drops:
-        weight_grads *= survival(inputs, batch, seq, token, head, origin + step)
+    products, _ = multiply(chunks_of(q, 0, k_head, traits.dtype), q, k, 0, k_head, traits)
+    dp, _ = multiply(chunks_of(out_grad, 0, v_head, traits.dtype), out_grad, v, 0, v_head, traits)
+    if traits.drops:
+        dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
     places = row_places(inputs.seqs, batch, seq, token, head)
     shift, factor, delta, correction = load_statistics(statistics, places, q.ok)
-    scores = scores_of(products, inputs, seq, token, head, origin, True, shape)
+    scores = scores_of(products, inputs, seq, token, head, origin, True, traits)
     return (
-        weights_at(scores, level_with(shift, inputs.scoring.scale), False)
+        probabilities(scores, row_max_with(shift, inputs.scoring.scale), False)
         * factor[:, None]
-        * less_delta(weight_grads, delta[:, None], correction[:, None], tl.cast(1, tl.float32), shape.dtype)
+        * less_delta(dp, delta[:, None], correction[:, None], tl.cast(1, tl.float32), traits.dtype)
     )
 
 
 @triton.jit
-def mask_gradients(inputs, statistics, mask_grad, batches, heads, tokens, shape: tl.constexpr):
+def bwd_portable_dmask(inputs, statistics, mask_grad, batches, heads, tokens, traits: tl.constexpr):
     """`mask_grad` is contiguous: (batches, heads, tokens, all the keys)."""
     seqs = inputs.seqs
-    index, block = divided(tl.program_id(0), tl.cdiv(seqs.kv_len, shape.block_k))
-    plane, run = divided(index, tl.cdiv(tokens, shape.block_q))
-    origin, first_token = block * shape.block_k, run * shape.block_q
+    index, block = divided(tl.program_id(0), tl.cdiv(seqs.kv_len, traits.block_k))
+    plane, run = divided(index, tl.cdiv(tokens, traits.block_q))
+    origin, first_token = block * traits.block_k, run * traits.block_q
     end_token = tl.where(tokens == 1, seqs.q_len, first_token + 1)
-    sums = tl.full([shape.block_q, shape.block_k], 0, tl.float32)
+    acc = tl.full([traits.block_q, traits.block_k], 0, tl.float32)
     for batch in tl.range(plane // heads, seqs.count, batches, num_stages=1):
         for head in tl.range(plane % heads, seqs.q_heads, heads, num_stages=1):
-            for start in tl.range(first_token, end_token, shape.block_q, num_stages=1):
-                sums += _score_gradients(inputs, statistics, batch, head, start, origin, shape)
+            for start in tl.range(first_token, end_token, traits.block_q, num_stages=1):
+                acc += _score_gradients(inputs, statistics, batch, head, start, origin, traits)
     if tokens == 1:
-        sums = tl.zeros_like(sums) + row_sums(sums.T, shape.invariant)[None, :]
-    token = first_token + tl.arange(0, shape.block_q)[:, None]
-    key = origin + tl.arange(0, shape.block_k)[None, :]
+        acc = tl.zeros_like(acc) + sum_rows(acc.T, traits.invariant)[None, :]
+    token = first_token + tl.arange(0, traits.block_q)[:, None]
+    key = origin + tl.arange(0, traits.block_k)[None, :]
     places = (plane.to(tl.int64) * tokens + token) * seqs.kv_len + key
     tl.store(
-        mask_grad + places, convert(sums, mask_grad.dtype.element_ty), (token < tokens) & (key < seqs.kv_len)
+        mask_grad + places, convert(acc, mask_grad.dtype.element_ty), (token < tokens) & (key < seqs.kv_len)
     )

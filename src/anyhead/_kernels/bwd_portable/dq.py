@@ -6,16 +6,16 @@ import triton.language as tl
 from anyhead._kernels.bwd_portable.blocks import (
     add_products,
     chunks_of,
-    level_with,
+    dropout_factors,
     multiply,
     operand,
+    row_max_with,
     scores_of,
     slice_start,
-    survival,
     through_softcap,
     zeros_for,
 )
-from anyhead._kernels.common.arithmetic import convert, row_sums
+from anyhead._kernels.common.arithmetic import convert, sum_rows
 from anyhead._kernels.common.backward.statistics import (
     RowSums,
     begin_rows,
@@ -29,98 +29,107 @@ from anyhead._kernels.common.backward.statistics import (
 from anyhead._kernels.common.backward.units import unit_for
 from anyhead._kernels.common.heads import store_head
 from anyhead._kernels.common.sequences import divided, find_tile, key_blocks, visible_keys, whole_blocks
-from anyhead._kernels.common.softmax import LOG2_E, no_keys_yet, raise_level, weights_at
+from anyhead._kernels.common.softmax import LOG2_E, init_row_max, probabilities, update_row_max
 
 _FEW_KEYS, _FEW_QUERIES = tl.constexpr(32), tl.constexpr(16)
 
 
 @triton.jit
-def _is_strict(seq, token, scoring, shape: tl.constexpr):
+def _is_strict(seq, token, scoring, traits: tl.constexpr):
     """Among few scores, no other rounding hides a delta's. And an invariant row must not heed others."""
     start, end = visible_keys(seq, token, scoring)
-    return (end - start <= _FEW_KEYS) | (seq.q_len <= _FEW_QUERIES) | shape.invariant
+    return (end - start <= _FEW_KEYS) | (seq.q_len <= _FEW_QUERIES) | traits.invariant
 
 
 @triton.jit
-def query_gradients(inputs, statistics, q_grad, slots, tolerance, shape: tl.constexpr):
+def bwd_portable_dq(inputs, statistics, q_grad, m_tiles, tolerance, traits: tl.constexpr):
     """With a tolerance it runs a second time, and only redoes the tiles whose deltas were too far off.
 
     Those are tiles with few scores, and tiles whose rows each give nearly all their weight to one key. It
     also redoes rows whose unit was too small, and rows that met NaN, which may lie in a hidden key.
     """
-    k_head: tl.constexpr = shape.k
-    v_head: tl.constexpr = shape.v
+    k_head: tl.constexpr = traits.k
+    v_head: tl.constexpr = traits.v
     seqs, scoring = inputs.seqs, inputs.scoring
-    index, rank = divided(tl.program_id(0), slots)
+    index, rank = divided(tl.program_id(0), m_tiles)
     slices = tl.cdiv(k_head.dim, k_head.edges[-1])
     index, slice = index // slices, index % slices
     batch, head = divided(index, seqs.q_heads)
-    seq, first_token = find_tile(seqs, batch, slots - 1 - rank, 1, shape.block_q)
-    number, step = tl.arange(0, shape.block_q), tl.arange(0, shape.block_k)
-    token, last_token = first_token + number, tl.minimum(first_token + shape.block_q, seq.q_len) - 1
+    seq, first_token = find_tile(seqs, batch, m_tiles - 1 - rank, 1, traits.block_q)
+    number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)
+    token, last_token = first_token + number, tl.minimum(first_token + traits.block_q, seq.q_len) - 1
     first_row, end_row = seq.q_start + first_token, seq.q_start + seq.q_len
     q = operand(inputs.q, batch, head, first_row, number, end_row)
     out_grad = operand(inputs.out_grad, batch, head, first_row, number, end_row)
     places = row_places(seqs, batch, seq, token, head)
     lse, delta = begin_rows(statistics, places, q.ok)
-    correction, unit = tl.zeros_like(delta), row_units(statistics, places, q.ok, shape.dtype)
+    correction, unit = tl.zeros_like(delta), row_units(statistics, places, q.ok, traits.dtype)
     if tolerance > 0:
         correction = tl.load(statistics.corrections + places, q.ok, other=0.0)
         spreads = tl.load(statistics.spreads + places, q.ok, other=0.0)
         is_off = spreads != spreads
         allowed = tolerance * tl.max(tl.where(is_off, 0.0, spreads))
-        is_off |= tl.abs(correction) > tl.where(_is_strict(seq, token, scoring, shape), 0.0, allowed)
-        if shape.dtype == tl.float16:
+        is_off |= tl.abs(correction) > tl.where(_is_strict(seq, token, scoring, traits), 0.0, allowed)
+        if traits.dtype == tl.float16:
             needed = unit_for(spreads + tl.abs(correction))
             is_off, unit = is_off | (needed > unit), tl.maximum(needed, unit)
         if tl.max(is_off.to(tl.int32)) == 0:
             return
 
-    q_chunks = chunks_of(q, 0, k_head, shape.dtype)
-    out_grad_chunks = chunks_of(out_grad, 0, v_head, shape.dtype)
-    total, sums = tl.zeros_like(lse), zeros_for(shape.block_q, k_head)
-    excess, spread = total, total
+    q_chunks = chunks_of(q, 0, k_head, traits.dtype)
+    out_grad_chunks = chunks_of(out_grad, 0, v_head, traits.dtype)
+    row_sum, acc_dq = tl.zeros_like(lse), zeros_for(traits.block_q, k_head)
+    excess, spread = row_sum, row_sum
     # A bias may be so large that lse is no safe level.
-    level = no_keys_yet(total) if shape.biased else level_with(lse * LOG2_E, scoring.scale)
+    row_max = init_row_max(row_sum) if traits.biased else row_max_with(lse * LOG2_E, scoring.scale)
 
-    first, end = key_blocks(seq, first_token, last_token, scoring, shape.block_k)
-    whole_first, whole_end = whole_blocks(seq, first_token, last_token, scoring, shape.block_k)
+    first, end = key_blocks(seq, first_token, last_token, scoring, traits.block_k)
+    whole_first, whole_end = whole_blocks(seq, first_token, last_token, scoring, traits.block_k)
     kv_head, end_key = head // seqs.group, seq.kv_start + seq.kv_len
     for block in range(first, end):
-        origin = block * shape.block_k
+        origin = block * traits.block_k
         k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key)
         v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key)
-        products, k_chunks = multiply(q_chunks, q, k, slice, k_head, shape)
-        weight_grads, _ = multiply(out_grad_chunks, out_grad, v, 0, v_head, shape)
+        products, k_chunks = multiply(q_chunks, q, k, slice, k_head, traits)
+        dp, _ = multiply(out_grad_chunks, out_grad, v, 0, v_head, traits)
         is_partial = (block < whole_first) | (block >= whole_end)
-        scores = scores_of(products, inputs, seq, token, head, origin, is_partial, shape)
-        if shape.biased:
-            level, decay = raise_level(scores, level, None, False, 0.0)
-            total, excess, spread = total * decay, excess * decay, spread * decay
-            sums = [chunk * decay[:, None] for chunk in sums]
-        weights = weights_at(scores, level, not shape.biased)
-        total += row_sums(weights, shape.invariant)
-        if shape.drops:
-            weight_grads *= survival(inputs, batch, seq, token, head, origin + step)
-        score_grads = weights * less_delta(
-            weight_grads, delta[:, None], correction[:, None], unit[:, None], shape.dtype
-        )
-        excess += row_sums(score_grads, shape.invariant)
-        spread += row_sums(tl.abs(score_grads), shape.invariant)
-        score_grads = through_softcap(score_grads, products, scoring)
-        if shape.cleans:  # 0 times NaN is NaN
-            score_grads = tl.where(scores == float("-inf"), 0.0, score_grads)
+        scores = scores_of(products, inputs, seq, token, head, origin, is_partial, traits)
+        if traits.biased:
+            row_max, rescale = update_row_max(scores, row_max, None, False, 0.0)
+            row_sum, excess, spread = row_sum * rescale, excess * rescale, spread * rescale
+            acc_dq = [chunk * rescale[:, None] for chunk in acc_dq]
+        p = probabilities(scores, row_max, not traits.biased)
+        row_sum += sum_rows(p, traits.invariant)
+        if traits.drops:
+            dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
+        ds = p * less_delta(dp, delta[:, None], correction[:, None], unit[:, None], traits.dtype)
+        excess += sum_rows(ds, traits.invariant)
+        spread += sum_rows(tl.abs(ds), traits.invariant)
+        ds = through_softcap(ds, products, scoring)
+        if traits.cleans:  # 0 times NaN is NaN
+            ds = tl.where(scores == float("-inf"), 0.0, ds)
             k_chunks = [tl.where(tl.abs(x) < float("inf"), x, tl.zeros_like(x)) for x in k_chunks]
-        sums = add_products(sums, convert(score_grads, shape.dtype), k_chunks, shape)
+        acc_dq = add_products(acc_dq, convert(ds, traits.dtype), k_chunks, traits)
 
-    peak = level.shift if shape.biased else lse
+    max_score = row_max.shift if traits.biased else lse
     leads = (slice == 0) & (tolerance == 0)
-    fault = tl.zeros_like(total)
-    for i in tl.static_range(len(sums)):
-        fault += faults_in(sums[i])
-    found, key_unit = RowSums(total, excess, spread, fault), key_unit_at(statistics, seqs, batch, seq, head)
+    fault = tl.zeros_like(row_sum)
+    for i in tl.static_range(len(acc_dq)):
+        fault += faults_in(acc_dq[i])
+    found, key_unit = RowSums(row_sum, excess, spread, fault), key_unit_at(statistics, seqs, batch, seq, head)
     factor = finish_rows(
-        statistics, places, q.ok, leads, head, peak, level.shift, delta, found, unit, key_unit, shape.dtype
+        statistics,
+        places,
+        q.ok,
+        leads,
+        head,
+        max_score,
+        row_max.shift,
+        delta,
+        found,
+        unit,
+        key_unit,
+        traits.dtype,
     )
     rows = operand(q_grad, batch, head, first_row, number, end_row).rows
-    store_head(rows, q.ok, slice_start(slice, k_head), sums, factor * scoring.scale, k_head)
+    store_head(rows, q.ok, slice_start(slice, k_head), acc_dq, factor * scoring.scale, k_head)

@@ -3,13 +3,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from anyhead._kernels.bwd_portable.blocks import Inputs, Shape
-from anyhead._kernels.bwd_portable.dkv import key_gradients
-from anyhead._kernels.bwd_portable.dmask import mask_gradients
-from anyhead._kernels.bwd_portable.dq import query_gradients
+from anyhead._kernels.bwd_portable.blocks import BwdInputs, BwdPortableTraits
+from anyhead._kernels.bwd_portable.dkv import bwd_portable_dkv
+from anyhead._kernels.bwd_portable.dmask import bwd_portable_dmask
+from anyhead._kernels.bwd_portable.dq import bwd_portable_dq
 from anyhead._kernels.common import arguments, pack_gqa_launch
 from anyhead._kernels.common.arguments import Head, Strided, optional, strided
-from anyhead._kernels.common.backward.statistics import Statistics, estimate_deltas
+from anyhead._kernels.common.backward.statistics import Statistics, bwd_preprocess
 from anyhead._kernels.common.backward.tiles import key_tiles, query_tiles, terms_of
 from anyhead._kernels.fwd_portable.launch import compiler_options, fusion_options
 from anyhead._kernels.small.block_summary import launch as masks
@@ -18,7 +18,7 @@ from anyhead._spec.call import UNBOUNDED, Call, is_aligned, same_start
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
-from anyhead._spec.promotion import stretch_blocks
+from anyhead._spec.promotion import promotion_interval
 
 _ROWS_OF_A_DELTA_PROGRAM = 32
 _LARGE = 2.0**15  # stands in for infinity
@@ -33,14 +33,14 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     q, k, v = call.q, call.k.data, call.v.data
     if _may_hide_rows(call):  # 0 times NaN is NaN. One that is not hidden still reaches the deltas
         q, k, v = (x.nan_to_num(0, _LARGE, -_LARGE) for x in (q, k, v))
-    inputs = Inputs(
+    inputs = BwdInputs(
         _in_rows(q),
         _in_rows(k),
         _in_rows(v),
         _in_rows(out_grad),
         arguments.sequences(call),
         arguments.scoring(call),
-        None if call.mask is None else masks.unclassified(call, use_alignment=True),
+        None if call.mask is None else masks.without_summary(call, use_alignment=True),
         call.dropout,
     )
     lse, lse_grad, sinks = (
@@ -55,7 +55,7 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
     constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant)
     estimating = Launch(
-        estimate_deltas,
+        bwd_preprocess,
         batch * heads * cdiv(q_len, _ROWS_OF_A_DELTA_PROGRAM),
         (_in_rows(upstream.out), inputs.out_grad, statistics, q_len, heads, *constants),
         fusion_options(call),
@@ -76,7 +76,7 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     return [estimating, *main, repairing, *rest]
 
 
-def _has_band(call: Call) -> bool:
+def _has_window(call: Call) -> bool:
     return min(call.left, call.right) < UNBOUNDED
 
 
@@ -89,42 +89,42 @@ def _may_hide_rows(call: Call) -> bool:
         and (offset is None or (isinstance(offset, int) and offset == 0))
         and (packing is None or same_start(packing.q_starts, packing.kv_starts))
     )
-    return call.mask is not None or (_has_band(call) and not is_own_key_seen)
+    return call.mask is not None or (_has_window(call) and not is_own_key_seen)
 
 
 def _for_queries(
     call: Call,
     plan: BackwardPlan,
-    inputs: Inputs,
+    inputs: BwdInputs,
     statistics: Statistics,
     wanted: Gradients,
     tolerance: float,
 ) -> Launch:
-    shape, options = _compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
-    shape = replace(shape, cleans=tolerance > 0 and _has_band(call) and not _may_hide_rows(call))
-    slots, planes = query_tiles(call, shape.block_q)
-    given = (inputs, statistics, strided(wanted.q), slots, tolerance, shape)
-    return Launch(query_gradients, slots * planes * _slices(shape.k), given, options)
+    traits, options = _compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
+    traits = replace(traits, cleans=tolerance > 0 and _has_window(call) and not _may_hide_rows(call))
+    m_tiles, planes = query_tiles(call, traits.block_q)
+    given = (inputs, statistics, strided(wanted.q), m_tiles, tolerance, traits)
+    return Launch(bwd_portable_dq, m_tiles * planes * _slices(traits.k), given, options)
 
 
 def _for_keys(
-    call: Call, plan: BackwardPlan, inputs: Inputs, statistics: Statistics, wanted: Gradients, which: str
+    call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, wanted: Gradients, which: str
 ) -> Launch:
-    shape, options = _compiled_as(call, plan.keys, plan.multiply, terms_of(call, which))
-    (slots, planes), slices = key_tiles(call, shape.block_k), max(_slices(shape.k), _slices(shape.v))
+    traits, options = _compiled_as(call, plan.keys, plan.multiply, terms_of(call, which))
+    (m_tiles, planes), slices = key_tiles(call, traits.block_k), max(_slices(traits.k), _slices(traits.v))
     gradients = strided(wanted.k), strided(wanted.v)
-    given = (inputs, statistics, *gradients, slots, slices, shape, "k" in which, "v" in which)
-    return Launch(key_gradients, slots * planes * slices, given, options)
+    given = (inputs, statistics, *gradients, m_tiles, slices, traits, "k" in which, "v" in which)
+    return Launch(bwd_portable_dkv, m_tiles * planes * slices, given, options)
 
 
 def _for_mask(
-    call: Call, plan: BackwardPlan, inputs: Inputs, statistics: Statistics, gradient: Tensor
+    call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, gradient: Tensor
 ) -> Launch:
-    shape, options = _compiled_as(call, plan.mask, plan.multiply, 0)
+    traits, options = _compiled_as(call, plan.mask, plan.multiply, 0)
     batches, heads, tokens, keys = gradient.shape
-    programs = batches * heads * cdiv(tokens, shape.block_q) * cdiv(keys, shape.block_k)
+    programs = batches * heads * cdiv(tokens, traits.block_q) * cdiv(keys, traits.block_k)
     return Launch(
-        mask_gradients, programs, (inputs, statistics, gradient, batches, heads, tokens, shape), options
+        bwd_portable_dmask, programs, (inputs, statistics, gradient, batches, heads, tokens, traits), options
     )
 
 
@@ -137,13 +137,15 @@ def _slices(head: Head) -> int:
     return cdiv(head.dim, head.edges[-1])
 
 
-def _compiled_as(call: Call, config: PortableConfig, multiply: Multiply, terms: int) -> tuple[Shape, Options]:
+def _compiled_as(
+    call: Call, config: PortableConfig, multiply: Multiply, terms: int
+) -> tuple[BwdPortableTraits, Options]:
     k, v = (
         Head(dim, (0, width) if width else chunk_edges(dim))
         for dim, width in ((call.k.dim, config.k_slice), (call.v.dim, config.v_slice))
     )
     dtype = torch.float32 if multiply.in_fp32 else call.product_dtype
-    shape = Shape(
+    traits = BwdPortableTraits(
         k=k,
         v=v,
         dtype=pack_gqa_launch.DTYPES[dtype],
@@ -154,8 +156,8 @@ def _compiled_as(call: Call, config: PortableConfig, multiply: Multiply, terms: 
         masked=call.mask is not None,
         drops=call.dropout is not None,
         invariant=call.batch_invariant,
-        two_levels=call.batch_invariant or stretch_blocks(terms, 1, dtype) > 0,
+        two_levels=call.batch_invariant or promotion_interval(terms, 1, dtype) > 0,
         cleans=False,
     )
     options = (("num_warps", config.warps), ("num_stages", config.stages))
-    return shape, options + compiler_options(call, multiply)
+    return traits, options + compiler_options(call, multiply)

@@ -5,48 +5,48 @@ gradients, the other way round.
 """
 
 from anyhead._kernels.bwd_sm90.consumer import consume
-from anyhead._kernels.bwd_sm90.producer import Pair, Ring, find_work, produce
+from anyhead._kernels.bwd_sm90.producer import BwdStorage, Pair, find_work, produce
 from anyhead._kernels.common.sm90.pipeline import barriers, buffers
 from anyhead._kernels.fwd_sm90.kernel import used
 from anyhead._runtime.gluon import gl, jit
 
 
 @jit
-def hopper_gradients(
+def bwd_sm90(
     a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2,
-    seqs, scoring, statistics, gradients, lot, slots, shape: gl.constexpr
+    seqs, scoring, statistics, gradients, promoted, m_tiles, traits: gl.constexpr
 ):  # fmt: skip
     """Descriptors for the chunks of the two tensors that are held, and of the two that stream past."""
     held, streamed = Pair(used(a0, a1, a2), used(b0, b1, b2)), Pair(used(c0, c1, c2), used(d0, d1, d2))
-    ring = Ring(
-        Pair(buffers(held.k, shape.warpgroups), buffers(held.v, shape.warpgroups)),
-        Pair(buffers(streamed.k, shape.stages), buffers(streamed.v, shape.stages)),
+    smem = BwdStorage(
+        Pair(buffers(held.k, traits.warpgroups), buffers(held.v, traits.warpgroups)),
+        Pair(buffers(streamed.k, traits.stages), buffers(streamed.v, traits.stages)),
         gl.allocate_shared_memory(
-            gl.float32, [3 * shape.stages, shape.step], gl.SwizzledSharedLayout(1, 1, 1, [0])
+            gl.float32, [3 * traits.stages, traits.step], gl.SwizzledSharedLayout(1, 1, 1, [0])
         ),
-        barriers(shape.stages + 1, 1),
-        barriers(shape.stages, shape.warpgroups),
+        barriers(traits.stages + 1, 1),
+        barriers(traits.stages, traits.warpgroups),
     )
-    work = find_work(seqs, scoring, slots, shape)
+    work = find_work(seqs, scoring, m_tiles, traits)
     first, second, third = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2)
-    if shape.warpgroups == 2:
+    if traits.warpgroups == 2:
         gl.warp_specialize(
             [
-                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, first, shape)),
-                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, second, shape)),
-                (produce, (held, streamed, ring, work, seqs, statistics, shape)),
+                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, first, traits)),
+                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, second, traits)),
+                (produce, (held, streamed, smem, work, seqs, statistics, traits)),
             ],
             [4, 1],
-            [shape.registers, shape.producer_registers],
+            [traits.registers, traits.producer_registers],
         )
     else:
         gl.warp_specialize(
             [
-                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, first, shape)),
-                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, second, shape)),
-                (consume, (ring, work, seqs, scoring, statistics, gradients, lot, third, shape)),
-                (produce, (held, streamed, ring, work, seqs, statistics, shape)),
+                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, first, traits)),
+                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, second, traits)),
+                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, third, traits)),
+                (produce, (held, streamed, smem, work, seqs, statistics, traits)),
             ],
             [4, 4, 1],
-            [shape.registers, shape.registers, shape.producer_registers],
+            [traits.registers, traits.registers, traits.producer_registers],
         )

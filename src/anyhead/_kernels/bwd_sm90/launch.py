@@ -1,10 +1,10 @@
-from anyhead._kernels.bwd_portable.blocks import Inputs
-from anyhead._kernels.bwd_sm90.kernel import hopper_gradients
-from anyhead._kernels.bwd_sm90.producer import Pair, Shape
+from anyhead._kernels.bwd_portable.blocks import BwdInputs
+from anyhead._kernels.bwd_sm90.kernel import bwd_sm90
+from anyhead._kernels.bwd_sm90.producer import BwdSm90Traits, Pair
 from anyhead._kernels.common.arguments import Head, strided
 from anyhead._kernels.common.backward.statistics import Statistics
 from anyhead._kernels.common.backward.tiles import key_tiles, query_tiles, terms_of
-from anyhead._kernels.common.sm90.promotion import parking_lot
+from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.common.sm90.registers import REGISTERS, at_launch
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.ptx.sm90 import REWRITTEN
@@ -12,19 +12,24 @@ from anyhead._runtime.tma import for_keys
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import tma_edges
 from anyhead._spec.gradients import Gradients
-from anyhead._spec.plan import HopperConfig
-from anyhead._spec.promotion import stretch_blocks
+from anyhead._spec.plan import FwdSm90Config
+from anyhead._spec.promotion import promotion_interval
 
 
 def on_hopper(
-    call: Call, config: HopperConfig, inputs: Inputs, statistics: Statistics, wanted: Gradients, which: str
+    call: Call,
+    config: FwdSm90Config,
+    inputs: BwdInputs,
+    statistics: Statistics,
+    wanted: Gradients,
+    which: str,
 ) -> Launch:
     heads = [Head(x.dim, tma_edges(x.dim)) for x in (call.k, call.v)]
     held, streamed = (inputs.q, inputs.out_grad), (inputs.k, inputs.v)
-    gradients, (slots, planes) = (wanted.q, wanted.q), query_tiles(call, config.block_q)
+    gradients, (m_tiles, planes) = (wanted.q, wanted.q), query_tiles(call, config.block_q)
     if which != "q":
         held, streamed = streamed, held
-        gradients, (slots, planes) = (wanted.k, wanted.v), key_tiles(call, config.block_q)
+        gradients, (m_tiles, planes) = (wanted.k, wanted.v), key_tiles(call, config.block_q)
     descriptors = [
         descriptor
         for pair, rows in ((held, 64), (streamed, config.block_k))
@@ -35,8 +40,8 @@ def on_hopper(
         descriptors[3:6] = [None] * 3
     registers, producer_registers = REGISTERS[config.warpgroups]
     # Exponentials bound the keys' pass with narrow heads. With wide ones, it gains nothing by turns.
-    weighs_in_turn = which != "q" and config.warpgroups > 2
-    shape = Shape(
+    ping_pongs_exp = which != "q" and config.warpgroups > 2
+    traits = BwdSm90Traits(
         k=heads[0],
         v=heads[1],
         step=config.block_k,
@@ -47,21 +52,23 @@ def on_hopper(
         of_q="q" in which,
         of_k="k" in which,
         of_v="v" in which,
-        stretch=stretch_blocks(terms_of(call, which), config.block_k, call.product_dtype),
-        multiplies_in_turn=which == "q" or (not weighs_in_turn and max(call.k.dim, call.v.dim) <= 96),
-        weighs_in_turn=weighs_in_turn,
+        promote_every=promotion_interval(terms_of(call, which), config.block_k, call.product_dtype),
+        ping_pongs_mma=which == "q" or (not ping_pongs_exp and max(call.k.dim, call.v.dim) <= 96),
+        ping_pongs_exp=ping_pongs_exp,
     )
     columns = sum(heads[name == "v"].edges[-1] for name in which)
-    lot = parking_lot(slots * planes * config.warpgroups if shape.stretch else 0, columns, call.q.device)
+    promoted = promotion_buffer(
+        m_tiles * planes * config.warpgroups if traits.promote_every else 0, columns, call.q.device
+    )
     given = (
         *descriptors,
         inputs.seqs,
         inputs.scoring,
         statistics,
         Pair(*map(strided, gradients)),
-        lot,
-        slots,
-        shape,
+        promoted,
+        m_tiles,
+        traits,
     )
     options = (*REWRITTEN, ("num_warps", 4), ("maxnreg", at_launch(config.warpgroups)))
-    return Launch(hopper_gradients, slots * planes, given, options)
+    return Launch(bwd_sm90, m_tiles * planes, given, options)

@@ -60,8 +60,8 @@ class Mask(NamedTuple):
     batches: Value
     heads: Value
     keys: Value  # the key axis's size; sets the width of loads
-    states: Strided  # of each block, with runs of `tokens_per_state` queries along the token axis
-    tokens_per_state: Value
+    summary: Strided  # of each block, with runs of `tokens_per_block` queries along the token axis
+    tokens_per_block: Value
 
 
 class Result(NamedTuple):
@@ -144,7 +144,7 @@ def _gain(source: Source) -> float:
     return 2.0 ** SHIFTS.get(source.format.name, 0)
 
 
-def tile_slots(call: Call, rows_per_token: int, block_q: int) -> int:
+def max_m_tiles(call: Call, rows_per_token: int, block_q: int) -> int:
     """The tiles of one head of one batch entry, laid out as `parts.sequences.find_tile` expects."""
     rows = call.q.shape[1] * rows_per_token
     return cdiv(rows, block_q) if call.packing is None else rows // block_q + call.batch + 2

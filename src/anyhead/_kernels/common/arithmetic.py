@@ -64,9 +64,9 @@ def uniform(number):
 
 
 @triton.jit
-def row_sums(x, invariant: tl.constexpr):
+def sum_rows(x, invariant: tl.constexpr):
     """A sum's order follows the layout that Triton chose for this variant, unless it has just two terms."""
     if invariant and x.shape[1] > 2:
-        return row_sums(tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 2), 1), True)
+        return sum_rows(tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 2), 1), True)
     else:
         return tl.sum(x, 1)

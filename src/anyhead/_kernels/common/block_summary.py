@@ -3,15 +3,15 @@
 import triton
 import triton.language as tl
 
-HIDDEN = tl.constexpr(0)
-CLEAR = tl.constexpr(1)  # every entry is True, or 0
-MIXED = tl.constexpr(2)
+EMPTY = tl.constexpr(0)
+FULL = tl.constexpr(1)  # every entry is True, or 0
+PARTIAL = tl.constexpr(2)
 
 
 @triton.jit
-def states_of(entries):
+def kinds_of(entries):
     if entries.dtype == tl.uint8:
-        return tl.where(entries != 0, CLEAR, HIDDEN)
+        return tl.where(entries != 0, FULL, EMPTY)
     else:
         entries = entries.to(tl.float32)
-        return tl.where(entries == float("-inf"), HIDDEN, tl.where(entries == 0, CLEAR, MIXED))
+        return tl.where(entries == float("-inf"), EMPTY, tl.where(entries == 0, FULL, PARTIAL))

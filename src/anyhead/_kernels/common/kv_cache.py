@@ -63,12 +63,12 @@ def find_key_list(selection, seq, token):
 
 
 @triton.jit
-def listed_keys(key_list, place, band_start, band_end):
+def listed_keys(key_list, place, window_start, window_end):
     """The positions at these places in the list, and which of them lie in the band of keys."""
     listed = place < key_list.length
     key = tl.load(key_list.indices + place, listed & ~key_list.overflowed, other=0)
     key = tl.where(key_list.overflowed, place, key)
-    return key, listed & (key >= band_start) & (key < band_end)
+    return key, listed & (key >= window_start) & (key < window_end)
 
 
 @triton.jit
@@ -98,4 +98,4 @@ def blocks_to_visit(tile, selection, scoring, block_k: tl.constexpr):
     if selection is not None:
         length = find_key_list(selection, tile.seq, tile.first_token).length
         first, end = 0, tl.where(first < end, (length + block_k - 1) // block_k, 0)
-    return blocks_in(tile.share, first, end)
+    return blocks_in(tile.split, first, end)

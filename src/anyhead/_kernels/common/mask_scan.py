@@ -1,7 +1,7 @@
 """What a dense mask does to a tile's blocks, read from the mask itself. That saves a launch."""
 
 from anyhead._kernels.common.arithmetic import anchored
-from anyhead._kernels.common.block_summary import CLEAR, HIDDEN, states_of
+from anyhead._kernels.common.block_summary import EMPTY, FULL, kinds_of
 from anyhead._kernels.common.score_options import columns, mask_rows
 from anyhead._kernels.common.sequences import divided
 from anyhead._runtime.gluon import gl, jit
@@ -10,7 +10,7 @@ _ENTRIES_PER_WARP = gl.constexpr(2048)  # at a time
 
 
 @jit
-def survey(
+def scan_mask(
     mask, tile, group, first, end, block_k: gl.constexpr, warps: gl.constexpr, rows_at_once: gl.constexpr = 4
 ):
     """The range of blocks without the hidden ones at its ends, and the first in it that is not clear."""
@@ -19,7 +19,7 @@ def survey(
     heads = gl.where(mask.heads > 1, group, 1)
     rows = gl.where(mask.entries.token_stride != 0, tile.last_token - tile.first_token + 1, 1) * heads
     lane = anchored(0) * 8 + gl.arange(0, keys_at_once, gl.SliceLayout(0, layout))
-    low, high, unclear = end * block_k + lane * 0, lane * 0 - 1, end * block_k + lane * 0
+    low, high, first_partial = end * block_k + lane * 0, lane * 0 - 1, end * block_k + lane * 0
     for start in range(first * block_k, end * block_k, keys_at_once):
         key = start + lane
         ok = (key < end * block_k) & (key < mask.keys.to(gl.int32))
@@ -30,13 +30,15 @@ def survey(
                 mask.entries, mask, tile.seq, tile.first_token + token, tile.kv_head * group + member
             )
             entries = gl.load(starts[:, None] + columns(mask.entries, key)[None, :], ok[None, :])
-            least, most = [states_of(x.to(entries.dtype)) for x in (gl.min(entries, 0), gl.max(entries, 0))]
-            visible = ok & (most != HIDDEN)
+            least, most = [kinds_of(x.to(entries.dtype)) for x in (gl.min(entries, 0), gl.max(entries, 0))]
+            visible = ok & (most != EMPTY)
             low, high = gl.where(visible, gl.minimum(low, key), low), gl.where(visible, key, high)
-            unclear = gl.where(ok & ((least != CLEAR) | (most != CLEAR)), gl.minimum(unclear, key), unclear)
+            first_partial = gl.where(
+                ok & ((least != FULL) | (most != FULL)), gl.minimum(first_partial, key), first_partial
+            )
     first = gl.min(low, 0) // block_k
     end = gl.maximum((gl.max(high, 0) + block_k) // block_k, first)
-    return first, end, gl.maximum(gl.minimum(gl.min(unclear, 0) // block_k, end), first)
+    return first, end, gl.maximum(gl.minimum(gl.min(first_partial, 0) // block_k, end), first)
 
 
 @jit
@@ -45,5 +47,5 @@ def next_visible(mask, tile, group, block, end, block_k: gl.constexpr, warps: gl
     horizon = block
     while (block == horizon) & (block < end):
         horizon = gl.minimum(block + _ENTRIES_PER_WARP // 4 * warps // block_k, end)
-        block = survey(mask, tile, group, block, horizon, block_k, warps)[0]
+        block = scan_mask(mask, tile, group, block, horizon, block_k, warps)[0]
     return block

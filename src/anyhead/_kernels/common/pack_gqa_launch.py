@@ -8,11 +8,11 @@ from torch import Tensor
 
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import null, optional, strided
-from anyhead._kernels.common.combine.launch import shared_out
+from anyhead._kernels.common.combine.launch import with_split_kv
 from anyhead._kernels.common.kv_cache import Cache, Pages, Scales, Selection
 from anyhead._kernels.common.pack_gqa import Grid, Output
 from anyhead._kernels.small.block_summary import launch as masks
-from anyhead._runtime.compiler import Launch, Options, Stride, overlap_options
+from anyhead._runtime.compiler import Launch, Options, Stride, pdl_options
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import padded
 from anyhead._spec.plan import Plan
@@ -31,15 +31,15 @@ def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int 
     assert plan.config is not None
     block_q = plan.config.block_q
     rows_per_token = padded(call.group, block_q) if call.selects_per_query else call.group
-    slots = arguments.tile_slots(call, rows_per_token, block_q)
-    grid = Grid(slots, slices, call.k.heads, call.q.shape[0], rows_per_token)
+    m_tiles = arguments.max_m_tiles(call, rows_per_token, block_q)
+    grid = Grid(m_tiles, slices, call.k.heads, call.q.shape[0], rows_per_token)
     result = arguments.result(call, out, lse)
-    programs, partials, after = shared_out(call, plan, grid, result)
+    programs, partials, after = with_split_kv(call, plan, grid, result)
     return Tiling(programs, grid, Output(result, partials, scales(call.v)), after)
 
 
 def spread_options(plan: Plan) -> Options:
-    return (*overlap_options(plan.overlaps), ("least_shared", plan.least_shared))
+    return (*pdl_options(plan.pdl), ("least_shared", plan.least_shared))
 
 
 def scales(source: Source) -> Scales:

@@ -5,13 +5,13 @@ import triton.language as tl
 
 
 @triton.jit
-def await_earlier_kernels(overlaps: tl.constexpr):
+def pdl_wait(pdl: tl.constexpr):
     """Before any access to memory."""
-    if overlaps:
+    if pdl:
         tl.inline_asm_elementwise("griddepcontrol.wait;", "=r,~{memory}", [], tl.int32, False, 1)
 
 
 @triton.jit
-def admit_next_kernel(overlaps: tl.constexpr):
-    if overlaps:
+def pdl_launch_dependents(pdl: tl.constexpr):
+    if pdl:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)

@@ -63,7 +63,7 @@ def apply_entries(logits, entries, token, head, scoring):
 
 
 @triton.jit
-def hide_outside_band(logits, seq, token, origin, step, scoring):
+def mask_window(logits, seq, token, origin, step, scoring):
     """The keys are `origin + step`, both of which broadcast along the rows."""
     start, end = visible_keys(seq, token, scoring)
     return tl.where((step >= start[:, None] - origin) & (step < end[:, None] - origin), logits, float("-inf"))

@@ -52,30 +52,30 @@ def _boundary(starts, index, count, tokens):
 
 
 @triton.jit
-def _first_slot(seqs, index, rows_per_token, block_q: tl.constexpr):
+def _first_m_tile(seqs, index, rows_per_token, block_q: tl.constexpr):
     """A slot to spare for each sequence lets tiles be found by bisection, with no table from the host."""
     return _boundary(seqs.q_starts, index, seqs.count, seqs.q_len) * rows_per_token // block_q + index + 1
 
 
 @triton.jit
-def bisected(seqs, slot, rows_per_token, block_q: tl.constexpr):
+def bisected(seqs, m_tile, rows_per_token, block_q: tl.constexpr):
     """The packed sequence that owns a slot, and which of its tiles that is."""
-    low, high = slot * 0 - 1, seqs.count
+    low, high = m_tile * 0 - 1, seqs.count
     while low < high:
         middle = (low + high + 1) >> 1
-        reached = _first_slot(seqs, middle, rows_per_token, block_q) <= slot
+        reached = _first_m_tile(seqs, middle, rows_per_token, block_q) <= m_tile
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
-    return low, slot - _first_slot(seqs, low, rows_per_token, block_q)
+    return low, m_tile - _first_m_tile(seqs, low, rows_per_token, block_q)
 
 
 @triton.jit
-def _counted(seqs, rank, slots, rows_per_token, lane, block_q: tl.constexpr):
+def _counted(seqs, rank, m_tiles, rows_per_token, lane, block_q: tl.constexpr):
     """Likewise with a lane for each sequence, counting back from the last tile. Spare slots come after."""
     start, end = [_boundary(seqs.q_starts, lane + i, seqs.count, seqs.q_len) for i in (-1, 0)]
     tiles = (tl.maximum(end - start, 0) * rows_per_token + block_q - 1) // block_q
     tile = tl.sum(tiles, 0) - 1 - rank - (tl.cumsum(tiles, 0) - tiles)
     owns = (tile >= 0) & (tile < tiles)
-    return tl.min(tl.where(owns, lane - 1, seqs.count), 0), tl.min(tl.where(owns, tile, slots), 0)
+    return tl.min(tl.where(owns, lane - 1, seqs.count), 0), tl.min(tl.where(owns, tile, m_tiles), 0)
 
 
 @triton.jit
@@ -96,21 +96,21 @@ def sequence_of(seqs, owner):
 
 
 @triton.jit
-def find_tile(seqs, batch, slot, rows_per_token, block_q: tl.constexpr):
+def find_tile(seqs, batch, m_tile, rows_per_token, block_q: tl.constexpr):
     """The sequence that owns a slot, and the tile's first row in it, which may lie past its end."""
-    owner, tile = batch, slot
+    owner, tile = batch, m_tile
     if given(seqs.q_starts):
-        owner, tile = bisected(seqs, slot, rows_per_token, block_q)
+        owner, tile = bisected(seqs, m_tile, rows_per_token, block_q)
     return sequence_of(seqs, owner), tile * block_q
 
 
 @triton.jit
-def find_ranked_tile(seqs, batch, rank, slots, rows_per_token, lane, block_q: tl.constexpr):
+def find_ranked_tile(seqs, batch, rank, m_tiles, rows_per_token, lane, block_q: tl.constexpr):
     """Likewise for slots in falling order."""
-    owner, tile = batch, slots - 1 - rank
+    owner, tile = batch, m_tiles - 1 - rank
     if given(seqs.q_starts):
         if seqs.count + 2 <= lane.shape[0]:
-            owner, tile = _counted(seqs, rank, slots, rows_per_token, lane, block_q)
+            owner, tile = _counted(seqs, rank, m_tiles, rows_per_token, lane, block_q)
         else:
             owner, tile = bisected(seqs, tile, rows_per_token, block_q)
     return sequence_of(seqs, owner), tile * block_q

@@ -22,78 +22,82 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 _COARSE = tl.constexpr(2.0**24)  # larger exponents are too coarse to be lifted
 
 
-class Level(NamedTuple):
-    peak: Value
+class RowMax(NamedTuple):
+    max_score: Value
     gain: Value
     shift: Value
 
 
 @triton.jit
-def no_keys_yet(zeros):
-    return Level(zeros + float("-inf"), zeros + 1, zeros + LOWEST)
+def init_row_max(zeros):
+    return RowMax(zeros + float("-inf"), zeros + 1, zeros + LOWEST)
 
 
 @triton.constexpr_function
-def lift_for(dtype: tl.dtype, in_fp16: float = 15.0) -> float:
+def max_offset_for(dtype: tl.dtype, in_fp16: float = 15.0) -> float:
     """The largest weight is 2 to this power. fp32 would lose bits to a larger exponent."""
     return in_fp16 if dtype == tl.float16 else -16.0 if dtype == tl.bfloat16 else 0.0
 
 
 @triton.jit
-def level_at(peak, scale, fused: tl.constexpr, lift: tl.constexpr):
+def row_max_at(max_score, scale, fused: tl.constexpr, max_offset: tl.constexpr):
     if fused:
         # The shift's rounding error stays in the exponent, where it would overflow for a huge peak.
         # There, scores are too coarse to show the gain, so a power of two (exact) stands in.
         true_gain = scale * LOG2_E
         exact_gain = ((true_gain.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
-        shift = tl.fma(peak, true_gain, -lift)
+        shift = tl.fma(max_score, true_gain, -max_offset)
         is_fine = tl.abs(shift) < _COARSE
-        coarse_shift = tl.maximum(peak * exact_gain, LOWEST)
-        return Level(peak, tl.where(is_fine, true_gain, exact_gain), tl.where(is_fine, shift, coarse_shift))
+        coarse_shift = tl.maximum(max_score * exact_gain, LOWEST)
+        return RowMax(
+            max_score, tl.where(is_fine, true_gain, exact_gain), tl.where(is_fine, shift, coarse_shift)
+        )
     else:
-        return Level(peak, peak, tl.maximum(peak, LOWEST))  # the gain is not used
+        return RowMax(max_score, max_score, tl.maximum(max_score, LOWEST))  # the gain is not used
 
 
 @triton.jit
-def raise_level(inputs, level, scale, fused: tl.constexpr, lift: tl.constexpr):
+def update_row_max(inputs, row_max, scale, fused: tl.constexpr, max_offset: tl.constexpr):
     """The level that covers these inputs too, and the factor by which earlier weights shrink."""
-    peak = tl.max(inputs, 1)
-    if not fused and lift != 0:
-        peak = tl.where(tl.abs(peak) < _COARSE / 4, peak - lift * LN_2, peak)
-    raised = level_at(tl.maximum(level.peak, peak), scale, fused, lift)
-    return raised, decay_between(level, raised, fused)
+    max_score = tl.max(inputs, 1)
+    if not fused and max_offset != 0:
+        max_score = tl.where(tl.abs(max_score) < _COARSE / 4, max_score - max_offset * LN_2, max_score)
+    raised = row_max_at(tl.maximum(row_max.max_score, max_score), scale, fused, max_offset)
+    return raised, rescale_between(row_max, raised, fused)
 
 
 @triton.jit
-def decay_between(level, raised, fused: tl.constexpr):
-    return tl.exp2((level.shift - raised.shift) * (1.0 if fused else LOG2_E))
+def rescale_between(row_max, raised, fused: tl.constexpr):
+    return tl.exp2((row_max.shift - raised.shift) * (1.0 if fused else LOG2_E))
 
 
 @triton.jit
-def weights_at(inputs, level, fused: tl.constexpr):
+def probabilities(inputs, row_max, fused: tl.constexpr):
     if fused:
-        return tl.exp2(inputs * level.gain[:, None] - level.shift[:, None])
+        return tl.exp2(inputs * row_max.gain[:, None] - row_max.shift[:, None])
     else:  # subtract first: a mask of finfo.min times log2(e) would overflow
-        return tl.exp2((inputs - level.shift[:, None]) * LOG2_E)
+        return tl.exp2((inputs - row_max.shift[:, None]) * LOG2_E)
 
 
 @triton.jit
-def natural_peak(level, scale, fused: tl.constexpr):
+def max_logit_of(row_max, scale, fused: tl.constexpr):
     """The logit that has weight 1."""
     if fused:  # the minimum keeps the product from fusing, unrounded, into `peak - top`
-        exponent = tl.where(tl.abs(level.shift) < _COARSE, level.shift, level.peak * (scale * LOG2_E))
+        exponent = tl.where(
+            tl.abs(row_max.shift) < _COARSE, row_max.shift, row_max.max_score * (scale * LOG2_E)
+        )
         return tl.minimum(exponent * LN_2, -LOWEST)
     else:
-        return level.shift
+        return row_max.shift
 
 
 @triton.jit
-def finish(peak, total, sinks, head):
+def finalize(max_score, row_sum, sinks, head):
     """The factor that normalises a row, and its log-sum-exp, counting the head's sink once."""
     sink = tl.load(sinks + head, given(sinks), other=float("-inf"))
-    top = tl.maximum(tl.maximum(peak, sink), LOWEST)
-    share = tl.exp(peak - top)
-    total = total * share + tl.exp(sink - top)
-    empty = total == 0
-    total = tl.where(empty, 1.0, total)
-    return share / total, tl.where(empty, float("-inf"), top + tl.log(total))
+    top = tl.maximum(tl.maximum(max_score, sink), LOWEST)
+    share = tl.exp(max_score - top)
+    row_sum = row_sum * share + tl.exp(sink - top)
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    return share / row_sum, tl.where(empty, float("-inf"), top + tl.log(row_sum))

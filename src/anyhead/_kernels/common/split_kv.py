@@ -15,17 +15,17 @@ _FEWEST_KEYS = tl.constexpr(256)  # of a balanced share
 
 
 class Partials(NamedTuple):
-    sums: Value  # (places, v_dim): the weighted values
-    levels: Value  # (places, 2): the peak and the total, kept apart since one lse can lose the total
+    acc_o: Value  # (places, v_dim): the weighted values
+    stats: Value  # (places, 2): the peak and the total, kept apart since one lse can lose the total
     splits: Value
     whole_tiles: Value  # the first tiles are not split
     runs: Value  # (batch, 2), if splits follow `kv_lens`: each sequence's first split and their count
     longest: Value  # the most keys that a tile can see
 
 
-class Share(NamedTuple):
+class Split(NamedTuple):
     tile: Value  # past the last one if the program has nothing to do
-    split: Value
+    number: Value
     count: Value
     first: Value  # the splits of the sequences before this one
     is_partial: Value
@@ -42,46 +42,46 @@ def _balanced(
     partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr, from_sm90: tl.constexpr
 ):
     """Each sequence is split in proportion to its length. Rounding up takes one spare split for each."""
-    split, tile = divided(tl.program_id(0), per_sequence)
+    number, tile = divided(tl.program_id(0), per_sequence)
     exists = sequence < batches
     blocks = (clamp(tl.load(kv_lens + sequence, exists, other=0), 1, partials.longest) - 1) // block_k + 1
     size = (tl.sum(tl.where(exists, blocks, 0), 0) - 1) // ((partials.splits - 1) * batches) + 1
     counts = tl.where(exists, (blocks - 1) // tl.maximum(size, _FEWEST_KEYS // block_k) + 1, 0)
     ends = tl.cumsum(counts, 0)
-    batch = tl.sum((exists & (ends <= split)).to(tl.int32), 0)
-    first = tl.max(tl.where(ends <= split, ends, 0), 0)
+    batch = tl.sum((exists & (ends <= number)).to(tl.int32), 0)
+    first = tl.max(tl.where(ends <= number, ends, 0), 0)
     count = tl.maximum(tl.max(tl.where(sequence == batch, counts, 0), 0), 1)
     if from_sm90:
         batch, first, count = uniform(batch), uniform(first), uniform(count)
-    if (split == first) & (batch < batches):
+    if (number == first) & (batch < batches):
         tl.store(partials.runs + 2 * batch, first)
         tl.store(partials.runs + 2 * batch + 1, count)
     tile += tl.where(batch < batches, batches - 1 - batch, batches) * per_sequence
-    return Share(tile, split - first, count, first, count > 0)
+    return Split(tile, number - first, count, first, count > 0)
 
 
 @triton.jit
-def find_share(
+def find_split(
     partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr, from_sm90: tl.constexpr
 ):
     """Tiles count from the last sequence to the first. `sequence` is a range of MAX_BALANCED."""
     if given(partials.runs):
-        share = _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k, from_sm90)
+        split = _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k, from_sm90)
     else:
         index = tl.program_id(0) - partials.whole_tiles
         shared = tl.maximum(per_sequence * batches - partials.whole_tiles, 1)
         is_partial = index >= 0
-        split, tile = divided(tl.maximum(index, 0), shared)
+        number, tile = divided(tl.maximum(index, 0), shared)
         tile = partials.whole_tiles + tl.where(is_partial, tile, index)
         count = tl.where(is_partial, partials.splits, 1)
         first = (batches - 1 - divided(tile, per_sequence)[0]) * count
-        share = Share(tile, split, count, first, is_partial)
-    return share
+        split = Split(tile, number, count, first, is_partial)
+    return split
 
 
 @triton.jit
-def blocks_in(share, first, end):
+def blocks_in(split, first, end):
     """The share's part of a tile's range."""
-    least, spare = divided(end - first, share.count)
-    first += share.split * least + tl.minimum(share.split, spare)
-    return first, first + least + (share.split < spare)
+    least, spare = divided(end - first, split.count)
+    first += split.number * least + tl.minimum(split.number, spare)
+    return first, first + least + (split.number < spare)

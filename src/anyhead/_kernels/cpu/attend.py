@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anyhead._kernels.cpu.block import (
     Queries,
+    dropout_factors,
     key_ranges,
     leaves_visible,
     listed_keys,
@@ -15,7 +16,6 @@ from anyhead._kernels.cpu.block import (
     mask_entries,
     query_blocks,
     read,
-    survival,
     trimmed,
 )
 from anyhead._kernels.cpu.packed import sequences
@@ -42,8 +42,8 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
 def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
     """Rows are (batch, token, KV head, member of its group)."""
     q = queries.q
-    peak = q.new_full(q.shape[:-1], -math.inf)
-    total, sums = torch.zeros_like(peak), q.new_zeros(*peak.shape, call.v.dim)
+    row_max = q.new_full(q.shape[:-1], -math.inf)
+    row_sum, acc_o = torch.zeros_like(row_max), q.new_zeros(*row_max.shape, call.v.dim)
     lowest = torch.finfo(q.dtype).min
     for start, end in key_ranges(call, queries):
         key = listed_keys(call, queries, start, end)
@@ -54,20 +54,20 @@ def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
         v, v_stored = read(call.v, call, queries, key)
         stored = k_stored & v_stored
         x = logits(torch.einsum("bqhgd,bqnhd->bqhgn", q, k), call, queries, key, stored, entries)
-        new_peak = torch.maximum(peak, x.amax(-1))
-        shift = new_peak.clamp(min=lowest)
-        weights, decay = x.sub_(shift[..., None]).exp_(), (peak - shift).exp()
+        new_max = torch.maximum(row_max, x.amax(-1))
+        shift = new_max.clamp(min=lowest)
+        p, rescale = x.sub_(shift[..., None]).exp_(), (row_max - shift).exp()
         values = v.where(stored[..., None, None], 0)
-        kept = weights if call.dropout is None else weights * survival(call, queries, key)
-        sums = sums * decay[..., None] + torch.einsum("bqhgn,bqnhd->bqhgd", kept, values)
-        peak, total = new_peak, total * decay + weights.sum(-1)
+        kept = p if call.dropout is None else p * dropout_factors(call, queries, key)
+        acc_o = acc_o * rescale[..., None] + torch.einsum("bqhgn,bqnhd->bqhgd", kept, values)
+        row_max, row_sum = new_max, row_sum * rescale + p.sum(-1)
 
     sinks = q.new_tensor(-math.inf) if call.sinks is None else call.sinks.view(call.k.heads, -1)
-    top = torch.maximum(peak, sinks).clamp(min=lowest)
-    share = (peak - top).exp()
-    total = total * share + (sinks - top).exp()
-    out = sums * (share / total.where(total != 0, 1))[..., None]
-    return out.flatten(2, 3), (top + total.log()).flatten(2, 3)
+    top = torch.maximum(row_max, sinks).clamp(min=lowest)
+    share = (row_max - top).exp()
+    row_sum = row_sum * share + (sinks - top).exp()
+    out = acc_o * (share / row_sum.where(row_sum != 0, 1))[..., None]
+    return out.flatten(2, 3), (top + row_sum.log()).flatten(2, 3)
 
 
 def _attend_to_visible_keys(call: Call, out: Tensor, lse: Tensor | None) -> None:

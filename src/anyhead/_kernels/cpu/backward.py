@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyhead._kernels.cpu.block import (
     Queries,
+    dropout_factors,
     key_ranges,
     listed_keys,
     logits,
@@ -16,7 +17,6 @@ from anyhead._kernels.cpu.block import (
     query_blocks,
     read,
     rows_of,
-    survival,
     trimmed,
 )
 from anyhead._kernels.cpu.packed import sequences
@@ -29,14 +29,14 @@ class Block(NamedTuple):
     k: Tensor  # (batch, keys, KV heads, dim)
     products: Tensor  # these are (batch, tokens, KV heads, group, keys)
     logits: Tensor
-    weight_grads: Tensor
-    survival: Tensor | float
+    dp: Tensor
+    dropout_factors: Tensor | float
 
 
 class Rows(NamedTuple):
     out_grad: Tensor
     shift: Tensor  # a weight is exp(logit - shift) / total
-    total: Tensor
+    row_sum: Tensor
     delta: Tensor  # the mean gradient of its weights
     lse_grad: Tensor  # kept apart, since it may be lost in the rounding of the delta
 
@@ -71,10 +71,10 @@ def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
         deltas = to.deltas[0, batches, :, tokens]
         deltas.copy_(trimmed((rows.delta - rows.lse_grad).flatten(2).mT, deltas))
         for block in _blocks(call, queries, rows.out_grad):
-            weights = (block.logits - rows.shift[..., None]).exp_().div_(rows.total[..., None])
-            kept = weights * block.survival
+            p = (block.logits - rows.shift[..., None]).exp_().div_(rows.row_sum[..., None])
+            kept = p * block.dropout_factors
             _add(to.v[batches, block.keys], torch.einsum("bqhgn,bqhgd->bnhd", kept, rows.out_grad))
-            grads = weights * (block.weight_grads - rows.delta[..., None] + rows.lse_grad[..., None])
+            grads = p * (block.dp - rows.delta[..., None] + rows.lse_grad[..., None])
             if to.mask is not None:
                 _add_to_mask(to.mask, grads.flatten(2, 3).transpose(1, 2), batches, tokens, block.keys)
             if call.softcap is not None:
@@ -107,12 +107,12 @@ def _rows(call: Call, upstream: Upstream, batches: slice, tokens: slice, queries
 
     out_grad, lse = block_of(upstream.out_grad), block_of(upstream.lse.mT)
     if upstream.is_part:
-        shift, total = lse.where(lse != -math.inf, 0), torch.ones_like(lse)
+        shift, row_sum = lse.where(lse != -math.inf, 0), torch.ones_like(lse)
         delta = (block_of(upstream.out) * out_grad).sum(-1)
     else:
-        shift, total, delta = _statistics(call, queries, out_grad)
+        shift, row_sum, delta = _statistics(call, queries, out_grad)
     lse_grad = torch.zeros_like(lse) if upstream.lse_grad is None else block_of(upstream.lse_grad.mT)
-    return Rows(out_grad, shift, total, *(x.where(lse != -math.inf, 0) for x in (delta, lse_grad)))
+    return Rows(out_grad, shift, row_sum, *(x.where(lse != -math.inf, 0) for x in (delta, lse_grad)))
 
 
 def _statistics(call: Call, queries: Queries, out_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -120,14 +120,14 @@ def _statistics(call: Call, queries: Queries, out_grad: Tensor) -> tuple[Tensor,
     q = queries.q
     sinks = q.new_tensor(-math.inf) if call.sinks is None else call.sinks.view(call.k.heads, -1)
     shift = sinks.clamp(min=torch.finfo(q.dtype).min).expand(q.shape[:-1])
-    total, weighted = (sinks - shift).exp(), q.new_zeros(shift.shape)
+    row_sum, weighted = (sinks - shift).exp(), q.new_zeros(shift.shape)
     for block in _blocks(call, queries, out_grad):
         raised = torch.maximum(shift, block.logits.amax(-1))
-        weights, decay, shift = (block.logits - raised[..., None]).exp_(), (shift - raised).exp(), raised
-        total = total * decay + weights.sum(-1)
-        weighted = weighted * decay + (weights * block.weight_grads).sum(-1)
-    total = total.where(total != 0, 1)
-    return shift, total, weighted / total
+        p, rescale, shift = (block.logits - raised[..., None]).exp_(), (shift - raised).exp(), raised
+        row_sum = row_sum * rescale + p.sum(-1)
+        weighted = weighted * rescale + (p * block.dp).sum(-1)
+    row_sum = row_sum.where(row_sum != 0, 1)
+    return shift, row_sum, weighted / row_sum
 
 
 def _blocks(call: Call, queries: Queries, out_grad: Tensor) -> Iterator[Block]:
@@ -135,10 +135,8 @@ def _blocks(call: Call, queries: Queries, out_grad: Tensor) -> Iterator[Block]:
         key = listed_keys(call, queries, start, end)
         (k, stored), (v, _) = read(call.k, call, queries, key), read(call.v, call, queries, key)
         k, v = (x.where(stored[..., None, None], 0)[:, 0] for x in (k, v))
-        products, weight_grads = (
-            torch.einsum("bqhgd,bnhd->bqhgn", *pair) for pair in ((queries.q, k), (out_grad, v))
-        )
+        products, dp = (torch.einsum("bqhgd,bnhd->bqhgn", *pair) for pair in ((queries.q, k), (out_grad, v)))
         x = logits(products.clone(), call, queries, key, stored, mask_entries(call, queries, key))
-        factors = survival(call, queries, key)
-        weight_grads = (weight_grads * factors).masked_fill_(x == -math.inf, 0)
-        yield Block(slice(start, end), k, products, x, weight_grads, factors)
+        factors = dropout_factors(call, queries, key)
+        dp = (dp * factors).masked_fill_(x == -math.inf, 0)
+        yield Block(slice(start, end), k, products, x, dp, factors)

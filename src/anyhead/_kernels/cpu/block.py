@@ -26,8 +26,8 @@ class Queries(NamedTuple):
     batch: Tensor  # (batch, 1, 1)
     token: Tensor  # (1, tokens, 1)
     position: Tensor  # these three are (batch, tokens, 1)
-    band_start: Tensor
-    band_end: Tensor
+    window_start: Tensor
+    window_end: Tensor
 
 
 def query_blocks(call: Call) -> Iterator[tuple[slice, slice, Queries]]:
@@ -52,7 +52,7 @@ def key_ranges(call: Call, queries: Queries) -> Iterator[tuple[int, int]]:
     """Of positions, or of places in the lists of selected keys."""
     first, end = 0, _key_count(call)
     if call.kv_indices is None:
-        first, end = int(queries.band_start.min()), int(queries.band_end.max())
+        first, end = int(queries.window_start.min()), int(queries.window_end.max())
     if call.batch_invariant:
         return ((start, start + _BLOCK_K) for start in range(first - first % _BLOCK_K, end, _BLOCK_K))
     return ((start, min(start + _BLOCK_K, end)) for start in range(first, end, _BLOCK_K))
@@ -106,8 +106,8 @@ def listed_keys(call: Call, queries: Queries, start: int, end: int) -> Tensor:
 
 def read(source: Source, call: Call, queries: Queries, key: Tensor) -> tuple[Tensor, Tensor]:
     """These keys' rows as (batch, tokens or 1, keys, heads, dim), and which of them any query may see."""
-    stored = (key >= queries.band_start.amin(1, keepdim=True)) & (
-        key < queries.band_end.amax(1, keepdim=True)
+    stored = (key >= queries.window_start.amin(1, keepdim=True)) & (
+        key < queries.window_end.amax(1, keepdim=True)
     )
     page, row = queries.batch, key.where(stored, 0)
     if source.table is not None:
@@ -132,7 +132,7 @@ def logits(
     if call.slopes is not None:
         slopes = call.slopes[queries.batch[:, 0] % len(call.slopes)]
         x -= slopes[..., None].to(x.dtype) * (queries.position - key).abs()[:, :, None]
-    visible = (stored & (key >= queries.band_start) & (key < queries.band_end))[:, :, None]
+    visible = (stored & (key >= queries.window_start) & (key < queries.window_end))[:, :, None]
     if entries is not None:
         visible = visible & leaves_visible(entries)
     if entries is not None and entries.dtype != torch.bool:
@@ -140,7 +140,7 @@ def logits(
     return x.masked_fill_(~visible, -math.inf).unflatten(2, products.shape[2:4])
 
 
-def survival(call: Call, queries: Queries, key: Tensor) -> Tensor | float:
+def dropout_factors(call: Call, queries: Queries, key: Tensor) -> Tensor | float:
     """Dropout's factor for each of (batch, tokens, KV heads, group, keys)."""
     if call.dropout is None:
         return 1.0

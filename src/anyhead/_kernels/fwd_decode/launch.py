@@ -9,19 +9,19 @@ from anyhead._kernels.small.block_summary import launch as masks
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.gluon import GluonASTSource
 from anyhead._spec.call import Call, Source
-from anyhead._spec.chunks import binary_edges, lines_of, ring_pitch
-from anyhead._spec.plan import DecodingConfig, Plan
-from anyhead._spec.promotion import stretch_blocks
+from anyhead._spec.chunks import binary_edges, lines_of, smem_pitch
+from anyhead._spec.plan import FwdDecodeConfig, Plan
+from anyhead._spec.promotion import promotion_interval
 
 _OVERHANG = 128  # the last row is read in whole units
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
-    assert isinstance(config, DecodingConfig)
-    programs, grid, output, after = pack_gqa_launch.tiling(call, plan, out, lse)
+    assert isinstance(config, FwdDecodeConfig)
+    ctas, grid, output, after = pack_gqa_launch.tiling(call, plan, out, lse)
     selection, before = pack_gqa_launch.selected_keys(call)
-    shape = _shape(call, plan, config)
+    traits = _traits(call, plan, config)
     # With long steps, the survey of even one row is much of a call's time.
     use_alignment = selection is None and (masks.has_many_rows(call) or config.block_k > 32)
     given = (
@@ -29,21 +29,21 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         *(pack_gqa_launch.cache(x, use_alignment=False) for x in (call.k, call.v)),
         arguments.sequences(call),
         arguments.scoring(call),
-        None if call.mask is None else masks.unclassified(call, use_alignment),
+        None if call.mask is None else masks.without_summary(call, use_alignment),
         selection,
         output,
         grid,
-        shape,
+        traits,
         *((LOADERS | ELEMENT_LOADERS)[x.format.name] for x in (call.k, call.v)),
     )
     options = (
         ("source", GluonASTSource),
         ("num_warps", config.warps),
         ("maxnreg", min(2048 // (config.warps * config.programs_per_processor) // 8 * 8, 255)),
-        ("own_shared", shape.ring_bytes),
+        ("own_shared", traits.pipeline_bytes),
         *pack_gqa_launch.spread_options(plan),
     )
-    return [*before, Launch(kernel.attend, programs, given, options), *after]
+    return [*before, Launch(kernel.fwd_decode, ctas, given, options), *after]
 
 
 def _stored(source: Source, within: Source) -> Stored:
@@ -51,7 +51,7 @@ def _stored(source: Source, within: Source) -> Stored:
     units = max(32 // stored.block, 1)  # an element format's block is a unit
     sizes = (source.dim, stored.block * units, stored.block_bytes * units, within.row_bytes)
     return Stored(
-        *sizes, within.granule == 16, binary_edges(lines), ring_pitch(lines), _is_ragged(within.data)
+        *sizes, within.granule == 16, binary_edges(lines), smem_pitch(lines), _is_ragged(within.data)
     )
 
 
@@ -60,13 +60,13 @@ def _is_ragged(data: Tensor) -> bool:
     return (data.data_ptr() + (last + 1) * data.itemsize) % 16 != 0
 
 
-def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:
+def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> kernel.FwdDecodeTraits:
     v_in_k = call.v.is_prefix_of(call.k)
     k, v = _stored(call.k, call.k), _stored(call.v, call.k if v_in_k else call.v)
     v_start = 0 if v_in_k else config.block_k * k.pitch
-    slot_bytes = v_start + config.block_k * v.pitch
+    stage_bytes = v_start + config.block_k * v.pitch
     keys = call.most_keys // plan.fewest_splits
-    return kernel.Shape(
+    return kernel.FwdDecodeTraits(
         k=k,
         v=v,
         dtype=pack_gqa_launch.DTYPES[call.product_dtype],
@@ -75,13 +75,13 @@ def _shape(call: Call, plan: Plan, config: DecodingConfig) -> kernel.Shape:
         warps=config.warps,
         stages=config.stages,
         v_start=v_start,
-        slot_bytes=slot_bytes,
-        ring_bytes=config.stages * slot_bytes + _OVERHANG,
+        stage_bytes=stage_bytes,
+        pipeline_bytes=config.stages * stage_bytes + _OVERHANG,
         v_in_k=v_in_k,
         gathered=call.gathered,
         scattered=call.gathered or call.k.table is not None or call.v.table is not None,
-        overlaps=plan.overlaps,
+        pdl=plan.pdl,
         biased=call.biased_without_mask,
         masked=call.mask is not None,
-        two_levels=stretch_blocks(keys, config.block_k, call.product_dtype) > 0,
+        two_levels=promotion_interval(keys, config.block_k, call.product_dtype) > 0,
     )

@@ -28,7 +28,7 @@ class Stored:
     ragged: bool  # the tensor ends within a line
 
 
-class Ring(NamedTuple):
+class DecodeStorage(NamedTuple):
     start: Value
     rows: Value  # K's and V's addresses for one block; 0 for a key that is not seen
     keys: Value  # of each block in the ring; -1 likewise
@@ -62,18 +62,18 @@ def _last_line(cache, seqs, kv_heads, stored: gl.constexpr):
 
 
 @jit
-def make_ring(k, v, seqs, kv_heads, shape: gl.constexpr):
+def allocate_storage(k, v, seqs, kv_heads, traits: gl.constexpr):
     locate: gl.constexpr = (
         "{ .reg .b32 at; mov.u32 at, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, at; }"
     )
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return Ring(
-        gl.inline_asm_elementwise(locate, "=r", [], gl.int32, True, 1) - shape.ring_bytes,
-        gl.allocate_shared_memory(gl.int64, [2, shape.block_k], plain),
-        gl.allocate_shared_memory(gl.int32, [shape.stages, shape.block_k], plain),
+    return DecodeStorage(
+        gl.inline_asm_elementwise(locate, "=r", [], gl.int32, True, 1) - traits.pipeline_bytes,
+        gl.allocate_shared_memory(gl.int64, [2, traits.block_k], plain),
+        gl.allocate_shared_memory(gl.int32, [traits.stages, traits.block_k], plain),
         (
-            _last_line(k, seqs, kv_heads, gl.constexpr(shape.k)),
-            _last_line(v, seqs, kv_heads, gl.constexpr(shape.v)),
+            _last_line(k, seqs, kv_heads, gl.constexpr(traits.k)),
+            _last_line(v, seqs, kv_heads, gl.constexpr(traits.v)),
         ),
     )
 
@@ -90,10 +90,10 @@ def _copy_layout(lines: int, warps: int):
 
 
 @jit
-def _copy(addresses, to, last_line, stored: gl.constexpr, shape: gl.constexpr):
+def _copy(addresses, to, last_line, stored: gl.constexpr, traits: gl.constexpr):
     """A row that is not seen becomes zeros."""
     for i in gl.static_range(len(stored.edges) - 1):
-        _copy_chunk(addresses, to, last_line, stored.edges[i], stored.edges[i + 1], stored, shape)
+        _copy_chunk(addresses, to, last_line, stored.edges[i], stored.edges[i + 1], stored, traits)
 
 
 @jit
@@ -104,12 +104,12 @@ def _copy_chunk(
     first: gl.constexpr,
     end: gl.constexpr,
     stored: gl.constexpr,
-    shape: gl.constexpr,
+    traits: gl.constexpr,
 ):
-    layout: gl.constexpr = _copy_layout(end - first, shape.warps)
+    layout: gl.constexpr = _copy_layout(end - first, traits.warps)
     row = addresses.load(gl.SliceLayout(1, layout))[:, None]
     offset = (first + gl.arange(0, end - first, gl.SliceLayout(0, layout))[None, :]) * 16
-    place = to + gl.arange(0, shape.block_k, gl.SliceLayout(1, layout))[:, None] * stored.pitch + offset
+    place = to + gl.arange(0, traits.block_k, gl.SliceLayout(1, layout))[:, None] * stored.pitch + offset
     lead = 0 if stored.aligned else row.to(gl.int32) & 15
     size = gl.where(row == 0, 0, clamp(lead + stored.row_bytes - offset, 0, 16))
     line = row - lead + offset
@@ -136,57 +136,57 @@ def await_copies(pending: gl.constexpr):
 
 
 @jit
-def look_up(ring, slot, inputs, tile, block, end, shape: gl.constexpr):
+def look_up(smem, stage, inputs, tile, block, end, traits: gl.constexpr):
     """One thread finds each key's rows, for those that copy them."""
-    band_start, _ = visible_keys(tile.seq, tile.first_token, inputs.scoring)
-    _, band_end = visible_keys(tile.seq, tile.last_token, inputs.scoring)
-    origin = block * shape.block_k
-    step = gl.arange(0, shape.block_k, gl.BlockedLayout([1], [32], [shape.warps], [0]))
-    if shape.gathered:
-        step, ok = listed_keys(inputs.key_list, origin + step, band_start, band_end)
+    window_start, _ = visible_keys(tile.seq, tile.first_token, inputs.scoring)
+    _, window_end = visible_keys(tile.seq, tile.last_token, inputs.scoring)
+    origin = block * traits.block_k
+    step = gl.arange(0, traits.block_k, gl.BlockedLayout([1], [32], [traits.warps], [0]))
+    if traits.gathered:
+        step, ok = listed_keys(inputs.key_list, origin + step, window_start, window_end)
         origin = 0
     else:
-        ok = step < band_end - origin
+        ok = step < window_end - origin
     ok &= block < end
     k_rows, stored = key_rows(inputs.k, tile.seq, tile.kv_head, origin, step, ok, False)
-    if not shape.v_in_k:
+    if not traits.v_in_k:
         v_rows, v_stored = key_rows(inputs.v, tile.seq, tile.kv_head, origin, step, ok, False)
         stored &= v_stored
-        ring.rows.index(1).store(gl.where(stored, v_rows.to(gl.int64), 0))
-    ring.rows.index(0).store(gl.where(stored, k_rows.to(gl.int64), 0))
-    if shape.scattered:
-        ring.keys.index(slot).store(gl.where(stored, origin + step, -1))
+        smem.rows.index(1).store(gl.where(stored, v_rows.to(gl.int64), 0))
+    smem.rows.index(0).store(gl.where(stored, k_rows.to(gl.int64), 0))
+    if traits.scattered:
+        smem.keys.index(stage).store(gl.where(stored, origin + step, -1))
 
 
 @jit
-def start_copies(ring, slot, is_needed, of_v: gl.constexpr, shape: gl.constexpr):
+def start_copies(smem, stage, is_needed, of_v: gl.constexpr, traits: gl.constexpr):
     """Of K or V, in the block last looked up. Each is a group of its own, so one is always under way."""
     if is_needed:
-        start = ring.start + slot * shape.slot_bytes + of_v * shape.v_start
-        stored: gl.constexpr = shape.v if of_v else shape.k
-        _copy(ring.rows.index(of_v), start, ring.last_lines[of_v], stored, shape)
+        start = smem.start + stage * traits.stage_bytes + of_v * traits.v_start
+        stored: gl.constexpr = traits.v if of_v else traits.k
+        _copy(smem.rows.index(of_v), start, smem.last_lines[of_v], stored, traits)
     gl.inline_asm_elementwise("cp.async.commit_group;", "=r", [], gl.int32, False, 1)
 
 
 @jit
-def advance(ring, slot, is_needed, of_v: gl.constexpr, shape: gl.constexpr):
+def advance(smem, stage, is_needed, of_v: gl.constexpr, traits: gl.constexpr):
     """The address of the slot's K or V, once it is there. No warp then reads the last, so it is refilled."""
-    await_copies(shape.stages - 2 if shape.v_in_k else 2 * shape.stages - 3)
+    await_copies(traits.stages - 2 if traits.v_in_k else 2 * traits.stages - 3)
     barrier()
-    start_copies(ring, slot_before(slot, shape), is_needed, of_v, shape)
-    return anchored(ring.start + slot * shape.slot_bytes + of_v * shape.v_start)
+    start_copies(smem, stage_before(stage, traits), is_needed, of_v, traits)
+    return anchored(smem.start + stage * traits.stage_bytes + of_v * traits.v_start)
 
 
 @jit
-def slot_before(slot, shape: gl.constexpr):
-    return gl.where(slot == 0, shape.stages, slot) - 1
+def stage_before(stage, traits: gl.constexpr):
+    return gl.where(stage == 0, traits.stages, stage) - 1
 
 
 @jit
-def fill(ring, inputs, tile, first, end, shape: gl.constexpr):
+def fill(smem, inputs, tile, first, end, traits: gl.constexpr):
     """All the slots but the last."""
-    for slot in range(shape.stages - 1):
-        look_up(ring, slot, inputs, tile, first + slot, end, shape)
+    for stage in range(traits.stages - 1):
+        look_up(smem, stage, inputs, tile, first + stage, end, traits)
         barrier()
-        for of_v in gl.static_range(gl.constexpr(1 if shape.v_in_k else 2)):
-            start_copies(ring, slot, first + slot < end, of_v, shape)
+        for of_v in gl.static_range(gl.constexpr(1 if traits.v_in_k else 2)):
+            start_copies(smem, stage, first + stage < end, of_v, traits)

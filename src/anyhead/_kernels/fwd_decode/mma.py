@@ -93,75 +93,75 @@ def _decoded(
 
 
 @jit
-def operand_buffers(shape: gl.constexpr):
+def operand_buffers(traits: gl.constexpr):
     """For Q, as (units, rows, 32); and for the weights, as (keys, rows)."""
-    rows: gl.constexpr = shape.block_q
+    rows: gl.constexpr = traits.block_q
     return (
         gl.allocate_shared_memory(
-            shape.dtype, [(shape.k.dim + 31) // 32, rows, 32], gl.SwizzledSharedLayout(8, 2, 4, [1, 0])
+            traits.dtype, [(traits.k.dim + 31) // 32, rows, 32], gl.SwizzledSharedLayout(8, 2, 4, [1, 0])
         ),
         gl.allocate_shared_memory(
-            shape.dtype, [shape.block_k, rows], gl.SwizzledSharedLayout(8, 64 // rows, rows // 8, [1, 0])
+            traits.dtype, [traits.block_k, rows], gl.SwizzledSharedLayout(8, 64 // rows, rows // 8, [1, 0])
         ),
     )
 
 
 @jit
-def multiply_keys(start, leads, q, shape: gl.constexpr, loader: gl.constexpr):
+def multiply_qk(start, leads, q, traits: gl.constexpr, loader: gl.constexpr):
     """(Q·K)ᵀ."""
-    layout: gl.constexpr = product_layout(shape.warps)
+    layout: gl.constexpr = product_layout(traits.warps)
     left: gl.constexpr = gl.DotOperandLayout(0, layout, 2)
-    products = gl.full([shape.block_k, shape.block_q], 0, gl.float32, layout)
+    products = gl.full([traits.block_k, traits.block_q], 0, gl.float32, layout)
     for unit in gl.static_range(gl.constexpr(q.shape[0])):
         k = _decoded(
             start,
             leads,
             unit,
-            _key_layout(shape.block_k, shape.warps),
-            gl.constexpr(shape.k),
+            _key_layout(traits.block_k, traits.warps),
+            gl.constexpr(traits.k),
             loader,
-            shape.dtype,
+            traits.dtype,
         )
-        k = gl.convert_layout(k.reshape(shape.block_k, 32), left, assert_trivial=True)
-        if 32 * unit + 32 > shape.k.dim:
+        k = gl.convert_layout(k.reshape(traits.block_k, 32), left, assert_trivial=True)
+        if 32 * unit + 32 > traits.k.dim:
             k = gl.where(
-                gl.arange(0, 32, gl.SliceLayout(0, left))[None, :] < shape.k.dim % 32, k, gl.zeros_like(k)
+                gl.arange(0, 32, gl.SliceLayout(0, left))[None, :] < traits.k.dim % 32, k, gl.zeros_like(k)
             )
         products = mma_v2(k, q.index(unit).permute([1, 0]).load(gl.DotOperandLayout(1, layout, 2)), products)
     return products
 
 
 @jit
-def add_values(sums, start, leads, weights, shape: gl.constexpr, loader: gl.constexpr):
+def add_pv(acc_o, start, leads, p, traits: gl.constexpr, loader: gl.constexpr):
     """Adds (P·V)ᵀ to the sums, whose columns are out of order."""
-    layout: gl.constexpr = product_layout(shape.warps)
-    source: gl.constexpr = _value_layout(_KEYS_AT_A_TIME, shape.warps)
-    for first in gl.static_range(0, gl.constexpr(shape.block_k), _KEYS_AT_A_TIME):
-        right = weights.slice(first, _KEYS_AT_A_TIME).load(gl.DotOperandLayout(1, layout, 2))
+    layout: gl.constexpr = product_layout(traits.warps)
+    source: gl.constexpr = _value_layout(_KEYS_AT_A_TIME, traits.warps)
+    for first in gl.static_range(0, gl.constexpr(traits.block_k), _KEYS_AT_A_TIME):
+        right = p.slice(first, _KEYS_AT_A_TIME).load(gl.DotOperandLayout(1, layout, 2))
         added = ()
-        for i in gl.static_range(len(sums)):
+        for i in gl.static_range(len(acc_o)):
             v = _decoded(
-                start + first * shape.v.pitch,
+                start + first * traits.v.pitch,
                 leads,
-                i * shape.warps,
+                i * traits.warps,
                 source,
-                gl.constexpr(shape.v),
+                gl.constexpr(traits.v),
                 loader,
-                shape.dtype,
+                traits.dtype,
             )
-            v = v.reshape(_KEYS_AT_A_TIME, shape.warps, 2, 8, 2).permute(2, 1, 4, 3, 0)
+            v = v.reshape(_KEYS_AT_A_TIME, traits.warps, 2, 8, 2).permute(2, 1, 4, 3, 0)
             v = gl.convert_layout(
-                v.reshape(32 * shape.warps, _KEYS_AT_A_TIME),
+                v.reshape(32 * traits.warps, _KEYS_AT_A_TIME),
                 gl.DotOperandLayout(0, layout, 2),
                 assert_trivial=True,
             )
-            added += (mma_v2(v, right, sums[i]),)
-        sums = added
-    return sums
+            added += (mma_v2(v, right, acc_o[i]),)
+        acc_o = added
+    return acc_o
 
 
 @jit
-def as_rows(sums, shape: gl.constexpr):
+def as_rows(acc_o, traits: gl.constexpr):
     """One chunk of the sums as (rows, columns), with the columns in order."""
-    ordered = sums.reshape(2, shape.warps, 2, 8, shape.block_q).permute(4, 1, 0, 3, 2)
-    return ordered.reshape(shape.block_q, 32 * shape.warps)
+    ordered = acc_o.reshape(2, traits.warps, 2, 8, traits.block_q).permute(4, 1, 0, 3, 2)
+    return ordered.reshape(traits.block_q, 32 * traits.warps)

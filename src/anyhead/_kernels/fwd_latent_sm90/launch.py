@@ -3,32 +3,34 @@ from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
 from anyhead._kernels.common.kv_cache import Pages
-from anyhead._kernels.common.sm90.promotion import parking_lot
+from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.fwd_latent_sm90 import kernel
 from anyhead._kernels.small.block_summary import launch as masks
-from anyhead._kernels.small.dequantize import launch as staging
+from anyhead._kernels.small.dequantize import launch as dequantize
 from anyhead._runtime import tma
-from anyhead._runtime.compiler import Launch, Stride, overlap_options
+from anyhead._runtime.compiler import Launch, Stride, pdl_options
 from anyhead._runtime.gluon import GluonASTSource
 from anyhead._spec.call import Call
-from anyhead._spec.plan import LEAST_PAGE, LatentConfig, Plan
-from anyhead._spec.promotion import stretch_blocks
+from anyhead._spec.plan import LEAST_PAGE, FwdLatentSm90Config, Plan
+from anyhead._spec.promotion import promotion_interval
 
-_OPTIONS = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168), *overlap_options(True))
+_OPTIONS = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168), *pdl_options(True))
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
-    assert isinstance(config, LatentConfig)
-    programs, grid, output, after = pack_gqa_launch.tiling(call, plan, out, lse)
+    assert isinstance(config, FwdLatentSm90Config)
+    ctas, grid, output, after = pack_gqa_launch.tiling(call, plan, out, lse)
     k, masked = pack_gqa_launch.cache(call.k, use_alignment=False), call.mask is not None
     data, paged, before = call.k.data, k.pages is not None, []
-    if plan.staged_keys:
-        buffer = staging.buffer_for(call, call.k, plan.staged_keys)
-        data, before = buffer[..., : call.k.dim], [staging.decoding(call, call.k, 0, buffer)]
+    if plan.scratch_keys:
+        buffer = dequantize.buffer_for(call, call.k, plan.scratch_keys)
+        data, before = buffer[..., : call.k.dim], [dequantize.dequantizing(call, call.k, 0, buffer)]
     run = config.block_k if not paged or data.shape[1] % config.block_k == 0 else LEAST_PAGE
-    stretch = stretch_blocks(call.most_keys // plan.fewest_splits, config.block_k, call.product_dtype)
-    lot = parking_lot(2 * programs if stretch else 0, call.v.dim // 2, data.device)
+    promote_every = promotion_interval(
+        call.most_keys // plan.fewest_splits, config.block_k, call.product_dtype
+    )
+    promoted = promotion_buffer(2 * ctas if promote_every else 0, call.v.dim // 2, data.device)
     given = (
         arguments.strided(call.q),
         tma.for_keys(data, data.shape[0], run, (0, 64))[0],
@@ -37,11 +39,11 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         k.scales,
         arguments.sequences(call),
         arguments.scoring(call),
-        masks.unclassified(call, use_alignment=True) if masked else None,
+        masks.without_summary(call, use_alignment=True) if masked else None,
         output,
         grid,
-        lot,
-        kernel.Shape(
+        promoted,
+        kernel.FwdLatentTraits(
             k_dim=call.k.dim,
             v_dim=call.v.dim,
             dtype=pack_gqa_launch.DTYPES[call.product_dtype],
@@ -50,7 +52,11 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
             paged=paged,
             biased=call.biased_without_mask,
             masked=masked,
-            stretch=stretch,
+            promote_every=promote_every,
         ),
     )
-    return [*before, Launch(kernel.attend, programs, given, _OPTIONS, (lot,) if stretch else ()), *after]
+    return [
+        *before,
+        Launch(kernel.fwd_latent_sm90, ctas, given, _OPTIONS, (promoted,) if promote_every else ()),
+        *after,
+    ]

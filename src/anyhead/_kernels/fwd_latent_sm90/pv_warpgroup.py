@@ -1,49 +1,54 @@
 """A warpgroup that holds half of the columns of P·V. The first of the two also refills the ring."""
 
 from anyhead._kernels.common.pack_gqa import rows_of, store_rows
-from anyhead._kernels.common.pdl import admit_next_kernel
-from anyhead._kernels.common.sm90.promotion import park, with_parked
+from anyhead._kernels.common.pdl import pdl_launch_dependents
+from anyhead._kernels.common.sm90.promotion import promote, with_promoted
 from anyhead._kernels.common.sm90.wgmma import row_numbers, zeros
 from anyhead._kernels.fwd_latent_sm90.storage import (
-    DECAYED,
-    ENDED,
-    SUMMED,
-    WEIGHED,
-    WEIGHTS_FREE,
+    P_EMPTY,
+    P_FULL,
+    PV_DONE,
+    RESCALE_FULL,
+    STATS_FULL,
     load_halves,
-    meet,
-    signal,
+    named_arrive,
+    named_sync,
 )
 from anyhead._runtime.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 
 @jit
-def sum_values(ring, work, output, lot, half, shape: gl.constexpr):
-    width: gl.constexpr = shape.v_dim // 2
-    sums, number = zeros(width), row_numbers(width)
-    share, place = gl.zeros_like(number, dtype=gl.float32), 2 * gl.program_id(0) + half  # of what is parked
+def pv_warpgroup(smem, work, output, promoted, half, traits: gl.constexpr):
+    width: gl.constexpr = traits.v_dim // 2
+    acc_o, number = zeros(width), row_numbers(width)
+    promoted_factor, place = (
+        gl.zeros_like(number, dtype=gl.float32),
+        2 * gl.program_id(0) + half,
+    )  # of what is parked
     for block in range(work.first, work.end):
         step = block - work.first
-        slot = step % shape.stages
-        signal(WEIGHTS_FREE)
-        meet(DECAYED + (step & 1))
-        decay = ring.per_row.index(step & 1).load(number.type.layout)
-        sums, share = sums * decay[:, None], share * decay
-        mbarrier.wait(ring.filled.index(slot), step // shape.stages & 1)
-        meet(WEIGHED)
-        v = ring.halves.index(2 * slot + half)
-        sums = warpgroup_mma_wait(0, [warpgroup_mma(ring.weights, v, sums, is_async=True)])
-        meet(SUMMED, 2)
+        stage = step % traits.stages
+        named_arrive(P_EMPTY)
+        named_sync(RESCALE_FULL + (step & 1))
+        rescale = smem.per_row.index(step & 1).load(number.type.layout)
+        acc_o, promoted_factor = acc_o * rescale[:, None], promoted_factor * rescale
+        mbarrier.wait(smem.full.index(stage), step // traits.stages & 1)
+        named_sync(P_FULL)
+        v = smem.halves.index(2 * stage + half)
+        acc_o = warpgroup_mma_wait(0, [warpgroup_mma(smem.p, v, acc_o, is_async=True)])
+        named_sync(PV_DONE, 2)
         if half == 0:
-            load_halves(ring, slot, work, block + shape.stages, shape)
-        if shape.stretch > 0 and step % shape.stretch == shape.stretch - 1:
-            sums = park(with_parked((sums,), share, lot, place), lot, place)[0]
-            share = gl.full_like(share, 1)
-    if shape.stretch > 0:
-        sums = with_parked((sums,), share, lot, place)[0]
-    meet(ENDED)
-    admit_next_kernel(True)
-    peak, total = [ring.per_row.index(i).load(number.type.layout) for i in (2, 3)]
-    column = half * width + gl.arange(0, width, gl.SliceLayout(0, sums.type.layout))
+            load_halves(smem, stage, work, block + traits.stages, traits)
+        if traits.promote_every > 0 and step % traits.promote_every == traits.promote_every - 1:
+            acc_o = promote(with_promoted((acc_o,), promoted_factor, promoted, place), promoted, place)[0]
+            promoted_factor = gl.full_like(promoted_factor, 1)
+    if traits.promote_every > 0:
+        acc_o = with_promoted((acc_o,), promoted_factor, promoted, place)[0]
+    named_sync(STATS_FULL)
+    pdl_launch_dependents(True)
+    max_score, row_sum = [smem.per_row.index(i).load(number.type.layout) for i in (2, 3)]
+    column = half * width + gl.arange(0, width, gl.SliceLayout(0, acc_o.type.layout))
     rows = rows_of(work.tile, work.seqs, work.grid, number)
-    store_rows((sums,), (column,), peak, total, half == 0, work.tile, rows, work.seqs, output, shape.v_dim)
+    store_rows(
+        (acc_o,), (column,), max_score, row_sum, half == 0, work.tile, rows, work.seqs, output, traits.v_dim
+    )

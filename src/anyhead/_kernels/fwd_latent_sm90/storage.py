@@ -10,100 +10,100 @@ from anyhead._kernels.common.arithmetic import anchored
 from anyhead._kernels.common.sequences import divided
 from anyhead._kernels.common.sm90.pipeline import barriers
 from anyhead._kernels.fwd_sm90.producer import block_origin
-from anyhead._kernels.fwd_sm90.work_descriptor import field_of, order_layout
+from anyhead._kernels.fwd_sm90.work_descriptor import field_of, lane_layout
 from anyhead._runtime.gluon import gl, jit, mbarrier, reinterpret, tma_load
 
 # Named barriers. DECAYED is one for even steps and one for odd.
-DECAYED, WEIGHED, WEIGHTS_FREE, SUMMED, ENDED = map(gl.constexpr, (8, 10, 11, 12, 13))
+RESCALE_FULL, P_FULL, P_EMPTY, PV_DONE, STATS_FULL = map(gl.constexpr, (8, 10, 11, 12, 13))
 
 
-class Ring(NamedTuple):
+class LatentStorage(NamedTuple):
     source: Value  # K's descriptor, for 64 columns of a run of keys
     blank: Value  # one that gives zeros, for a page that is not there
     halves: Value
     rest: Value
     q: Value  # the last 64 of V's columns, and the rest
-    weights: Value
+    p: Value
     per_row: Value  # the decay of an even step and of an odd one; the peak; the total
-    filled: Value  # for each slot, and for the rest
+    full: Value  # for each slot, and for the rest
 
 
 @jit
-def make_ring(source, blank, shape: gl.constexpr):
+def allocate_storage(source, blank, traits: gl.constexpr):
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    return Ring(
+    return LatentStorage(
         source,
         blank,
-        gl.allocate_shared_memory(shape.dtype, [2 * shape.stages, 64, shape.v_dim // 2], swizzled),
-        gl.allocate_shared_memory(shape.dtype, [64, 64], swizzled),
-        gl.allocate_shared_memory(shape.dtype, [2, 64, 64], swizzled),
-        gl.allocate_shared_memory(shape.dtype, [64, 64], swizzled),
+        gl.allocate_shared_memory(traits.dtype, [2 * traits.stages, 64, traits.v_dim // 2], swizzled),
+        gl.allocate_shared_memory(traits.dtype, [64, 64], swizzled),
+        gl.allocate_shared_memory(traits.dtype, [2, 64, 64], swizzled),
+        gl.allocate_shared_memory(traits.dtype, [64, 64], swizzled),
         gl.allocate_shared_memory(gl.float32, [4, 64], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        barriers(shape.stages + 1, 1),
+        barriers(traits.stages + 1, 1),
     )
 
 
 @jit
-def pages_of(pages, seq, block, shape: gl.constexpr):
+def pages_of(pages, seq, block, traits: gl.constexpr):
     """A lane for each run of the block: its page, or -1 if there is none, and its place in that page."""
-    key = block * 64 + gl.arange(0, 32, order_layout(4)) * shape.run % 64
+    key = block * 64 + gl.arange(0, 32, lane_layout(4)) * traits.run % 64
     entry, within = divided(key, pages.size)
     page = gl.load(pages.table + seq.index * pages.batch_stride + entry, key < seq.kv_len, other=-1)
     return gl.where(page < pages.count, page, -1), within
 
 
 @jit
-def _load_run(source, origin, run, first: gl.constexpr, to, filled):
+def _load_run(source, origin, run, first: gl.constexpr, to, full):
     runs: gl.constexpr = 64 // source.block_type.shape[3]
     squares: gl.constexpr = to[0].shape[1] // 64
     for i in gl.static_range(len(to)):
         pieces = reinterpret(to[i], source.dtype, [runs * squares] + source.block_type.shape, source.layout)
         for j in gl.static_range(squares):
-            tma_load(source, origin + (first + 64 * (i * squares + j),), filled, pieces.index(j * runs + run))
+            tma_load(source, origin + (first + 64 * (i * squares + j),), full, pieces.index(j * runs + run))
 
 
 @jit
-def _load_columns(ring, work, block, first: gl.constexpr, to, filled, shape: gl.constexpr):
+def _load_columns(smem, work, block, first: gl.constexpr, to, full, traits: gl.constexpr):
     """Fills some buffers with the block's columns from `first` on."""
     seq, kv_head = work.tile.seq, work.tile.kv_head
-    mbarrier.expect(filled, 2 * 64 * len(to) * to[0].shape[1])
-    if shape.paged:
-        pages, places = pages_of(work.pages, seq, block, shape)
+    mbarrier.expect(full, 2 * 64 * len(to) * to[0].shape[1])
+    if traits.paged:
+        pages, places = pages_of(work.pages, seq, block, traits)
         run = anchored(0)
-        while run < 64 // shape.run:
+        while run < 64 // traits.run:
             page, within = field_of(pages, run), field_of(places, run)
-            keys = gl.minimum(seq.kv_len - block * 64 - run * shape.run, shape.run)
+            keys = gl.minimum(seq.kv_len - block * 64 - run * traits.run, traits.run)
             if page >= 0:
                 _load_run(
-                    ring.source, (page, kv_head, within + keys, shape.run - keys), run, first, to, filled
+                    smem.source, (page, kv_head, within + keys, traits.run - keys), run, first, to, full
                 )
             else:
-                _load_run(ring.blank, (run * 0 + 1,) * 4, run, first, to, filled)
+                _load_run(smem.blank, (run * 0 + 1,) * 4, run, first, to, full)
             run += 1
     else:
-        _load_run(ring.source, block_origin(seq, kv_head, block, 0, 64), 0, first, to, filled)
+        _load_run(smem.source, block_origin(seq, kv_head, block, 0, 64), 0, first, to, full)
 
 
 @jit
-def load_halves(ring, slot, work, block, shape: gl.constexpr):
+def load_halves(smem, stage, work, block, traits: gl.constexpr):
     if block < work.end:
-        halves = (ring.halves.index(2 * slot), ring.halves.index(2 * slot + 1))
-        _load_columns(ring, work, block, 0, halves, ring.filled.index(slot), shape)
+        halves = (smem.halves.index(2 * stage), smem.halves.index(2 * stage + 1))
+        _load_columns(smem, work, block, 0, halves, smem.full.index(stage), traits)
 
 
 @jit
-def load_rest(ring, work, block, shape: gl.constexpr):
-    if shape.k_dim > shape.v_dim and block < work.end:
-        _load_columns(ring, work, block, shape.v_dim, (ring.rest,), ring.filled.index(shape.stages), shape)
+def load_rest(smem, work, block, traits: gl.constexpr):
+    if traits.k_dim > traits.v_dim and block < work.end:
+        _load_columns(smem, work, block, traits.v_dim, (smem.rest,), smem.full.index(traits.stages), traits)
 
 
 @jit
-def signal(name):
+def named_arrive(name):
     gl.inline_asm_elementwise("bar.arrive $1, 384;", "=r,r,~{memory}", [name], gl.int32, False, 1)
 
 
 @jit
-def meet(name, warpgroups: gl.constexpr = 3):
+def named_sync(name, warpgroups: gl.constexpr = 3):
     gl.inline_asm_elementwise(
         "bar.sync $1, $2;", "=r,r,n,~{memory}", [name, 128 * warpgroups], gl.int32, False, 1
     )

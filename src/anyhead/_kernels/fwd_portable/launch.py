@@ -13,9 +13,9 @@ from anyhead._runtime.ptx.hook import with_rewriters
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv, chunk_edges
 from anyhead._spec.plan import Multiply, Plan, PortableConfig
-from anyhead._spec.promotion import stretch_blocks
+from anyhead._spec.promotion import promotion_interval
 
-_TOKENS_PER_STATE = 16
+_TOKENS_PER_SUMMARY_BLOCK = 16
 _FEWER_FENCES = with_rewriters(ASTSource, (without_repeated_fences,))
 
 
@@ -23,16 +23,18 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     config = plan.config
     assert isinstance(config, PortableConfig)
     k, v = call.k, call.v
-    shape = _shape(call, plan, config)
+    traits = _traits(call, plan, config)
     programs, grid, output, after = pack_gqa_launch.tiling(
-        call, plan, out, lse, cdiv(v.dim, shape.v.edges[-1])
+        call, plan, out, lse, cdiv(v.dim, traits.v.edges[-1])
     )
     selection, before = pack_gqa_launch.selected_keys(call)
-    mask = None if call.mask is None else masks.unclassified(call)
+    mask = None if call.mask is None else masks.without_summary(call)
     if mask is not None and selection is None:
         aligned = config.block_q > 32 and masks.has_many_rows(call)  # a small tile reads little of it too
-        mask, classifying = masks.classified(call, _TOKENS_PER_STATE, config.block_k, aligned, plan.overlaps)
-        before = [classifying]
+        mask, summarizing = masks.with_summary(
+            call, _TOKENS_PER_SUMMARY_BLOCK, config.block_k, aligned, plan.pdl
+        )
+        before = [summarizing]
     given = (
         strided(call.q),
         *(
@@ -45,7 +47,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         call.dropout,
         output,
         grid,
-        shape,
+        traits,
         LOADERS[k.format.name],
         LOADERS[v.format.name],
     )
@@ -57,7 +59,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     options += _FEWER_FENCES if plan.drops_fences else ()
     return [
         *before,
-        Launch(kernel.attend, programs, given, options + compiler_options(call, plan.multiply)),
+        Launch(kernel.fwd_portable, programs, given, options + compiler_options(call, plan.multiply)),
         *after,
     ]
 
@@ -80,7 +82,7 @@ def _product_options(multiply: Multiply) -> Options:
     return (("matrix_instr_nonkdim", 16),) if multiply is Multiply.MFMA_16 else ()
 
 
-def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
+def _traits(call: Call, plan: Plan, config: PortableConfig) -> kernel.FwdPortableTraits:
     k, v = call.k, call.v
     v_in_k = v.is_prefix_of(k) and not config.k_slice and not config.v_slice
     step = config.head_step
@@ -88,7 +90,7 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
     v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v.dim, 0, step)
     block_span = max(k.data.stride(1), v.data.stride(1)) * config.block_k
     dtype = torch.float32 if plan.multiply.in_fp32 else call.product_dtype
-    return kernel.Shape(
+    return kernel.FwdPortableTraits(
         q=Head(k.dim, k_edges),
         k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
         v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
@@ -101,7 +103,7 @@ def _shape(call: Call, plan: Plan, config: PortableConfig) -> kernel.Shape:
         masked=call.mask is not None,
         drops=call.dropout is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
-        overlaps=plan.overlaps,
+        pdl=plan.pdl,
         invariant=call.batch_invariant,
-        stretch=stretch_blocks(call.most_keys // plan.fewest_splits, config.block_k, dtype),
+        promote_every=promotion_interval(call.most_keys // plan.fewest_splits, config.block_k, dtype),
     )

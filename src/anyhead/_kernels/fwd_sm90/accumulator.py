@@ -39,32 +39,32 @@ def _parted(whole, columns: gl.constexpr):
 
 
 @jit
-def no_sums(shape: gl.constexpr):
-    wide: gl.constexpr = shape.v.edges[-1] - shape.v.edges[-2]
-    ask_to_narrow(shape.block_k // 16, wide, shape.v.dim - shape.v.edges[-2])
-    sums = ()
-    for i in gl.static_range(len(shape.sum_edges) - 1):
-        sums += (zeros(shape.sum_edges[i + 1] - shape.sum_edges[i]),)
-    return sums
+def zero_accumulator(traits: gl.constexpr):
+    wide: gl.constexpr = traits.v.edges[-1] - traits.v.edges[-2]
+    ask_to_narrow(traits.block_k // 16, wide, traits.v.dim - traits.v.edges[-2])
+    acc_o = ()
+    for i in gl.static_range(len(traits.acc_edges) - 1):
+        acc_o += (zeros(traits.acc_edges[i + 1] - traits.acc_edges[i]),)
+    return acc_o
 
 
 @jit
-def start_values(weights, v, sums):
+def start_pv(p, v, acc_o):
     """Each chunk of V but the last is one part."""
     pending = ()
     for i in gl.static_range(len(v)):
-        chunk = _joined(sums[i:], v[i].shape[1])
+        chunk = _joined(acc_o[i:], v[i].shape[1])
         operand = gl.convert_layout(
-            unpaired(weights, v[i].dtype), gl.DotOperandLayout(0, chunk.type.layout, 2), assert_trivial=True
+            unpaired(p, v[i].dtype), gl.DotOperandLayout(0, chunk.type.layout, 2), assert_trivial=True
         )
         pending += (warpgroup_mma(operand, v[i], chunk, is_async=True),)
     return pending
 
 
 @jit
-def await_values(pending, shape: gl.constexpr):
+def await_pv(pending, traits: gl.constexpr):
     if len(pending) == 1:
-        return _parted(warpgroup_mma_wait(0, pending), shape.v.dim)
+        return _parted(warpgroup_mma_wait(0, pending), traits.v.dim)
     else:
         first, last = warpgroup_mma_wait(0, pending)
-        return (first,) + _parted(last, shape.v.dim - shape.v.edges[1])
+        return (first,) + _parted(last, traits.v.dim - traits.v.edges[1])

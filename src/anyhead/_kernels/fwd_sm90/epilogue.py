@@ -5,24 +5,24 @@ from typing import NamedTuple
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.sequences import given
 from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers
-from anyhead._kernels.common.softmax import finish, level_at, natural_peak, no_keys_yet
+from anyhead._kernels.common.softmax import finalize, init_row_max, max_logit_of, row_max_at
 from anyhead._kernels.fwd_sm90.tiles import RAISED, UNBOUNDED, token_and_head
-from anyhead._kernels.fwd_sm90.work_descriptor import WHOLE
+from anyhead._kernels.fwd_sm90.work_descriptor import NO_FIXUP
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 
 
-class Handovers(NamedTuple):
+class Fixups(NamedTuple):
     """Laid out like `shares.Partials`, whose place they take when the keys are split."""
 
-    sums: Value  # (handovers, rows of a tile, V's width)
-    levels: Value  # (handovers, rows of a tile, 2): the peak and the total
+    acc_o: Value  # (handovers, rows of a tile, V's width)
+    stats: Value  # (handovers, rows of a tile, 2): the peak and the total
     flags: Value  # (handovers, warpgroups)
 
 
 class Progress(NamedTuple):
-    sums: Value  # in parts
-    totals: Value  # of the weights, in four parts
-    level: Value
+    acc_o: Value  # in parts
+    row_sums: Value  # of the weights, in four parts
+    row_max: Value
 
 
 @constexpr_function
@@ -35,8 +35,8 @@ def _adjacent(count: int, columns: int):
 
 
 @jit
-def _columns(sums, first: gl.constexpr):
-    return first + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))[None, :]
+def _columns(acc_o, first: gl.constexpr):
+    return first + gl.arange(0, acc_o.shape[1], gl.SliceLayout(0, acc_o.type.layout))[None, :]
 
 
 @jit
@@ -48,17 +48,17 @@ def _output_row(tile, number, work):
 
 
 @jit
-def _handover(work, tile, number, warpgroup, shape: gl.constexpr):
+def _fixup(work, tile, number, warpgroup, traits: gl.constexpr):
     """The places of a warpgroup's rows, which of them exist, and a pointer to its flag."""
-    place, splits = (number - 1).to(gl.int64) * shape.warpgroups + warpgroup, work.schedule.splits
-    row, ok = _output_row(tile, 64 * warpgroup + row_numbers(shape.block_k), work)
-    places = gl.where(splits > 1, row * splits + number - 1, place * 64 + row_numbers(shape.block_k))
-    return places, ok, work.handovers.flags + place
+    place, splits = (number - 1).to(gl.int64) * traits.warpgroups + warpgroup, work.schedule.splits
+    row, ok = _output_row(tile, 64 * warpgroup + row_numbers(traits.block_k), work)
+    places = gl.where(splits > 1, row * splits + number - 1, place * 64 + row_numbers(traits.block_k))
+    return places, ok, work.fixups.flags + place
 
 
 @jit
-def _sums_at(handovers, places, like, first: gl.constexpr, shape: gl.constexpr):
-    return per_row(handovers.sums + places * shape.v.dim, like) + _columns(like, first)
+def _sums_at(fixups, places, like, first: gl.constexpr, traits: gl.constexpr):
+    return per_row(fixups.acc_o + places * traits.v.dim, like) + _columns(like, first)
 
 
 @jit
@@ -73,71 +73,70 @@ def _await_and_wipe(flag):
 
 
 @jit
-def begin_tile(like, work, tile, takes_over, warpgroup, shape: gl.constexpr):
-    sums = [gl.zeros_like(chunk) for chunk in like.sums]
-    totals, level = gl.zeros_like(like.totals), no_keys_yet(gl.zeros_like(like.level.peak))
-    if takes_over != WHOLE:
-        places, ok, flag = _handover(work, tile, takes_over, warpgroup, shape)
-        if given(work.handovers.flags):
+def begin_tile(like, work, tile, fixup_in, warpgroup, traits: gl.constexpr):
+    acc_o = [gl.zeros_like(chunk) for chunk in like.acc_o]
+    row_sums, row_max = gl.zeros_like(like.row_sums), init_row_max(gl.zeros_like(like.row_max.max_score))
+    if fixup_in != NO_FIXUP:
+        places, ok, flag = _fixup(work, tile, fixup_in, warpgroup, traits)
+        if given(work.fixups.flags):
             _await_and_wipe(flag)
-        sums = ()
-        for i in gl.static_range(len(like.sums)):
-            pointers = _sums_at(work.handovers, places, like.sums[i], shape.sum_edges[i], shape)
-            sums += (gl.load(pointers, per_row(ok, pointers), other=0.0, cache_modifier=".cg"),)
-        peak, total = [
-            gl.load(work.handovers.levels + 2 * places + i, ok, other=0.0, cache_modifier=".cg")
-            for i in (0, 1)
+        acc_o = ()
+        for i in gl.static_range(len(like.acc_o)):
+            pointers = _sums_at(work.fixups, places, like.acc_o[i], traits.acc_edges[i], traits)
+            acc_o += (gl.load(pointers, per_row(ok, pointers), other=0.0, cache_modifier=".cg"),)
+        max_score, row_sum = [
+            gl.load(work.fixups.stats + 2 * places + i, ok, other=0.0, cache_modifier=".cg") for i in (0, 1)
         ]
-        level = level_at(peak, work.scoring.scale, not shape.biased, shape.lift)
-        totals += per_row(total / 4, totals)
-    return Progress(sums, totals, level)
+        row_max = row_max_at(max_score, work.scoring.scale, not traits.biased, traits.max_offset)
+        row_sums += per_row(row_sum / 4, row_sums)
+    return Progress(acc_o, row_sums, row_max)
 
 
 @jit
-def end_tile(progress, result, work, tile, warpgroup, shape: gl.constexpr):
-    sums, totals, level = progress
-    total = gl.convert_layout(gl.sum(totals, 1), level.peak.type.layout, assert_trivial=True)
-    if tile.hands_over == WHOLE:
-        _store(sums, total, level, result, work, tile, warpgroup, shape)
+def end_tile(progress, result, work, tile, warpgroup, traits: gl.constexpr):
+    acc_o, row_sums, row_max = progress
+    row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.max_score.type.layout, assert_trivial=True)
+    if tile.fixup_out == NO_FIXUP:
+        _store(acc_o, row_sum, row_max, result, work, tile, warpgroup, traits)
     else:
-        _hand_over(sums, total, level, work, tile, warpgroup, shape)
+        _store_fixup(acc_o, row_sum, row_max, work, tile, warpgroup, traits)
 
 
 @jit
-def _hand_over(sums, total, level, work, tile, warpgroup, shape: gl.constexpr):
-    handovers, peak = work.handovers, level.peak
-    places, ok, flag = _handover(work, tile, tile.hands_over, warpgroup, shape)
+def _store_fixup(acc_o, row_sum, row_max, work, tile, warpgroup, traits: gl.constexpr):
+    fixups, max_score = work.fixups, row_max.max_score
+    places, ok, flag = _fixup(work, tile, tile.fixup_out, warpgroup, traits)
     if (work.schedule.splits > 1) & (work.segment.end == UNBOUNDED):  # for the join
-        peak = natural_peak(level, work.scoring.scale, not shape.biased)
-    for i in gl.static_range(len(sums)):
+        max_score = max_logit_of(row_max, work.scoring.scale, not traits.biased)
+    for i in gl.static_range(len(acc_o)):
         gl.store(
-            _sums_at(handovers, places, sums[i], shape.sum_edges[i], shape), sums[i], per_row(ok, sums[i])
+            _sums_at(fixups, places, acc_o[i], traits.acc_edges[i], traits), acc_o[i], per_row(ok, acc_o[i])
         )
-    gl.store(handovers.levels + 2 * places, peak, ok)
-    gl.store(handovers.levels + 2 * places + 1, total, ok)
-    if given(handovers.flags):
+    gl.store(fixups.stats + 2 * places, max_score, ok)
+    gl.store(fixups.stats + 2 * places + 1, row_sum, ok)
+    if given(fixups.flags):
         barrier()
         gl.atomic_xchg(flag, RAISED, sem="release")
 
 
 @jit
-def _store(sums, total, level, result, work, tile, warpgroup, shape: gl.constexpr):
+def _store(acc_o, row_sum, row_max, result, work, tile, warpgroup, traits: gl.constexpr):
     seqs, seq = work.seqs, tile.seq
     if given(result.sinks) | given(result.lse):
-        peak = natural_peak(level, work.scoring.scale, not shape.biased)
-        tokens, heads = token_and_head(tile, 64 * warpgroup + row_numbers(shape.block_k), work.schedule)
-        factor, lse = finish(peak, total, result.sinks, heads)
+        max_score = max_logit_of(row_max, work.scoring.scale, not traits.biased)
+        tokens, heads = token_and_head(tile, 64 * warpgroup + row_numbers(traits.block_k), work.schedule)
+        factor, lse = finalize(max_score, row_sum, result.sinks, heads)
         lse_row = result.lse + (tile.batch * seqs.q_heads + heads) * seqs.q_len + seq.q_start
         gl.store(lse_row + tokens, lse, (tokens < seq.q_len) & given(result.lse))
     else:
-        factor = 1 / gl.where(total == 0, 1.0, total)
+        factor = 1 / gl.where(row_sum == 0, 1.0, row_sum)
     factor *= result.gain
-    for i in gl.static_range(len(sums)):
-        out = (sums[i] * per_row(factor, sums[i])).to(result.out.dtype.element_ty)
+    for i in gl.static_range(len(acc_o)):
+        out = (acc_o[i] * per_row(factor, acc_o[i])).to(result.out.dtype.element_ty)
         if out.shape[1] >= 16:  # wide stores; in two steps, since Triton shuffles only for a single swap
             out = gl.convert_layout(out, _adjacent(4, out.shape[1]))
         if out.shape[1] >= 32:
             out = gl.convert_layout(out, _adjacent(8, out.shape[1]))
         number = 64 * warpgroup + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
         row, ok = _output_row(tile, number, work)
-        gl.store(result.out + row * shape.v.dim + _columns(out, shape.sum_edges[i]), out, ok)
+        gl.store(result.out + row * traits.v.dim + _columns(out, traits.acc_edges[i]), out, ok)

@@ -5,21 +5,21 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from anyhead._planning.tables import keys
-from anyhead._spec.plan import Config, DecodingConfig, HopperConfig, PortableConfig, TableKey
+from anyhead._spec.plan import Config, FwdDecodeConfig, FwdSm90Config, PortableConfig, TableKey
 from anyhead._spec.target import Gpu
 
 _SOURCES = ["measured", "derived"]
 _CONFIG_TYPES: dict[str, type[Config]] = {
-    "hopper": HopperConfig,
+    "hopper": FwdSm90Config,
     "mma": PortableConfig,
-    "decoding": DecodingConfig,  # mma's other kernel
+    "decoding": FwdDecodeConfig,  # mma's other kernel
     "turing": PortableConfig,
     "tile": PortableConfig,
 }
 _SLICES = (0, 16, 32, 64, 128, 256)
 _LEGAL: dict[type, dict[str, Any]] = {
-    HopperConfig: {"block_k": (64, 128), "warpgroups": (2, 3, 4), "stages": (2, 3, 4), "q_stages": (1, 2)},
-    DecodingConfig: {
+    FwdSm90Config: {"block_k": (64, 128), "warpgroups": (2, 3, 4), "stages": (2, 3, 4), "q_stages": (1, 2)},
+    FwdDecodeConfig: {
         "block_q": (8, 16, 32, 64),
         "block_k": (32, 64, 128, 256),
         "warps": (2, 4, 8),

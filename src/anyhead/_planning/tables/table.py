@@ -11,7 +11,7 @@ from typing import Any
 
 from anyhead._planning.tables.keys import NeverMatches
 from anyhead._planning.tables.rows import TuningRow, fields_of, parsed, plain
-from anyhead._spec.plan import Config, DecodingConfig, Plan, TableKey
+from anyhead._spec.plan import Config, FwdDecodeConfig, Plan, TableKey
 from anyhead._spec.target import Gpu
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ class DamagedTable(ValueError):
 
 def row_for(plan: Plan, source: str, card: str) -> TuningRow:
     assert plan.config is not None
-    family = "decoding" if isinstance(plan.config, DecodingConfig) else plan.family
+    family = "decoding" if isinstance(plan.config, FwdDecodeConfig) else plan.family
     return TuningRow(family, dict(plan.key), plan.config, source, card)
 
 

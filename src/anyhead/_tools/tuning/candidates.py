@@ -6,9 +6,9 @@ from anyhead._planning import planner
 from anyhead._spec.chunks import padded, power_of_two_above
 from anyhead._spec.plan import (
     Config,
-    DecodingConfig,
-    HopperConfig,
-    LatentConfig,
+    FwdDecodeConfig,
+    FwdLatentSm90Config,
+    FwdSm90Config,
     Multiply,
     Plan,
     PortableConfig,
@@ -30,13 +30,13 @@ def _configs(plan: Plan, problem: Problem) -> list[Config]:
     current = plan.config
     assert current is not None
     found: list[Config]
-    if isinstance(current, HopperConfig):  # the planner chooses the warpgroups, from the lengths
+    if isinstance(current, FwdSm90Config):  # the planner chooses the warpgroups, from the lengths
         choices = product((64, 128), (2, 3, 4), (1, 2))
-        found = [HopperConfig(block_k, current.warpgroups, *stages) for block_k, *stages in choices]
-    elif isinstance(current, DecodingConfig):
+        found = [FwdSm90Config(block_k, current.warpgroups, *stages) for block_k, *stages in choices]
+    elif isinstance(current, FwdDecodeConfig):
         sizes = product((32, 64, 128), (2, 4, 8), (2, 3), (1, 2, 4))
-        found = [DecodingConfig(current.block_q, *size) for size in sizes if 4 <= size[1] * size[3] <= 16]
-    elif isinstance(current, LatentConfig):  # shared memory and the registers leave it no choice
+        found = [FwdDecodeConfig(current.block_q, *size) for size in sizes if 4 <= size[1] * size[3] <= 16]
+    elif isinstance(current, FwdLatentSm90Config):  # shared memory and the registers leave it no choice
         found = []
     else:
         found = [*_portable(plan.family, plan.multiply, problem, current)]

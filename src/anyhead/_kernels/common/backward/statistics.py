@@ -7,10 +7,10 @@ import triton.language as tl
 
 from anyhead._kernels.bwd_portable.blocks import chunks_of, operand
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.arithmetic import flag, row_sums
+from anyhead._kernels.common.arithmetic import flag, sum_rows
 from anyhead._kernels.common.backward.units import guessed_unit, inverse, unit_for
 from anyhead._kernels.common.sequences import divided, given
-from anyhead._kernels.common.softmax import finish
+from anyhead._kernels.common.softmax import finalize
 
 
 class Statistics(NamedTuple):
@@ -28,7 +28,7 @@ class Statistics(NamedTuple):
 
 
 class RowSums(NamedTuple):
-    total: Value  # of the weights
+    row_sum: Value  # of the weights
     excess: Value  # of the scores' gradients
     spread: Value
     fault: Value  # NaN if Q's gradient is not finite, and else 0
@@ -40,7 +40,7 @@ def row_places(seqs, batch, seq, token, head):
 
 
 @triton.jit
-def estimate_deltas(
+def bwd_preprocess(
     out, out_grad, statistics, tokens, heads, head: tl.constexpr, block: tl.constexpr, invariant: tl.constexpr
 ):
     """From the result, which spares a pass over the keys."""
@@ -51,7 +51,7 @@ def estimate_deltas(
     right = operand(out_grad, plane // heads, plane % heads, run * block, number, tokens)
     for start in tl.range(0, head.dim, head.edges[-1], num_stages=1):
         gradients = chunks_of(right, start, head, tl.float32)[0]
-        dots += row_sums(chunks_of(left, start, head, tl.float32)[0] * gradients, invariant)
+        dots += sum_rows(chunks_of(left, start, head, tl.float32)[0] * gradients, invariant)
         largest = tl.maximum(largest, tl.max(tl.abs(gradients), 1))
     places = plane * tokens + run * block + number
     lse_grad = tl.load(statistics.lse_grads + places, left.ok & given(statistics.lse_grads), other=0.0)
@@ -97,12 +97,14 @@ def faults_in(chunk):
 
 @triton.jit
 def finish_rows(
-    statistics, places, ok, leads, head, peak, shift, delta, sums, unit, key_unit, dtype: tl.constexpr
+    statistics, places, ok, leads, head, max_score, shift, delta, sums, unit, key_unit, dtype: tl.constexpr
 ):
     """The factor of their sums, which are in this unit. If this program `leads`, it stores what it found."""
     lse = tl.load(statistics.lses + places, ok, other=float("-inf"))
     is_part, is_empty = flag(statistics.is_part != 0), lse == float("-inf")
-    factor = tl.where(is_part, tl.exp(peak - lse), finish(peak, sums.total, statistics.sinks, head)[0])
+    factor = tl.where(
+        is_part, tl.exp(max_score - lse), finalize(max_score, sums.row_sum, statistics.sinks, head)[0]
+    )
     factor = tl.where(is_empty, 0.0, factor)
     # The gradients of a row's scores and of its sink must add up to that of its lse.
     sink_weight = tl.exp(tl.load(statistics.sinks + head, given(statistics.sinks), other=float("-inf")) - lse)
@@ -135,9 +137,9 @@ def load_statistics(statistics, places, ok):
 
 
 @triton.jit
-def less_delta(weight_grads, delta, correction, unit, dtype: tl.constexpr):
+def less_delta(dp, delta, correction, unit, dtype: tl.constexpr):
     """A correction below the delta's last bit still shows in fp32, where the difference is small."""
     if dtype == tl.float32:
-        return weight_grads - delta - correction
+        return dp - delta - correction
     else:
-        return weight_grads * inverse(unit) - (delta + correction) * inverse(unit)
+        return dp * inverse(unit) - (delta + correction) * inverse(unit)

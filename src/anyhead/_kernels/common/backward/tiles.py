@@ -7,7 +7,7 @@ from anyhead._spec.chunks import cdiv
 
 def query_tiles(call: Call, block: int) -> tuple[int, int]:
     """The slots of one head of one batch entry, and the count of those planes."""
-    return arguments.tile_slots(call, 1, block), call.q.shape[0] * call.q.shape[2]
+    return arguments.max_m_tiles(call, 1, block), call.q.shape[0] * call.q.shape[2]
 
 
 def terms_of(call: Call, which: str) -> int:

@@ -12,7 +12,7 @@ _LEAST = tl.constexpr(2.0**-64)
 
 
 @triton.constexpr_function
-def weight_unit(dtype: tl.dtype) -> float:
+def p_unit(dtype: tl.dtype) -> float:
     return 2.0**-14 if dtype == tl.float16 else 1.0
 
 

@@ -12,14 +12,14 @@ from anyhead._runtime.gluon import barrier, gl, jit, mbarrier
 _FIRST_FREE_BARRIER = gl.constexpr(8)  # of the 16 named ones; Triton takes one for each partition
 
 
-class Ring(NamedTuple):
+class SharedStorage(NamedTuple):
     q: Value  # these four have a buffer for each chunk
     k: Value
     v: Value
     mask: Value
-    orders: Value
-    filled: Value
-    freed: Value
+    descriptors: Value
+    full: Value
+    empty: Value
 
 
 @jit
@@ -40,47 +40,47 @@ def buffers(descriptors, count: gl.constexpr):
 
 
 @jit
-def make_ring(q, k, v, mask, shape: gl.constexpr):
-    return Ring(
-        buffers(q, shape.q_stages * shape.warpgroups),
-        buffers(k, shape.stages),
-        buffers(v, shape.stages),
-        buffers(mask, shape.stages * shape.warpgroups),
-        gl.allocate_shared_memory(gl.int32, [shape.stages, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        barriers(shape.stages, 1),
-        barriers(shape.stages, shape.warpgroups),
+def allocate_storage(q, k, v, mask, traits: gl.constexpr):
+    return SharedStorage(
+        buffers(q, traits.q_stages * traits.warpgroups),
+        buffers(k, traits.stages),
+        buffers(v, traits.stages),
+        buffers(mask, traits.stages * traits.warpgroups),
+        gl.allocate_shared_memory(gl.int32, [traits.stages, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        barriers(traits.stages, 1),
+        barriers(traits.stages, traits.warpgroups),
     )
 
 
 @jit
-def _place(ring, step):
-    slots: gl.constexpr = ring.filled.shape[0]
+def _place(smem, step):
+    stages: gl.constexpr = smem.full.shape[0]
     step = step.to(gl.uint32)
-    return (step % slots).to(gl.int32), (step // slots & 1).to(gl.int32)
+    return (step % stages).to(gl.int32), (step // stages & 1).to(gl.int32)
 
 
 @jit
-def open_slot(ring, step, order):
+def open_slot(smem, step, descriptor):
     """The step's slot, once it is free."""
-    slot, phase = _place(ring, step)
-    mbarrier.wait(ring.freed.index(slot), phase ^ 1)
-    ring.orders.index(slot).store(order)
+    stage, phase = _place(smem, step)
+    mbarrier.wait(smem.empty.index(stage), phase ^ 1)
+    smem.descriptors.index(stage).store(descriptor)
     barrier()
-    return slot
+    return stage
 
 
 @jit
-def await_release(ring, earlier, step):
+def await_release(smem, earlier, step):
     """Until the consumers are past an earlier step than this one, whose slot is open."""
-    slot, phase = _place(ring, earlier)
-    mbarrier.wait(ring.freed.index(slot), phase, pred=earlier > step - ring.filled.shape[0])
+    stage, phase = _place(smem, earlier)
+    mbarrier.wait(smem.empty.index(stage), phase, pred=earlier > step - smem.full.shape[0])
 
 
 @jit
-def await_step(ring, step):
-    slot, phase = _place(ring, step)
-    mbarrier.wait(ring.filled.index(slot), phase)
-    return slot
+def await_step(smem, step):
+    stage, phase = _place(smem, step)
+    mbarrier.wait(smem.full.index(stage), phase)
+    return stage
 
 
 @jit
@@ -94,8 +94,8 @@ def matrices(chunk_buffers, index):
 
 
 @jit
-def release(ring, slot):
-    mbarrier.arrive(ring.freed.index(slot))
+def release(smem, stage):
+    mbarrier.arrive(smem.empty.index(stage))
 
 
 @jit
@@ -106,11 +106,11 @@ def _named_barrier(instruction: gl.constexpr, warpgroup):
 
 
 @jit
-def await_turn(warpgroup):
+def ping_pong_wait(warpgroup):
     """The warpgroups use the tensor cores in turn, so that one's products overlap the others' softmax."""
     _named_barrier("bar.sync", warpgroup)
 
 
 @jit
-def pass_turn(warpgroup, shape: gl.constexpr):
-    _named_barrier("bar.arrive", (warpgroup + 1) % shape.warpgroups)
+def ping_pong_arrive(warpgroup, traits: gl.constexpr):
+    _named_barrier("bar.arrive", (warpgroup + 1) % traits.warpgroups)

@@ -4,19 +4,19 @@ The row sums are needed anyway, and they show when a weight has grown too large.
 maximum taken and the block weighed again.
 """
 
-from anyhead._kernels.common.softmax import lift_for, weights_at
+from anyhead._kernels.common.softmax import max_offset_for, probabilities
 from anyhead._runtime.gluon import gl, jit
 
 
-def lagging_lift(dtype: gl.dtype, is_long: bool) -> float:
+def lazy_max_offset(dtype: gl.dtype, is_long: bool) -> float:
     """fp16's range is shared: the room above the maximum spares rescales, and more keys need more below."""
-    return lift_for(dtype, 8.0 if is_long else 5.0)
+    return max_offset_for(dtype, 8.0 if is_long else 5.0)
 
 
 @jit
-def lane_sums(weights):
+def lane_sums(p):
     """Each thread's share of its rows' sums. The four threads of a row add theirs once, at the end."""
-    return gl.sum(gl.sum(weights.reshape(64, weights.shape[1] // 8, 4, 2), 3), 1)
+    return gl.sum(gl.sum(p.reshape(64, p.shape[1] // 8, 4, 2), 3), 1)
 
 
 @jit
@@ -36,23 +36,23 @@ def unpaired(pairs, dtype: gl.constexpr):
 
 
 @jit
-def weigh(scores, level, dtype: gl.constexpr, shape: gl.constexpr):
+def packed_probabilities(scores, row_max, dtype: gl.constexpr, traits: gl.constexpr):
     """The weights in pairs of 16 bits, and their sums."""
-    weights = weights_at(scores, level, not shape.biased)
-    return rounded_pairs(weights, dtype), lane_sums(weights)
+    p = probabilities(scores, row_max, not traits.biased)
+    return rounded_pairs(p, dtype), lane_sums(p)
 
 
 @jit
-def outgrows_level(sums, dtype: gl.constexpr, shape: gl.constexpr):
+def exceeds_row_max(row_sum, dtype: gl.constexpr, traits: gl.constexpr):
     """Whether a weight may be too large: a flag for each warp, so that they need not meet.
 
     Triton has no way from a tensor to such a scalar, so one PTX scope spans the two statements.
     """
     # Of a thread's sum in one step, and so of each weight. A mask of finfo.min gives every key weight 1.
-    limit: gl.constexpr = 65504.0 if dtype == gl.float16 else shape.block_k / 4 if shape.biased else 1.0
+    limit: gl.constexpr = 65504.0 if dtype == gl.float16 else traits.block_k / 4 if traits.biased else 1.0
     compare: gl.constexpr = (
         "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
     )
-    gl.inline_asm_elementwise(compare, "=r,=r,r,r,r,r", [sums, limit], gl.int32, is_pure=False, pack=2)
+    gl.inline_asm_elementwise(compare, "=r,=r,r,r,r,r", [row_sum, limit], gl.int32, is_pure=False, pack=2)
     vote: gl.constexpr = "vote.sync.any.pred above, above, -1; selp.b32 $0, 1, 0, above; }"
     return gl.inline_asm_elementwise(vote, "=r", [], gl.int32, is_pure=False, pack=1) != 0

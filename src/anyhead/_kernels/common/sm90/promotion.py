@@ -11,49 +11,49 @@ from anyhead._kernels.common.sm90.wgmma import per_row
 from anyhead._runtime.gluon import gl, jit
 
 # Triton would start all the loads before any sum, and so spill as many registers as there are sums.
-_ADD_PARKED = gl.constexpr("""{
+_ADD_PROMOTED = gl.constexpr("""{
     .reg .pred p; .reg .f32 a, b; setp.neu.f32 p, $6, 0f00000000; mov.f32 a, 0f00000000; mov.f32 b, a;
     @p ld.global.v2.f32 {a, b}, [$4]; fma.rn.f32 $0, a, $6, $2; fma.rn.f32 $1, b, $6, $3;
 }""")
 _TWO_OF_EACH = gl.constexpr("=&f,=&f,f,f,l,l,f,f,~{memory}")
 
 
-def parking_lot(warpgroups: int, columns: int, device: torch.device) -> Tensor:
+def promotion_buffer(warpgroups: int, columns: int, device: torch.device) -> Tensor:
     if not warpgroups:
         return null(torch.float32, device).view(0, 0, 0, 0)
     return torch.empty(1, warpgroups, 64, columns, dtype=torch.float32, device=device)
 
 
 @jit
-def _bays(lot, place, sums):
+def _pointers(promoted, place, acc):
     """Pointers for each part of the sums."""
     columns = 0
-    for i in gl.static_range(len(sums)):
-        columns += sums[i].shape[1]
-    start = lot + place.to(gl.int64) * (64 * columns)
+    for i in gl.static_range(len(acc)):
+        columns += acc[i].shape[1]
+    start = promoted + place.to(gl.int64) * (64 * columns)
     pointers = ()
-    for i in gl.static_range(len(sums)):
-        row = gl.arange(0, 64, gl.SliceLayout(1, sums[i].type.layout))[:, None]
-        column = gl.arange(0, sums[i].shape[1], gl.SliceLayout(0, sums[i].type.layout))[None, :]
+    for i in gl.static_range(len(acc)):
+        row = gl.arange(0, 64, gl.SliceLayout(1, acc[i].type.layout))[:, None]
+        column = gl.arange(0, acc[i].shape[1], gl.SliceLayout(0, acc[i].type.layout))[None, :]
         pointers += (start + (row * 8 + (column & 7) + (column >> 3) * 512),)
-        start += 64 * sums[i].shape[1]
+        start += 64 * acc[i].shape[1]
     return pointers
 
 
 @jit
-def park(sums, lot, place):
+def promote(acc, promoted, place):
     """Gives zeros for the next stretch."""
-    bays = _bays(lot, place, sums)
-    for i in gl.static_range(len(sums)):
-        gl.store(bays[i], sums[i])
-    return [gl.zeros_like(part) for part in sums]
+    places = _pointers(promoted, place, acc)
+    for i in gl.static_range(len(acc)):
+        gl.store(places[i], acc[i])
+    return [gl.zeros_like(part) for part in acc]
 
 
 @jit
-def with_parked(sums, share, lot, place):
+def with_promoted(acc, factor, promoted, place):
     """`share` is each row's factor for what is parked, and 0 if nothing is."""
-    bays, whole = _bays(lot, place, sums), ()
-    for i in gl.static_range(len(sums)):
-        operands = (sums[i], bays[i].to(gl.int64), per_row(share, sums[i]))
-        whole += (gl.inline_asm_elementwise(_ADD_PARKED, _TWO_OF_EACH, operands, gl.float32, False, 2),)
+    places, whole = _pointers(promoted, place, acc), ()
+    for i in gl.static_range(len(acc)):
+        operands = (acc[i], places[i].to(gl.int64), per_row(factor, acc[i]))
+        whole += (gl.inline_asm_elementwise(_ADD_PROMOTED, _TWO_OF_EACH, operands, gl.float32, False, 2),)
     return whole

@@ -31,8 +31,8 @@ def per_row(vector, matrix):
 
 
 @jit
-def start_scores(q, k, shape: gl.constexpr):
-    scores = zeros(shape.block_k)
+def start_qk(q, k, traits: gl.constexpr):
+    scores = zeros(traits.block_k)
     for i in gl.static_range(len(k)):
         scores = warpgroup_mma(q[i], k[i].permute([1, 0]), scores, use_acc=i > 0, is_async=True)
     return scores

@@ -1,35 +1,33 @@
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.block_summary import HIDDEN, MIXED, states_of
-from anyhead._kernels.common.pdl import admit_next_kernel, await_earlier_kernels
+from anyhead._kernels.common.block_summary import EMPTY, PARTIAL, kinds_of
+from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.score_options import columns
 
 
 @triton.jit
-def classify_blocks(
-    mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.constexpr, overlaps: tl.constexpr
-):
+def summarize_blocks(mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr):
     """One program a state, in the order in which they are stored."""
-    admit_next_kernel(overlaps)
-    await_earlier_kernels(overlaps)
-    entries, keys, runs = mask.entries, mask.keys.to(tl.int32), tl.cdiv(tokens, mask.tokens_per_state)
+    pdl_launch_dependents(pdl)
+    pdl_wait(pdl)
+    entries, keys, runs = mask.entries, mask.keys.to(tl.int32), tl.cdiv(tokens, mask.tokens_per_block)
     index = tl.program_id(0)
     block, run, plane = index % blocks, index // blocks % runs, index // blocks // runs
     base = (
         entries.data + plane // mask.heads * entries.batch_stride + plane % mask.heads * entries.head_stride
     )
     key = block * block_k + tl.arange(0, block_k)[None, :]
-    start = run * mask.tokens_per_state
-    end = tl.minimum(start + mask.tokens_per_state, tokens)
-    least, most = tl.full([block_q, block_k], MIXED, tl.int32), tl.full([block_q, block_k], HIDDEN, tl.int32)
+    start = run * mask.tokens_per_block
+    end = tl.minimum(start + mask.tokens_per_block, tokens)
+    least, most = tl.full([block_q, block_k], PARTIAL, tl.int32), tl.full([block_q, block_k], EMPTY, tl.int32)
     for first in range(start, end, block_q):
         token = tl.minimum(first + tl.arange(0, block_q), end - 1).to(tl.int64)[:, None]
-        states = states_of(tl.load(base + token * entries.token_stride + columns(entries, key), key < keys))
-        least = tl.where(key < keys, tl.minimum(least, states), least)
-        most = tl.where(key < keys, tl.maximum(most, states), most)
-    state = tl.max(most)
-    tl.store(mask.states.data + index, tl.where(tl.min(least) == state, state, MIXED))
+        summary = kinds_of(tl.load(base + token * entries.token_stride + columns(entries, key), key < keys))
+        least = tl.where(key < keys, tl.minimum(least, summary), least)
+        most = tl.where(key < keys, tl.maximum(most, summary), most)
+    kind = tl.max(most)
+    tl.store(mask.summary.data + index, tl.where(tl.min(least) == kind, kind, PARTIAL))
 
 
 @triton.jit
@@ -42,8 +40,8 @@ def list_visible_keys(entries, heads, tokens, keys, indices, counts, capacity, b
         key = start + tl.arange(0, block_k)
         visible = tl.zeros([block_k], tl.int32)
         for head in range(heads):
-            states = states_of(tl.load(base + head * entries.head_stride + columns(entries, key), key < keys))
-            visible |= ((states != HIDDEN) & (key < keys)).to(tl.int32)
+            summary = kinds_of(tl.load(base + head * entries.head_stride + columns(entries, key), key < keys))
+            visible |= ((summary != EMPTY) & (key < keys)).to(tl.int32)
         place = count + tl.cumsum(visible, 0) - 1
         tl.store(indices + row * capacity + place, key, (visible != 0) & (place < capacity))
         count += tl.sum(visible, 0)

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from anyhead._kernels.common.arguments import Mask, Strided, null, strided, used_strides
 from anyhead._kernels.small.block_summary import kernel
-from anyhead._runtime.compiler import Launch, Stride, overlap_options
+from anyhead._runtime.compiler import Launch, Stride, pdl_options
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
 
@@ -13,7 +13,7 @@ def has_many_rows(call: Call) -> bool:
     return call.mask is not None and call.mask.shape[2] > 1
 
 
-def unclassified(call: Call, use_alignment: bool = False) -> Mask:
+def without_summary(call: Call, use_alignment: bool = False) -> Mask:
     mask, keys = call.mask, call.k.length
     assert mask is not None
     entries = strided(mask.transpose(1, 2), use_alignment and keys * mask.itemsize % 16 == 0)
@@ -23,22 +23,22 @@ def unclassified(call: Call, use_alignment: bool = False) -> Mask:
     return Mask(entries, mask.shape[0], mask.shape[1], type(entries.token_stride)(keys), nothing, 1)
 
 
-def classified(
-    call: Call, tokens_per_state: int, block_k: int, use_alignment: bool, overlaps: bool
+def with_summary(
+    call: Call, tokens_per_block: int, block_k: int, use_alignment: bool, pdl: bool
 ) -> tuple[Mask, Launch]:
     """The mask with a state for each of its blocks, and the launch that fills them in."""
     mask = call.mask
     assert mask is not None
     batches, heads, tokens, keys = mask.shape
-    shape = (batches, heads, cdiv(tokens, tokens_per_state), cdiv(keys, block_k))
-    states = torch.empty(shape, dtype=torch.uint8, device=mask.device)
-    batch, head, run, block = map(Stride, used_strides(states))
-    described = unclassified(call, use_alignment)._replace(
-        states=Strided(states, batch, run, head, block), tokens_per_state=tokens_per_state
+    shape = (batches, heads, cdiv(tokens, tokens_per_block), cdiv(keys, block_k))
+    summary = torch.empty(shape, dtype=torch.uint8, device=mask.device)
+    batch, head, run, block = map(Stride, used_strides(summary))
+    described = without_summary(call, use_alignment)._replace(
+        summary=Strided(summary, batch, run, head, block), tokens_per_block=tokens_per_block
     )
-    arguments = (described, tokens, cdiv(keys, block_k), 16, block_k, overlaps)
+    arguments = (described, tokens, cdiv(keys, block_k), 16, block_k, pdl)
     return described, Launch(
-        kernel.classify_blocks, states.numel(), arguments, overlap_options(overlaps), (states,)
+        kernel.summarize_blocks, summary.numel(), arguments, pdl_options(pdl), (summary,)
     )
 
 

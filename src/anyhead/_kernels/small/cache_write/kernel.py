@@ -5,7 +5,7 @@ from anyhead._kernels.common.score_options import columns
 
 
 @triton.jit
-def scatter_rows(cache, rows, slots, pages, page_size, heads, width, block: tl.constexpr):
+def write_cache_rows(cache, rows, slots, pages, page_size, heads, width, block: tl.constexpr):
     """One program a token. `rows` is contiguous; a slot outside the cache is skipped."""
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)

@@ -10,4 +10,4 @@ def launches(cache: Tensor, rows: Tensor, slots: Tensor) -> list[Launch]:
     target = strided(cache, use_alignment=False)
     contents = rows.contiguous().view(target.data.dtype)
     arguments = (target, contents, slots.contiguous(), pages, page_size, heads, width, 1024)
-    return [Launch(kernel.scatter_rows, rows.shape[0], arguments)]
+    return [Launch(kernel.write_cache_rows, rows.shape[0], arguments)]

@@ -6,7 +6,7 @@ from anyhead._kernels.common.sequences import given
 
 
 @triton.jit
-def decode_rows(
+def dequantize_rows(
     source, out, kv_lens, heads, capacity, first, end,
     head: tl.constexpr, width: tl.constexpr, loader: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip

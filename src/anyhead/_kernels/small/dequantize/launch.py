@@ -16,7 +16,7 @@ def buffer_for(call: Call, source: Source, keys: int) -> Tensor:
     return call.q.new_empty(call.batch, keys, source.heads, width, dtype=call.product_dtype)
 
 
-def decoding(call: Call, source: Source, first: int, buffer: Tensor) -> Launch:
+def dequantizing(call: Call, source: Source, first: int, buffer: Tensor) -> Launch:
     """Fills the buffer with the keys from `first` on."""
     stored, capacity = source.format, buffer.shape[1]
     end = min(first + capacity, source.length)
@@ -34,4 +34,4 @@ def decoding(call: Call, source: Source, first: int, buffer: Tensor) -> Launch:
         _ROWS,
     )
     programs = call.batch * cdiv((end - first) * source.heads, _ROWS)
-    return Launch(kernel.decode_rows, programs, arguments, scratch=() if first else (buffer,))
+    return Launch(kernel.dequantize_rows, programs, arguments, scratch=() if first else (buffer,))
