@@ -21,7 +21,7 @@ from anyhead._api.dispatch.forward import target_for
 from anyhead._planning import planner
 from anyhead._planning.tables import rows as table_rows
 from anyhead._planning.tables import table
-from anyhead._planning.tables.table import TuningRow
+from anyhead._planning.tables.rows import TuningRow
 from anyhead._spec.plan import Plan, PortableConfig
 from anyhead._spec.problem import describe
 from anyhead._spec.target import TARGETS, Amd, target_named

@@ -5,7 +5,6 @@ Here the types of the arguments alone choose the binary, so the variants can be 
 for any target without its card.
 """
 
-import ast
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cache
@@ -13,15 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import mangle_type
 
+from anyhead._runtime import compat
 from anyhead._runtime.releases import blamed_on_triton, check_target
 from anyhead._spec.chunks import padded
-from anyhead._spec.target import Gpu, Nvidia
-
-INTERPRETED: bool = triton.knobs.runtime.interpret
+from anyhead._spec.target import Gpu
 
 _POINTER_TYPES = {
     torch.float16: "*fp16",
@@ -34,9 +29,9 @@ _POINTER_TYPES = {
 }
 
 
-# Triton's; a "source" class in place of its ASTSource; a context "within" which it compiles; and the
-# "own_shared" bytes that the kernel lays out by itself, after those that Triton does.
-Options = tuple[tuple[str, Any], ...]
+# Triton's options, and four of ours: the "source" class; a context "within" which it compiles; the "own_shared"
+# bytes that the kernel lays out by itself, after Triton's; and the "least_shared" bytes that it reserves.
+CompileOptions = tuple[tuple[str, Any], ...]
 
 
 class Typed(NamedTuple):
@@ -53,7 +48,7 @@ NUMBER_TYPES: dict[type, Typed] = {int: Typed("i32"), float: Typed("fp32"), Stri
 
 @cache
 def stride_type(multiple: int) -> type[Stride]:
-    """Of strides that the compiler knows to be multiples of this."""
+    """The type of strides that the compiler may take for multiples of this."""
     kind = type(f"Stride{multiple}", (Stride,), {})
     NUMBER_TYPES[kind] = Typed("i64", multiple)
     return kind
@@ -62,42 +57,43 @@ def stride_type(multiple: int) -> type[Stride]:
 class Variant(NamedTuple):
     """All that decides a kernel's binary."""
 
-    kernel: Any
+    kernel: compat.JitFunction
     arguments: tuple[Any, ...]  # a Typed, a tuple of them, or a constant
-    options: Options
+    options: CompileOptions
 
     def signature(self) -> dict[str, Any]:
-        pairs = zip(self.kernel.params, self.arguments, strict=True)
-        return {param.name: "constexpr" if param.is_constexpr else _signature_of(x) for param, x in pairs}
+        pairs = zip(compat.parameters(self.kernel).items(), self.arguments, strict=True)
+        return {name: "constexpr" if is_constexpr else _signature_of(x) for (name, is_constexpr), x in pairs}
 
 
 class Launch(NamedTuple):
-    kernel: Any
+    kernel: compat.JitFunction
     programs: int
     arguments: tuple[Any, ...]
-    options: Options = ()
+    options: CompileOptions = ()
     scratch: tuple[torch.Tensor, ...] = ()  # memory that a call's launches fill for one another
 
     def variant(self) -> Variant:
         for function in (self.kernel, *self.arguments):
-            _hash_callees_first(function)
-        pairs = zip(self.kernel.params, self.arguments, strict=True)
-        types = tuple(value if param.is_constexpr else _type_of(value) for param, value in pairs)
+            compat.hash_callees_first(function)
+        pairs = zip(compat.parameters(self.kernel).values(), self.arguments, strict=True)
+        types = tuple(value if is_constexpr else _type_of(value) for is_constexpr, value in pairs)
         return Variant(self.kernel, types, self.options)
 
 
-def pdl_options(overlaps: bool) -> Options:
-    """For a kernel that uses `parts.overlap`. AMD's compiler refuses the option, even if it is off."""
-    return (("launch_pdl", True),) if overlaps else ()
+def pdl_options(pdl: bool) -> CompileOptions:
+    """For a kernel that uses `common.pdl`. AMD's compiler refuses the option, even if it is off."""
+    return (("launch_pdl", True),) if pdl else ()
 
 
-def compile_variant(variant: Variant, target: Gpu) -> Any:
+def compile_variant(variant: Variant, target: Gpu) -> compat.Binary:
     check_target(target, triton.__version__)
     kernel = variant.kernel
     attributes = {}
     constants: dict[tuple[int, ...], Any] = {}
-    for index, (param, argument) in enumerate(zip(kernel.params, variant.arguments, strict=True)):
-        if param.is_constexpr:
+    pairs = zip(compat.parameters(kernel).values(), variant.arguments, strict=True)
+    for index, (is_constexpr, argument) in enumerate(pairs):
+        if is_constexpr:
             constants[index,] = argument
             continue
         for path, leaf in _leaves(argument, (index,)):
@@ -106,35 +102,17 @@ def compile_variant(variant: Variant, target: Gpu) -> Any:
             elif leaf.multiple > 1:
                 attributes[path] = [["tt.divisibility", leaf.multiple]]
     options = {"enable_fp_fusion": True, **dict(variant.options)}
-    source_type = options.pop("source", ASTSource)
+    source_type = options.pop("source", compat.TRITON_SOURCE)
     own_shared, least_shared = options.pop("own_shared", 0), options.pop("least_shared", 0)
     within = options.pop("within", nullcontext)
     with blamed_on_triton(f"to compile {kernel.__name__} for {target.name}"), within():
         source = source_type(kernel, variant.signature(), constants, attributes)
-        binary = triton.compile(source, target=_triton_target(target), options=options)
+        binary = compat.compiled(source, target, options)
     if own_shared or least_shared:
-        shared = padded(max(binary.metadata.shared + own_shared, least_shared), 128)
-        binary.metadata = binary.metadata._replace(shared=shared)
-        binary.packed_metadata = make_backend(binary.metadata.target).pack_metadata(binary.metadata)
+        compat.set_shared_bytes(
+            binary, padded(max(compat.shared_bytes(binary) + own_shared, least_shared), 128)
+        )
     return binary
-
-
-def _hash_callees_first(function: Any) -> None:
-    """A function's key in the disk cache depends on which of its callees were hashed before it.
-
-    Left to chance, a process that meets the kernels in another order would compile them all again.
-    """
-    if isinstance(function, triton.JITFunction) and function.hash is None:
-        for node in ast.walk(function.parse()):
-            if isinstance(node, ast.Name) and node.id != function.__name__:
-                _hash_callees_first(function.fn.__globals__.get(node.id))
-        hash(function)
-
-
-def _triton_target(target: Gpu) -> GPUTarget:
-    if isinstance(target, Nvidia):
-        return GPUTarget("cuda", target.capability, 32)
-    return GPUTarget("hip", target.name, target.wave_size)
 
 
 def _type_of(value: Any) -> Any:
@@ -142,7 +120,7 @@ def _type_of(value: Any) -> Any:
         return tuple.__new__(type(value), [NUMBER_TYPES.get(type(x)) or _type_of(x) for x in value])
     if isinstance(value, torch.Tensor):  # alignment is worth a variant only for bulk data
         return Typed(_POINTER_TYPES[value.dtype], 16 if value.ndim > 3 and value.data_ptr() % 16 == 0 else 1)
-    return None if value is None else NUMBER_TYPES.get(type(value)) or Typed(mangle_type(value))
+    return None if value is None else NUMBER_TYPES.get(type(value)) or Typed(compat.type_name(value))
 
 
 def _signature_of(argument: Any) -> Any:

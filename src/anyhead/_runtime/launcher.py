@@ -3,29 +3,28 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from anyhead._runtime.compiler import INTERPRETED, NUMBER_TYPES, Launch, Variant, compile_variant
+from anyhead._runtime import compat
+from anyhead._runtime.compiler import NUMBER_TYPES, Launch, Variant, compile_variant
 from anyhead._runtime.releases import CompilerError
 from anyhead._spec.chunks import padded
 from anyhead._spec.target import Gpu, target_of
 
 _SCRATCH_ALIGNMENT = 512
-_STREAM = 3  # its place among the arguments of Triton's launcher
 
 
 class Step(NamedTuple):
-    """A launch. A slot is a place among its values, and the index of the address that goes there."""
+    """A launch, with each place among its values that takes an address, and the index of that address."""
 
     run: Callable[..., None]
-    values: list[Any]  # all the arguments of `run`
+    values: list[object]  # all the arguments of `run`
     pointers: list[tuple[int, int]]
-    descriptors: list[tuple[int, int, Callable[[int], Any]]]  # with what encodes the address
+    descriptors: list[tuple[int, int, Callable[[int], object]]]  # with what encodes the address
 
 
 class Replay(NamedTuple):
@@ -46,7 +45,7 @@ class Replay(NamedTuple):
 
 def run(launches: list[Launch], device: torch.device, addresses: Sequence[int] = ()) -> Replay | None:
     """Gives a replay if the launches touch nothing but these addresses and their own scratch space."""
-    if INTERPRETED:
+    if compat.INTERPRETED:
         from anyhead._runtime import interpreter
 
         interpreter.run(launches)
@@ -64,17 +63,17 @@ def run(launches: list[Launch], device: torch.device, addresses: Sequence[int] =
 
 def spills(launches: list[Launch], device: torch.device) -> bool:
     """Whether any of these kernels keeps registers in memory."""
-    return any(_loaded(launch.variant(), device)[0].n_spills for launch in launches)
+    return any(_loaded(launch.variant(), device).spills for launch in launches)
 
 
 def _launch(steps: list[Step], addresses: list[int], device: torch.device) -> None:
     if torch.cuda.current_device() != device.index:
         with torch.cuda.device(device):
             return _launch(steps, addresses, device)
-    stream = triton.runtime.driver.active.get_current_stream(device.index)
+    stream = compat.current_stream(device.index)
     for run, template, pointers, descriptors in steps:
         values = template.copy()  # another thread may be replaying the same step
-        values[_STREAM] = stream
+        values[compat.STREAM_ARGUMENT] = stream
         for place, index in pointers:
             values[place] = addresses[index]
         for place, index, encode in descriptors:
@@ -90,11 +89,10 @@ def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
             known.append(address)
         return known.index(address)
 
-    binary, encodings = _loaded(launch.variant(), device)
-    leading = [launch.programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
-    step = Step(binary.run, leading, [], [])
-    pairs = zip(launch.kernel.params, launch.arguments, strict=True)
-    for value in _flattened([value for param, value in pairs if not param.is_constexpr]):
+    loaded = _loaded(launch.variant(), device)
+    step = Step(loaded.launcher, [launch.programs, 1, 1, *loaded.leading], [], [])
+    pairs = zip(compat.parameters(launch.kernel).values(), launch.arguments, strict=True)
+    for value in _flattened([value for is_constexpr, value in pairs if not is_constexpr]):
         if type(value) in NUMBER_TYPES:
             step.values.append(value)
         elif isinstance(value, Tensor):
@@ -102,37 +100,29 @@ def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
                 step.pointers.append((len(step.values), index_of(value)))
             step.values.append(0)
         elif value is not None:
-            from anyhead._runtime.tma import encoder  # it needs Gluon, which mma does not
+            from anyhead._runtime.tma import encoder  # it needs Gluon
 
-            encode = encoder(value, encodings[len(step.descriptors)])
+            encode = encoder(value, loaded.tma_encodings[len(step.descriptors)])
             step.descriptors.append((len(step.values), index_of(value.base.tensor), encode))
             step.values.extend((None, *value.shape, *value.strides))
     return step
 
 
 @cache
-def _loaded(variant: Variant, device: torch.device) -> tuple[Any, Any]:
-    """The binary, and how its TMA descriptors are encoded."""
+def _loaded(variant: Variant, device: torch.device) -> compat.Loaded:
     target = target_of(device)
     assert isinstance(target, Gpu)
-    # Given the signature that the GPU sees, Triton's launcher unpacks no tuples and encodes no descriptors,
-    # which was most of its time.
-    flat = SimpleNamespace(signature=flat_signature(variant.signature()), constants={})
+    signature = flat_signature(variant.signature())
     with ThreadPoolExecutor() as meanwhile:
-        # Only its C build is wanted here, in the disk cache. `_init_handles` reports any failure of that.
-        meanwhile.submit(triton.runtime.driver.active.launcher_cls, flat, None)
+        meanwhile.submit(compat.build_launcher, signature)
         binary = compile_variant(variant, target)
-    if (needed := binary.metadata.shared) > target.shared_bytes:
+    if (needed := compat.shared_bytes(binary)) > target.shared_bytes:
         raise CompilerError(
             f"Triton {triton.__version__} needs {needed} bytes of shared memory "
             f"for {variant.kernel.__name__}, and {target.name} has {target.shared_bytes}"
         )
-    binary.src, encodings = flat, getattr(binary.metadata, "tensordesc_meta", None)
-    if encodings:
-        binary.metadata = binary.metadata._replace(tensordesc_meta=None)
     with torch.cuda.device(device):
-        binary._init_handles()
-    return binary, encodings
+        return compat.loaded(binary, signature)
 
 
 def flat_signature(signature: dict[str, Any]) -> dict[int, str]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyhead._kernels.common.arguments import used_strides
-from anyhead._runtime.gluon import TensorDescriptor, gl, tensor_map
+from anyhead._runtime import compat
+from anyhead._runtime.gluon import TensorDescriptor, gl
 from anyhead._runtime.releases import blamed_on_triton
 from anyhead._spec.chunks import MAX_TMA_CHUNKS
 
@@ -34,14 +34,14 @@ class _Address:
         return (self.tensor.data_ptr() - self.lead) % 2**64
 
 
-def for_queries(q: Tensor, pack: int, edges: tuple[int, ...]) -> list[Any]:
+def for_queries(q: Tensor, pack: int, edges: tuple[int, ...]) -> list[TensorDescriptor | None]:
     """Axes: batch, token, head, column. A block is `pack` heads of as many tokens as make 64 rows."""
     return _per_chunk(
         _Address(q, rows=(64 // pack, pack)), list(q.shape), [*used_strides(q)[:3], 1], 64, edges
     )
 
 
-def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> list[Any]:
+def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> list[TensorDescriptor | None]:
     """Axes: batch, head, end, row, column; the last `block_k` tokens before `end` are the rows.
 
     A block with n rows too many starts at row n. Its tail then falls outside the descriptor and reads
@@ -55,35 +55,35 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
     return _per_chunk(base, shape, [batch_stride, head_stride, token_stride, token_stride, 1], block_k, edges)
 
 
-def for_zeros(mapped: Tensor, rows: int, columns: int) -> Any:
+def for_zeros(mapped: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """With the axes of `for_keys`, for blocks that lie wholly outside it."""
     return _per_chunk(_Address(mapped), [1] * 5, [8, 8, 8, 8, 1], rows, (0, columns))[0]
 
 
-def for_mask(mask: Tensor, block_k: int) -> Any:
+def for_mask(mask: Tensor, block_k: int) -> TensorDescriptor:
     """Axes: batch, head, token, key."""
     entries = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
     return _per_chunk(_Address(entries), list(mask.shape), used_strides(mask), 64, (0, block_k))[0]
 
 
-def encoder(descriptor: Any, encoding: Any) -> Callable[[int], Any]:
+def encoder(descriptor: TensorDescriptor, encoding: compat.TmaEncoding) -> Callable[[int], object]:
     """Encodes this descriptor for a tensor at any address. It keeps no tensor alive."""
     fields, lead = vars(descriptor) | {"base": None}, descriptor.base.lead
     if rows := descriptor.base.rows:
-        encoding = encoding | {"block_size": [1, *rows, encoding["block_size"][-1]]}
+        encoding = compat.with_block_shape(encoding, 1, *rows)
 
     @lru_cache(maxsize=_ADDRESSES_KEPT)
-    def encode(address: int) -> Any:
+    def encode(address: int) -> object:
         torch.cuda.set_device(torch.cuda.current_device())  # a new thread has no context until then
         base = SimpleNamespace(data_ptr=lambda: (address - lead) % 2**64)
-        return tensor_map(SimpleNamespace(**fields | {"base": base}), encoding)
+        return compat.tensor_map(SimpleNamespace(**fields | {"base": base}), encoding)
 
     return encode
 
 
 def _per_chunk(
     base: _Address, shape: list[int], strides: list[int], rows: int, edges: tuple[int, ...]
-) -> list[Any]:
+) -> list[TensorDescriptor | None]:
     blocks = [(1,) * (len(shape) - 2) + (rows, end - start) for start, end in pairwise(edges)]
     with blamed_on_triton("to describe a tensor for TMA"):
         descriptors = [
@@ -94,5 +94,5 @@ def _per_chunk(
 
 
 @cache
-def _layout(block: tuple[int, ...], itemsize: int) -> Any:
+def _layout(block: tuple[int, ...], itemsize: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout.get_default_for(list(block), getattr(gl, f"uint{8 * itemsize}"))

@@ -95,8 +95,8 @@ def target_for(device: torch.device) -> Target:
     if device.type == "meta":
         device = best_device()
     if device.type == "cpu" and current_mode().family in planner.INTERPRETABLE:
-        from anyhead._runtime import compiler
+        from anyhead._runtime import compat
 
-        if compiler.INTERPRETED:
+        if compat.INTERPRETED:
             return _INTERPRETED_AS
     return as_it_stands(target_of(device))

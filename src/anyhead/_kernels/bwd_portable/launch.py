@@ -13,7 +13,7 @@ from anyhead._kernels.common.backward.statistics import Statistics, bwd_preproce
 from anyhead._kernels.common.backward.tiles import key_tiles, query_tiles, terms_of
 from anyhead._kernels.fwd_portable.launch import compiler_options, fusion_options
 from anyhead._kernels.small.block_summary import launch as masks
-from anyhead._runtime.compiler import Launch, Options
+from anyhead._runtime.compiler import CompileOptions, Launch
 from anyhead._spec.call import UNBOUNDED, Call, is_aligned, same_start
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
 from anyhead._spec.gradients import Gradients, Upstream
@@ -139,7 +139,7 @@ def _slices(head: Head) -> int:
 
 def _compiled_as(
     call: Call, config: PortableConfig, multiply: Multiply, terms: int
-) -> tuple[BwdPortableTraits, Options]:
+) -> tuple[BwdPortableTraits, CompileOptions]:
     k, v = (
         Head(dim, (0, width) if width else chunk_edges(dim))
         for dim, width in ((call.k.dim, config.k_slice), (call.v.dim, config.v_slice))

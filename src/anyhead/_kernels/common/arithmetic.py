@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from anyhead._runtime import compiler
+from anyhead._runtime import compat
 
-INTERPRETED = tl.constexpr(compiler.INTERPRETED)
+INTERPRETED = tl.constexpr(compat.INTERPRETED)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from anyhead._kernels.common.combine.launch import with_split_kv
 from anyhead._kernels.common.kv_cache import Cache, Pages, Scales, Selection
 from anyhead._kernels.common.pack_gqa import Grid, Output
 from anyhead._kernels.small.block_summary import launch as masks
-from anyhead._runtime.compiler import Launch, Options, Stride, pdl_options
+from anyhead._runtime.compiler import CompileOptions, Launch, Stride, pdl_options
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import padded
 from anyhead._spec.plan import Plan
@@ -38,7 +38,7 @@ def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int 
     return Tiling(programs, grid, Output(result, partials, scales(call.v)), after)
 
 
-def spread_options(plan: Plan) -> Options:
+def spread_options(plan: Plan) -> CompileOptions:
     return (*pdl_options(plan.pdl), ("least_shared", plan.least_shared))
 
 

@@ -1,13 +1,13 @@
 import torch
 from torch import Tensor
-from triton.compiler import ASTSource
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
 from anyhead._kernels.common.arguments import Head, strided
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.fwd_portable import kernel
 from anyhead._kernels.small.block_summary import launch as masks
-from anyhead._runtime.compiler import Launch, Options
+from anyhead._runtime import compat
+from anyhead._runtime.compiler import CompileOptions, Launch
 from anyhead._runtime.ptx.fences import without_repeated_fences
 from anyhead._runtime.ptx.hook import with_rewriters
 from anyhead._spec.call import Call
@@ -16,7 +16,7 @@ from anyhead._spec.plan import Multiply, Plan, PortableConfig
 from anyhead._spec.promotion import promotion_interval
 
 _TOKENS_PER_SUMMARY_BLOCK = 16
-_FEWER_FENCES = with_rewriters(ASTSource, (without_repeated_fences,))
+_FEWER_FENCES = with_rewriters(compat.TRITON_SOURCE, (without_repeated_fences,))
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
@@ -64,20 +64,20 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     ]
 
 
-def compiler_options(call: Call, multiply: Multiply) -> Options:
+def compiler_options(call: Call, multiply: Multiply) -> CompileOptions:
     return _product_options(multiply) + fusion_options(call)
 
 
-def fusion_options(call: Call) -> Options:
+def fusion_options(call: Call) -> CompileOptions:
     """Which product the compiler fuses into a sum, and so leaves unrounded, differs between variants."""
     return (("enable_fp_fusion", False),) if call.batch_invariant else ()
 
 
-def _product_options(multiply: Multiply) -> Options:
+def _product_options(multiply: Multiply) -> CompileOptions:
     if multiply.is_relabelled:
         from anyhead._runtime import relabelled  # it needs Gluon, which mma does not
 
-        source = relabelled.TuringSource if multiply is Multiply.TURING else relabelled.SwizzledFmaSource
+        source = relabelled.TURING if multiply is Multiply.TURING else relabelled.SWIZZLED_FMA
         return (("source", source),)
     return (("matrix_instr_nonkdim", 16),) if multiply is Multiply.MFMA_16 else ()
 

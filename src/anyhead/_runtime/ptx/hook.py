@@ -7,17 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, reduce
 from threading import Lock, get_ident
-from typing import Any
 
-import triton
-
-from anyhead._runtime.compiler import Options
+from anyhead._runtime import compat
+from anyhead._runtime.compiler import CompileOptions
 
 Rewriters = tuple[Callable[[str], str], ...]
 _ONE_HOOK_AT_A_TIME = Lock()
 
 
-def with_rewriters(source: Any, rewriters: Rewriters) -> Options:
+def with_rewriters(source: compat.SourceType, rewriters: Rewriters) -> CompileOptions:
     """A launch's options. Triton's disk cache cannot see rewriters, so their text joins the hash."""
 
     class Rewritten(source):
@@ -33,22 +31,13 @@ def rewritten(ptx: str, rewriters: Rewriters) -> str:
 
 @contextmanager
 def rewriting(rewriters: Rewriters) -> Iterator[None]:
-    """Triton has one hook for all threads. What other threads compile meanwhile stays as it is."""
-    with _ONE_HOOK_AT_A_TIME:
-        owner, earlier = get_ident(), triton.knobs.runtime.add_stages_inspection_hook
-
-        def hook(*arguments: Any) -> Any:
-            """With no arguments, Triton asks for an addition to its cache's key, and for the hash of that."""
-            if arguments and get_ident() == owner:
-                usual = arguments[1]["ptx"]
-                arguments[1]["ptx"] = lambda *given: rewritten(usual(*given), rewriters)
-            return earlier(*arguments) if earlier else ("", "")
-
-        triton.knobs.runtime.add_stages_inspection_hook = hook
-        try:
-            yield
-        finally:
-            triton.knobs.runtime.add_stages_inspection_hook = earlier
+    """What other threads compile meanwhile stays as it is."""
+    owner = get_ident()
+    with (
+        _ONE_HOOK_AT_A_TIME,
+        compat.changing_ptx(lambda ptx: rewritten(ptx, rewriters), lambda: get_ident() == owner),
+    ):
+        yield
 
 
 @cache

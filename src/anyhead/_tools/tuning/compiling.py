@@ -59,8 +59,9 @@ def _objection(task: "AsyncResult[str | None]") -> str | None:
 
 
 def _compile(row: Row, dtype: torch.dtype, target: Gpu, plan: Plan) -> str | None:
+    from anyhead._runtime.compat import shared_bytes
     from anyhead._runtime.compiler import compile_variant
 
     launches = planned_launches(meta_call(row, dtype), target, plan)
-    needed = max(compile_variant(launch.variant(), target).metadata.shared for launch in launches)
+    needed = max(shared_bytes(compile_variant(launch.variant(), target)) for launch in launches)
     return None if needed <= target.shared_bytes else "too large"

@@ -4,7 +4,7 @@ import torch
 
 from anyhead._planning import planner
 from anyhead._planning.tables import table
-from anyhead._planning.tables.table import TuningRow
+from anyhead._planning.tables.rows import TuningRow
 from anyhead._spec.problem import describe
 from anyhead._spec.target import TARGETS, Gpu
 from anyhead._tools.bench.inputs import meta_call

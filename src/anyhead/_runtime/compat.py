@@ -1,0 +1,182 @@
+"""Every private name of Triton that anyhead uses, and all that differs between its releases.
+
+Gluon is imported only on request, since the portable kernels must run where a release has broken it.
+"""
+
+import ast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget, Language
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import mangle_type
+
+from anyhead._spec.target import Gpu, Nvidia
+
+JitFunction = Any  # these four are Triton's own types, which it does not annotate
+SourceType = Any
+Binary = Any
+TmaEncoding = Any
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+TRITON_SOURCE: SourceType = ASTSource
+STREAM_ARGUMENT = 3  # the stream's place among a launcher's arguments
+
+
+class Loaded(NamedTuple):
+    """A binary on a device."""
+
+    binary: Binary  # Triton unloads the code when this is collected
+    launcher: Callable[..., None]  # it takes the grid, then `leading`, then the kernel's flat arguments
+    leading: tuple[object, ...]
+    tma_encodings: list[TmaEncoding]
+    spills: bool
+
+
+def gluon_source() -> SourceType:
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    return GluonASTSource
+
+
+def renamed_in_gluon(gl: Any, tma: Any) -> tuple[JitFunction, JitFunction, JitFunction]:
+    """The CTA barrier, the TMA load and the reinterpretation of shared memory, under this release's names."""
+    buffer = gl.shared_memory_descriptor
+    return (
+        getattr(gl, "barrier", None) or gl.thread_barrier,
+        getattr(tma, "async_load", None) or tma.async_copy_global_to_shared,
+        getattr(buffer, "reinterpret", None) or buffer._reinterpret,
+    )
+
+
+def parameters(kernel: JitFunction) -> dict[str, bool]:
+    """Each parameter's name, and whether it is a constexpr."""
+    return {parameter.name: parameter.is_constexpr for parameter in kernel.params}
+
+
+def type_name(value: object) -> str:
+    return str(mangle_type(value))
+
+
+def hash_callees_first(function: object) -> None:
+    """A function's key in the disk cache depends on which of its callees were hashed before it.
+
+    Without a fixed order, a process that meets the kernels in another order would compile them all again.
+    """
+    if isinstance(function, triton.JITFunction) and function.hash is None:
+        for node in ast.walk(function.parse()):
+            if isinstance(node, ast.Name) and node.id != function.__name__:
+                hash_callees_first(function.fn.__globals__.get(node.id))
+        hash(function)
+
+
+def compiled(source: object, target: Gpu, options: dict[str, Any]) -> Binary:
+    if isinstance(target, Nvidia):
+        return triton.compile(source, target=GPUTarget("cuda", target.capability, 32), options=options)
+    return triton.compile(source, target=GPUTarget("hip", target.name, target.wave_size), options=options)
+
+
+def shared_bytes(binary: Binary) -> int:
+    return int(binary.metadata.shared)
+
+
+def set_shared_bytes(binary: Binary, count: int) -> None:
+    binary.metadata = binary.metadata._replace(shared=count)
+    binary.packed_metadata = make_backend(binary.metadata.target).pack_metadata(binary.metadata)
+
+
+def build_launcher(signature: dict[int, str]) -> None:
+    """Puts the launcher's C build into the disk cache. `loaded` reports any failure of that build."""
+    triton.runtime.driver.active.launcher_cls(SimpleNamespace(signature=signature, constants={}), None)
+
+
+def loaded(binary: Binary, signature: dict[int, str]) -> Loaded:
+    """Loads it on the current device.
+
+    Given the flat signature that the GPU sees, Triton's launcher unpacks no tuples and encodes no
+    descriptors, which would be most of its time.
+    """
+    binary.src = SimpleNamespace(signature=signature, constants={})
+    encodings = getattr(binary.metadata, "tensordesc_meta", None) or []
+    if encodings:
+        binary.metadata = binary.metadata._replace(tensordesc_meta=None)
+    binary._init_handles()
+    leading = (None, binary.function, binary.packed_metadata, None, None, None)
+    return Loaded(binary, binary.run, leading, encodings, bool(binary.n_spills))
+
+
+def current_stream(device_index: int) -> int:
+    return triton.runtime.driver.active.get_current_stream(device_index)
+
+
+def tensor_map(descriptor: object, encoding: TmaEncoding) -> object:
+    """A TMA descriptor as the GPU takes it."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    unused = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)
+    return make_tensordesc_arg(descriptor, encoding, *unused)[0]
+
+
+def with_block_shape(encoding: TmaEncoding, *leading_axes: int) -> TmaEncoding:
+    return encoding | {"block_size": [*leading_axes, encoding["block_size"][-1]]}
+
+
+def interpreted_int64(value: int) -> object:
+    from triton.runtime.interpreter import TensorHandle
+
+    return tl.tensor(TensorHandle(np.array([value], dtype=np.int64), tl.int64), tl.int64)
+
+
+@contextmanager
+def changing_ptx(change: Callable[[str], str], applies: Callable[[], bool]) -> Iterator[None]:
+    """Triton has one hook for the whole process. `applies` is asked as each compilation begins."""
+    earlier = triton.knobs.runtime.add_stages_inspection_hook
+
+    def hook(*arguments: Any) -> object:
+        """With no arguments, Triton asks for an addition to its cache's key, and for the hash of that."""
+        if arguments and applies():
+            usual = arguments[1]["ptx"]
+            arguments[1]["ptx"] = lambda *given: change(usual(*given))
+        return earlier(*arguments) if earlier else ("", "")
+
+    triton.knobs.runtime.add_stages_inspection_hook = hook
+    try:
+        yield
+    finally:
+        triton.knobs.runtime.add_stages_inspection_hook = earlier
+
+
+def relabelling_source(capability: int, old: str, new: str, any_dot_size: bool = False) -> SourceType:
+    """A source that Triton lays out for `capability`, and whose text then has `new` in place of `old`.
+
+    Code is generated from that text, as for a Gluon kernel.
+    """
+
+    class Relabelled(gluon_source()):  # type: ignore[misc]
+        def hash(self) -> str:
+            return f"{capability}-{old}-{new}-{super().hash()}"
+
+        def make_ir(self, target: Any, options: Any, codegen_fns: Any, module_map: Any, context: Any) -> Any:
+            if any_dot_size:
+                codegen_fns = codegen_fns | {"min_dot_size": lambda *types: (1, 1, 1)}
+            backend = make_backend(GPUTarget("cuda", capability, 32))
+            settings = {"num_warps": options.num_warps, "num_stages": 1, "enable_fp_fusion": True}
+            stages: dict[str, Callable[..., object]] = {}
+            backend.add_stages(stages, backend.parse_options(settings), Language.TRITON)
+            module = ASTSource.make_ir(self, target, options, codegen_fns, module_map, context)
+            text = str(stages["ttgir"](stages["ttir"](module, {}), {})).replace(old, new)
+            with NamedTemporaryFile("w", encoding="utf-8") as file:
+                file.write(text.replace(f'"cuda:{capability}"', f'"cuda:{target.arch}"'))
+                file.flush()
+                module = ir.parse_mlir_module(file.name, context)
+            module.context = context
+            return module
+
+    return Relabelled
