@@ -5,14 +5,13 @@ import types as _types
 
 from anyhead._adapters.sdpa.function import scaled_dot_product_attention
 from anyhead._adapters.sdpa.override import override_sdpa
-from anyhead._api.attention import attention
+from anyhead._api.attention import attention, varlen_attention
 from anyhead._api.cache import write_cache
 from anyhead._api.dispatch.modes import batch_invariant, use_kernel
 from anyhead._api.explanation import explain
 from anyhead._api.merge import merge
 from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized, quantize
-from anyhead._api.varlen import varlen_attention
 
 __version__ = "0.1.0"
 __all__ = [

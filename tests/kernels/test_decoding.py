@@ -8,7 +8,8 @@ from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, lengths_within, paged,
 from machine import on_family
 from reference import assert_replays_alike, check
 
-from anyhead._spec.plan import FwdDecodeConfig, FwdLatentSm90Config
+from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
+from anyhead._kernels.fwd_latent_sm90.config import FwdLatentSm90Config
 
 
 def growing(k):

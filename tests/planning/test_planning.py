@@ -11,13 +11,13 @@ from fresh_process import in_a_fresh_process
 from inputs import DTYPES, meta, plan_of
 
 import anyhead
-from anyhead._api.checks.layouts import dense_call, packed_call
-from anyhead._api.checks.options import Options
+from anyhead._api.checks.call import checked_call
 from anyhead._api.dispatch import backward
 from anyhead._api.dispatch.forward import plan_for, planned_launches
+from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
 from anyhead._planning import fwd_decode, fwd_portable_fitting
 from anyhead._spec.call import Packing
-from anyhead._spec.plan import FwdDecodeConfig
+from anyhead._spec.options import Options
 from anyhead._spec.problem import describe
 from anyhead._spec.target import TARGETS
 
@@ -100,7 +100,7 @@ def test_each_kind_of_decoding_gets_its_kernel():
 def test_packed_latent_keys_stay_off_hopper():
     q, k, _ = (x[0] for x in meta(576, 512, 512, heads=20, kv_heads=1))
     starts = torch.empty(4, dtype=torch.int32, device="meta")
-    call = packed_call(q, k, k[..., :512], Options(), Packing(starts, starts, None, None))
+    call = checked_call(q, k, k[..., :512], Options(packing=Packing(starts, starts, None, None)))
     plan = plan_for(call, TARGETS["sm_90"])
     assert plan.family == "mma"
     assert "packed" in plan.reason
@@ -132,7 +132,7 @@ def test_v_within_k_is_read_once():
     for dim, v_dim, q_len in [(576, 512, 1), (576, 512, 512), (320, 256, 4), (512, 512, 1), (192, 128, 1)]:
         q, k, other = meta(dim, q_len, heads=20, kv_heads=1)
         for v, shared in ((k[..., :v_dim], True), (other[..., :v_dim], False)):
-            launch = planned_launches(dense_call(q, k, v, Options()), TARGETS["sm_90"])[0]
+            launch = planned_launches(checked_call(q, k, v, Options()), TARGETS["sm_90"])[0]
             is_latent = "latent" in launch.kernel.fn.__module__  # that kernel is not given V at all
             assert (is_latent or any(getattr(shape, "v_in_k", False) for shape in launch.arguments)) == shared
 
@@ -149,11 +149,11 @@ def counts_of_variants(step):
             q.new_empty(4, dtype=torch.int32),
         )
         calls = {
-            "plain": dense_call(q, k, v, Options(causal=True)),
-            "masked": dense_call(q, k, v, Options(mask=q.new_empty(n, dtype=torch.bool))),
-            "quantised": dense_call(q, cache, cache, Options(causal=True)),
-            "latent": dense_call(wide, latent, latent[..., :512], Options(causal=True)),
-            "packed": packed_call(q[0], k[0], v[0], Options(), Packing(starts, starts, None, None)),
+            "plain": checked_call(q, k, v, Options(causal=True)),
+            "masked": checked_call(q, k, v, Options(mask=q.new_empty(n, dtype=torch.bool))),
+            "quantised": checked_call(q, cache, cache, Options(causal=True)),
+            "latent": checked_call(wide, latent, latent[..., :512], Options(causal=True)),
+            "packed": checked_call(q[0], k[0], v[0], Options(packing=Packing(starts, starts, None, None))),
         }
         for name, call in calls.items():
             found[name] |= {launch.variant() for launch in planned_launches(call, target)}
@@ -190,7 +190,7 @@ def test_every_plan_fits_a_small_shared_memory(target):
             k = anyhead.Quantized.empty(k.shape, format, device="meta")
         mask = q.new_empty(q_len, 4096, dtype=torch.float32) if masked else None
         for v in (k[..., :512], meta(dim, kv_heads=1, dtype=dtype)[2]):
-            call = dense_call(q, k, v, Options(mask=mask))
+            call = checked_call(q, k, v, Options(mask=mask))
             plan = plan_for(call, target)
             if isinstance(plan.config, FwdDecodeConfig):
                 assert fwd_decode.shared_bytes(plan.config, describe(call)) <= target.shared_bytes

@@ -19,15 +19,15 @@ import triton
 from triton.backends.nvidia import driver
 
 import anyhead
-from anyhead._api.checks.layouts import dense_call
-from anyhead._api.checks.options import Options
+from anyhead._api.checks.call import checked_call
 from anyhead._api.dispatch import backward
 from anyhead._api.dispatch.forward import plan_for, planned_launches
-from anyhead._kernels.small.cache_write import launch as scatter
+from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
+from anyhead._kernels.small import cache_write
 from anyhead._planning import fwd_decode, fwd_portable_fitting
 from anyhead._runtime.compiler import compile_variant
 from anyhead._runtime.launcher import flat_signature
-from anyhead._spec.plan import FwdDecodeConfig
+from anyhead._spec.options import from_keywords
 from anyhead._spec.problem import describe
 from anyhead._spec.target import target_named
 
@@ -49,7 +49,7 @@ def call(
 
     k = cache()
     q = meta(1, q_len, 8 * group, dim, dtype=dtype)
-    return dense_call(q, k, k[..., :v_dim] if v_dim else cache(), Options(**options))
+    return checked_call(q, k, k[..., :v_dim] if v_dim else cache(), from_keywords(**options))
 
 
 def shapes():
@@ -158,7 +158,7 @@ def main(target):
             "family": plan.family,
             "estimated_bytes": estimate,
         }
-    build(*scatter.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
+    build(*cache_write.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
     json.dump({"triton": triton.__version__, "kernels": report, "backward": gradients}, sys.stdout)
 
 

@@ -1,13 +1,15 @@
-"""Attention over a batch of sequences of one length."""
+"""Attention over a batch of sequences, and over sequences packed end to end."""
 
 from typing import Any, Literal, overload
 
 from torch import Tensor
 
 from anyhead._api.checks.operands import KeysOrValues
-from anyhead._api.checks.options import Options, Window
 from anyhead._api.entry import attend
 from anyhead._api.torch_ops.symbolic import fx_leaf
+from anyhead._spec.call import Packing
+from anyhead._spec.options import Options, Window
+from anyhead._spec.score_options import ScoreOptions
 
 
 @overload
@@ -54,15 +56,68 @@ def attention(
         sinks: (q_heads,); one more logit, whose value is zero.
         kv_lens: (batch,) int32; the keys in use in each sequence.
         kv_indices: (batch, q_len or 1, n) int32; the only keys that each query sees. -1 is padding.
-        dropout: the share of the weights to drop, by PyTorch's generator. `lse` is that of them all.
+        dropout: the share of the probabilities to drop, by PyTorch's generator. `lse` is that of them all.
         return_lse: also return each row's log-sum-exp, (batch, q_heads, q_len) in fp32.
 
     Returns:
         (batch, q_len, q_heads, v_dim) in `q`'s dtype. A row that sees no key is 0, and its lse -inf.
     """
     options = Options(
-        scale, causal, window, q_offset, mask, softcap, alibi_slopes, sinks,
-        kv_lens, kv_indices, dropout, return_lse,
+        scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
+        ScoreOptions(softcap, alibi_slopes),
     )  # fmt: skip
     out, lse = attend(q, k, v, options)
     return out if lse is None else (out, lse)
+
+
+@overload
+def varlen_attention(
+    q: Tensor, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
+    *, return_lse: Literal[False] = False, **options: Any,
+) -> Tensor: ...  # fmt: skip
+@overload
+def varlen_attention(
+    q: Tensor, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
+    *, return_lse: Literal[True], **options: Any,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@fx_leaf  # type: ignore[misc]
+def varlen_attention(
+    q: Tensor,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    scale: float | Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    kv_indices: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` for packed sequences, with no host sync. Positions count within each sequence.
+
+    Args:
+        q: (tokens, q_heads, head_dim).
+        k, v: (tokens, kv_heads, dim); or a cache with a batch axis, usually `Paged`, and `kv_lens`.
+        cu_seqlens_q: (batch + 1,) int32, ascending; sequence b owns tokens [b] to [b + 1].
+        cu_seqlens_k: likewise for packed K and V; by default `cu_seqlens_q`.
+        max_q_len, max_kv_len: the longest lengths. They choose the plan and never change the result.
+        kv_indices: (tokens, n), or (batch, longest q_len or 1, n).
+
+    Returns:
+        (tokens, q_heads, v_dim), and with `return_lse` (q_heads, tokens). A token of no sequence sees no key.
+    """
+    options = Options(
+        scale, causal, window, q_offset, None, sinks, kv_lens, kv_indices, dropout, return_lse,
+        ScoreOptions(softcap, alibi_slopes), Packing(cu_seqlens_q, cu_seqlens_k, max_q_len, max_kv_len),
+    )  # fmt: skip
+    out, lse = attend(q, k, v, options)
+    return out[0] if lse is None else (out[0], lse[0])

@@ -39,7 +39,7 @@ def write_cache(cache: KeysOrValues, new: Tensor, slots: Tensor) -> None:
     else:
         stored, rows = pages, new if new.dtype == pages.dtype else target.format.encode(new).view(pages.dtype)
     if new.is_cuda and not is_traced(new):
-        from anyhead._kernels.small.cache_write.launch import launches
+        from anyhead._kernels.small.cache_write import launches
         from anyhead._runtime import launcher
 
         words = stored_words(Quantized(rows, pages.format)) if isinstance(pages, Quantized) else rows

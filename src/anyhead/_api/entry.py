@@ -7,38 +7,35 @@ import torch
 from torch import Tensor
 
 from anyhead._api import checks
-from anyhead._api.checks.layouts import checked_call
+from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
-from anyhead._api.checks.options import Options, window_sides
+from anyhead._api.checks.options import window_sides
 from anyhead._api.dispatch.backward import needs_gradients
 from anyhead._api.dispatch.replay import replayed_untraced
 from anyhead._api.dtensor import BY_HEAD, BY_TOKEN, Axes, Sharding, grouped, is_dtensor
 from anyhead._api.scales import with_scale_in_q
 from anyhead._api.torch_ops.attention import run, through_op
 from anyhead._api.torch_ops.library import is_traced, is_traced_size
-from anyhead._api.torch_ops.schema import Request
-from anyhead._spec.call import Packing
 from anyhead._spec.dropout import MULTIPLIERS, draw_seed
+from anyhead._spec.options import Options
+from anyhead._spec.score_options import PER_HEAD, ScoreOptions
 
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
 _OPTION_AXES: dict[str, Axes] = {
     "scale": (),
     "q_offset": ("batch",),
     "mask": BY_HEAD,
-    "alibi_slopes": ("batch", "head"),
     "sinks": ("head",),
     "kv_lens": ("batch",),
     "kv_indices": ("batch", None, None),
 }
 
 
-def attend(
-    q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, packing: Packing | None = None
-) -> tuple[Tensor, Tensor | None]:
+def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tuple[Tensor, Tensor | None]:
     """Packed results have a batch axis of 1."""
     q, k, v = autocast(q, k, v)
     if (traced := is_traced(q)) and is_dtensor(q):
-        return _attend_on_shards(q, k, v, options, packing)
+        return _attend_on_shards(q, k, v, options)
     if isinstance(options.scale, Tensor):
         q, options = with_scale_in_q(q, options)
         traced = is_traced(q)
@@ -48,42 +45,50 @@ def attend(
     if traced:
         _check_constants(options)
         if isinstance(offset := options.q_offset, Tensor) and is_traced_size(offset):
-            batch = q.shape[0] if packing is None else packing.q_starts.shape[0] - 1
+            batch = q.shape[0] if options.packing is None else options.packing.q_starts.shape[0] - 1
             options = options._replace(q_offset=offset.to(q.device, torch.int32).expand(batch))
     elif is_differentiated or drops:
-        checked_call(q, k, v, options, packing, None)
-    seed = draw_seed(q.device) if drops else None
-    if seed is not None and options.shard:  # the ranks' generators are usually in step
-        seed = seed ^ options.shard * MULTIPLIERS[0] % 2**31
+        checked_call(q, k, v, options)
+    if drops:
+        seed = draw_seed(q.device)
+        if options.shard:  # the ranks' generators are usually in step
+            seed = seed ^ options.shard * MULTIPLIERS[0] % 2**31
+        options = options._replace(seed=seed)
     if not (is_differentiated or traced):
-        return replayed_untraced(run, (q, k, v, options, packing, seed))
+        return replayed_untraced(run, (q, k, v, options))
     # torch.jit.trace wants one graph with gradients and without. Its backward pass finds `lse` again.
     keeps_lse = is_differentiated and not torch.jit.is_tracing()
     for_op = options._replace(return_lse=True) if keeps_lse else options
-    out, lse = through_op(Request(q, k, v, for_op, packing, seed))
+    out, lse = through_op(q, k, v, for_op)
     return out, lse if options.return_lse else None
 
 
 def _attend_on_shards(
-    q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, packing: Packing | None
+    q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options
 ) -> tuple[Tensor, Tensor | None]:
+    packing = options.packing
     rows = BY_TOKEN if packing is None else (None, *BY_TOKEN[1:])
     operands = {"q": (q, rows), "k": (k, grouped(rows)), "v": (v, grouped(rows))}
     others = {name: (getattr(options, name), axes) for name, axes in _OPTION_AXES.items()}
+    others |= {name: (getattr(options.score, name), ("batch", "head")) for name in PER_HEAD}
     if packing is not None:
         others |= {"cu_seqlens_q": (packing.q_starts, ()), "cu_seqlens_k": (packing.kv_starts, ())}
     sharding = Sharding(operands | others, operands)
     own = sharding.shards()
-    options = options._replace(shard=sharding.index, **{name: own[name] for name in _OPTION_AXES})
     if packing is not None:
         packing = packing._replace(q_starts=own["cu_seqlens_q"], kv_starts=own["cu_seqlens_k"])
-    out, lse = attend(own["q"], own["k"], own["v"], options, packing)
+    score = options.score._replace(**{name: own[name] for name in PER_HEAD})
+    options = options._replace(
+        score=score, packing=packing, shard=sharding.index, **{name: own[name] for name in _OPTION_AXES}
+    )
+    out, lse = attend(own["q"], own["k"], own["v"], options)
     return sharding.joined(out, rows), None if lse is None else sharding.joined(lse, (rows[0], "head", None))
 
 
 def _check_constants(options: Options) -> None:
     checks.flags(causal=options.causal, return_lse=options.return_lse)
-    checks.floats(scale=options.scale, softcap=options.softcap, dropout=options.dropout)
+    numbers = {name: getattr(options.score, name) for name in ScoreOptions._fields if name not in PER_HEAD}
+    checks.floats(scale=options.scale, dropout=options.dropout, **numbers)
     checks.not_bools(q_offset=options.q_offset)
     for side in window_sides(options.window):
         checks.not_bools(window=side)

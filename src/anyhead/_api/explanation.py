@@ -4,16 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from anyhead._api.checks.layouts import dense_call
+from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
-from anyhead._api.checks.options import Options
 from anyhead._api.dispatch.forward import plan_for
 from anyhead._api.entry import autocast
 from anyhead._api.scales import with_scale_in_q
+from anyhead._spec.options import KEYWORDS, from_keywords
 from anyhead._spec.plan import Plan, in_words
 from anyhead._spec.target import target_named
-
-_OPTIONS = [name for name in Options._fields if name != "shard"]
 
 
 class Explanation:
@@ -46,9 +44,9 @@ def explain(
 
     With meta tensors and a `target` such as "sm_90" or "gfx942", it needs no GPU.
     """
-    for name in options.keys() - _OPTIONS:
-        raise TypeError(f"{name}={options[name]!r} is not an option; use one of {', '.join(_OPTIONS)}")
+    for name in options.keys() - KEYWORDS:
+        raise TypeError(f"{name}={options[name]!r} is not an option; use one of {', '.join(KEYWORDS)}")
     q, k, v = autocast(q, k, v)
-    q, scored = with_scale_in_q(q, Options(**options))
-    call = dense_call(q, k, v, scored)
+    q, scored = with_scale_in_q(q, from_keywords(**options))
+    call = checked_call(q, k, v, scored)
     return Explanation(plan_for(call, None if target is None else target_named(target)))

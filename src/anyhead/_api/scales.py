@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from anyhead._api import checks
-from anyhead._api.checks.options import Options, sum_dtype
+from anyhead._api.checks.options import sum_dtype
+from anyhead._spec.options import Options
 
 
 def with_scale_in_q(q: Tensor, options: Options) -> tuple[Tensor, Options]:

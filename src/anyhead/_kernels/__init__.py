@@ -1,1 +1,1 @@
-"""The kernel families. Only `cpu` may be imported where there is no Triton."""
+"""A folder for each kernel. Its `launch` module gives a call's launches, and its `config` needs no Triton."""

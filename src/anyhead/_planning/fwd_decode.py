@@ -1,11 +1,16 @@
-"""Plans for the mma family's kernel for few rows."""
+"""Plans for `fwd_decode`."""
+
+from itertools import product
 
 import torch
 
+from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
+from anyhead._planning.entries import ForwardKernel, Pick, TableFormat
 from anyhead._planning.split_kv import with_splits
-from anyhead._planning.tables import table
+from anyhead._planning.tables import keys
 from anyhead._spec.chunks import lines_of, padded, power_of_two_above, smem_pitch
-from anyhead._spec.plan import Config, FwdDecodeConfig, Plan, TableKey
+from anyhead._spec.formats import FORMATS
+from anyhead._spec.plan import Config, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
 
@@ -13,7 +18,7 @@ _MOST_ROWS = 32  # of a tile; twice that for narrow heads in a block format
 _MOST_ACCUMULATORS = 128  # of a thread
 
 
-def serves(problem: Problem, target: Gpu) -> bool:
+def _serves(problem: Problem, target: Gpu) -> bool:
     formats = {problem.k_format.name, problem.v_format.name}
     return (
         isinstance(target, Nvidia)
@@ -26,24 +31,24 @@ def serves(problem: Problem, target: Gpu) -> bool:
         and problem.granule >= (4 if formats & {"f16", "bf16"} else 2)
         and problem.steady_rows
         and not (problem.drops or problem.batch_invariant)
-        and safe_config(problem, target) is not None
+        and _safe_config(problem, target) is not None
     )
 
 
-def is_faster(problem: Problem) -> bool:
-    """Than the portable kernel, whose loads run ahead only where they are plain and regular."""
+def _is_faster(problem: Problem) -> bool:
+    """Whether it beats `fwd_portable`, whose loads run ahead only where they are plain and regular."""
     is_converted = not problem.dtype == problem.k_format.dtype == problem.v_format.dtype
     is_irregular = problem.paged or problem.gathered or problem.mask_itemsize > 0
     return problem.rows <= (4 * _MOST_ROWS if is_converted else _MOST_ROWS if is_irregular else 0)
 
 
-def plan(problem: Problem, target: Gpu, reason: str, config: Config | None = None) -> Plan:
-    key, tuning, safe = _key(problem, target), "given", safe_config(problem, target)
-    if config is None:
-        config, tuning = table.lookup(target, "decoding", key) or (safe, table.NO_ROW)
-    assert isinstance(config, FwdDecodeConfig) and safe is not None
+def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
+    key, safe = _key(problem, target), _safe_config(problem, target)
+    assert safe is not None
+    config, tuning = pick(key, safe)
+    assert isinstance(config, FwdDecodeConfig)
     config = config if _fits(config, problem, target) else safe
-    unsplit = Plan("mma", config, reason, target.name, tuning, key, pdl=target.has_pdl)
+    unsplit = Plan(KERNEL.name, KERNEL.family, config, reason, target.name, tuning, key, pdl=target.has_pdl)
     return with_splits(unsplit, problem, target, config.programs_per_processor)
 
 
@@ -63,16 +68,16 @@ def _block_q(problem: Problem) -> int:
 
 
 def _is_short(problem: Problem, target: Gpu) -> bool:
-    """Whether long steps would leave processors idle."""
+    """Whether long steps would leave SMs idle."""
     lists = problem.tokens if problem.selects_per_query else problem.batch
     return lists * problem.kv_heads * problem.kv_len <= 32 * target.processors
 
 
-def safe_config(problem: Problem, target: Gpu) -> FwdDecodeConfig | None:
-    """A warp for each 32 of V's columns, and eight warps on a processor, as far as they fit."""
+def _safe_config(problem: Problem, target: Gpu) -> FwdDecodeConfig | None:
+    """A warp for each 32 of V's columns, and eight warps on an SM, as far as they fit."""
     is_short = _is_short(problem, target)
     warps = 2 if is_short else min(max(power_of_two_above(problem.v_dim) // 32, 2), 8)
-    # More bytes in flight only make the programs end further apart.
+    # More bytes in flight only make the CTAs end further apart.
     keys_per_warp = 32 if _bytes_per_key(problem) <= 256 and problem.rows <= 16 and not is_short else 16
     configs = (
         FwdDecodeConfig(_block_q(problem), min(keys_per_warp * count, 128), count, 2, programs)
@@ -93,10 +98,10 @@ def _bytes_per_key(problem: Problem) -> int:
 
 
 def _fits(config: FwdDecodeConfig, problem: Problem, target: Gpu) -> bool:
-    sums = padded(problem.v_dim, 32 * config.warps) * config.block_q // (32 * config.warps)
+    accumulators = padded(problem.v_dim, 32 * config.warps) * config.block_q // (32 * config.warps)
     room = target.shared_bytes // config.programs_per_processor
     return (
-        sums <= _MOST_ACCUMULATORS
+        accumulators <= _MOST_ACCUMULATORS
         and config.block_k >= 16 * config.warps
         and shared_bytes(config, problem) <= room
     )
@@ -107,3 +112,46 @@ def shared_bytes(config: FwdDecodeConfig, problem: Problem) -> int:
     per_key = _bytes_per_key(problem)
     queries = 2 * config.block_q * padded(problem.head_dim, 32)
     return config.block_k * (config.stages * (per_key + 4) + 2 * config.block_q + 16) + queries + 2048
+
+
+def _candidates(plan: Plan, problem: Problem) -> list[Config]:
+    sizes = product((32, 64, 128), (2, 4, 8), (2, 3), (1, 2, 4))
+    return [FwdDecodeConfig(_block_q(problem), *size) for size in sizes if 4 <= size[1] * size[3] <= 16]
+
+
+def _read_storage(value: object) -> str:
+    """One format stands for both."""
+    names = [name.strip() for name in str(value).split("/")]
+    known = [name for name in FORMATS if name != "f32"]
+    if len(names) > 2 or any(name not in known for name in names):
+        raise keys.NeverMatches(f"use K's format/V's format, each one of {', '.join(known)}")
+    return f"{names[0]}/{names[-1]}"
+
+
+KERNEL: ForwardKernel = ForwardKernel(
+    name="fwd_decode",
+    family="mma",
+    plan=_plan,
+    claims=lambda problem, target: _is_faster(problem) and _serves(problem, target),
+    candidates=_candidates,
+    table=TableFormat(
+        family="decoding",
+        config=FwdDecodeConfig,
+        legal={
+            "block_q": (8, 16, 32, 64),
+            "block_k": (32, 64, 128, 256),
+            "warps": (2, 4, 8),
+            "stages": (2, 3, 4),
+            "programs_per_processor": (1, 2, 3, 4),
+        },
+        key={
+            "head_dim": keys.HEAD,
+            "v_dim": keys.HEAD,
+            "v_in_k": keys.FLAG,
+            "storage": _read_storage,
+            "rows": lambda value: keys.rows((8, 16, 32, 64), keys.size(64)(value)),
+            "short": keys.FLAG,
+        },
+        runs_on=lambda target: isinstance(target, Nvidia) and target.capability >= 80,
+    ),
+)

@@ -1,17 +1,20 @@
-"""Plans for the families of the portable kernel: mma, turing and tile."""
+"""Plans for `fwd_portable`, in each of its three families."""
+
+from functools import partial
 
 import torch
 
+from anyhead._planning.entries import ForwardKernel, Pick
 from anyhead._planning.fwd_portable_fitting import fitted, sliced
+from anyhead._planning.fwd_portable_tuning import MANY_ROWS, candidates, key_for, storage_of, table_format
 from anyhead._planning.split_kv import with_splits
-from anyhead._planning.tables import table
 from anyhead._spec.chunks import cdiv, padded, power_of_two_above
-from anyhead._spec.plan import Config, Multiply, Plan, PortableConfig, TableKey
+from anyhead._spec.plan import Multiply, Plan, PortableConfig
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Amd, Gpu, Nvidia
 
 FAMILIES = ("mma", "turing", "tile")  # the fastest first
-_MANY_ROWS = 1024
+_NAME = "fwd_portable"
 
 
 def refusal(family: str, problem: Problem, target: Gpu) -> str | None:
@@ -31,15 +34,15 @@ def refusal(family: str, problem: Problem, target: Gpu) -> str | None:
     return None
 
 
-def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config | None = None) -> Plan:
+def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     problem = problem.in_any_batch() if problem.batch_invariant else problem
-    key, tuning = _key(family, problem), "given"
-    if config is None:
-        config, tuning = table.lookup(target, family, key) or (safe_config(family, problem), table.NO_ROW)
+    key = key_for(family, problem)
+    config, tuning = pick(key, _safe_config(family, problem))
     assert isinstance(config, PortableConfig)
     multiply = multiply_for(family, problem, target)
     config = fitted(config, problem, target, multiply)
     unsplit = Plan(
+        _NAME,
         family,
         config,
         reason,
@@ -57,7 +60,7 @@ def plan(family: str, problem: Problem, target: Gpu, reason: str, config: Config
 
 
 def _drops_fences(family: str, config: PortableConfig, target: Gpu) -> bool:
-    """Whatever makes Gluon fail may be the rewriting, which the last resort must do without."""
+    """If Gluon has failed, the cause may be the PTX hook. So the last resort does without that too."""
     may_rewrite = isinstance(target, Nvidia) and target.capability == 90 and target.runs_gluon
     return may_rewrite and family == "mma" and config.block_q >= 64
 
@@ -78,26 +81,8 @@ def multiply_for(family: str, problem: Problem, target: Gpu) -> Multiply:
     return Multiply.MFMA_16 if target.architecture == "cdna" else Multiply.AS_GIVEN
 
 
-def _key(family: str, problem: Problem) -> TableKey:
-    limits = (2, 4, 8, 16, 32) if family == "tile" else (16, 32, _MANY_ROWS)
-    return (
-        ("head_dim", padded(problem.head_dim)),
-        ("v_dim", padded(problem.v_dim)),
-        ("v_in_k", problem.v_in_k),
-        ("bits", problem.dtype.itemsize * 8),
-        ("storage", _storage(problem)),
-        ("rows", next((limit for limit in limits if problem.rows <= limit), "more")),
-    )
-
-
-def _storage(problem: Problem) -> str:
-    if problem.k_format.block > 1 or problem.v_format.block > 1:  # decoded in fp16 for fp16, or else in fp32
-        return "blocks" if problem.dtype == torch.float16 else "wide blocks"
-    return "native" if problem.dtype == problem.k_format.dtype == problem.v_format.dtype else "converted"
-
-
-def safe_config(family: str, problem: Problem) -> PortableConfig:
-    """Tiles whose sums fit the registers."""
+def _safe_config(family: str, problem: Problem) -> PortableConfig:
+    """Tiles whose accumulators fit the registers."""
     rows, width = problem.rows, padded(max(problem.head_dim, problem.v_dim))
     block_q = 16 if rows <= 16 else 64
     if family == "tile":
@@ -108,13 +93,28 @@ def safe_config(family: str, problem: Problem) -> PortableConfig:
         return config if width <= 128 else sliced(config, problem, 64, 128)
     if width > 576 or problem.v_dim > 512:
         return sliced(PortableConfig(block_q, 64, 4, 2), problem, 128, 256)
-    if problem.kv_len <= 128 and width <= 128 and problem.batch * problem.kv_heads * rows <= _MANY_ROWS:
+    if problem.kv_len <= 128 and width <= 128 and problem.batch * problem.kv_heads * rows <= MANY_ROWS:
         return PortableConfig(16, 128, 4, 1)  # one step, in as many programs as there can be
-    if rows <= 16 and "blocks" in _storage(problem):  # these loads are not pipelined: many programs hide them
+    if rows <= 16 and "blocks" in storage_of(
+        problem
+    ):  # these loads are not pipelined: many programs hide them
         warps = 2 if width <= 128 else 4 if width <= 256 else 8
         return PortableConfig(16, 32, warps, 1, programs_per_processor=8 // warps)
-    if rows > _MANY_ROWS and width <= 128 and family == "mma":
+    if rows > MANY_ROWS and width <= 128 and family == "mma":
         return PortableConfig(128, 64, 4 if width <= 80 and not problem.biased else 8, 3)
     warps = 8 if block_q * problem.v_dim > 64 * 256 else 4
     resident = 2 if block_q == 16 and width <= 256 else 1
     return PortableConfig(block_q, 64 if width <= 128 else 32, warps, 3, programs_per_processor=resident)
+
+
+KERNELS = tuple(
+    ForwardKernel(
+        name=_NAME,
+        family=family,
+        plan=partial(_plan, family),
+        refusal=partial(refusal, family),
+        candidates=candidates,
+        table=table_format(family),
+    )
+    for family in FAMILIES
+)

@@ -1,4 +1,4 @@
-"""Fits a config of the portable kernel into a GPU's shared memory."""
+"""Fits a config of `fwd_portable` into a GPU's shared memory."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -40,7 +40,7 @@ def _fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Mul
 
 
 def _fits_tensor_memory(config: PortableConfig, problem: Problem, target: Gpu) -> bool:
-    """sm_100 keeps the sums of 64 rows or more in a memory of 512 columns, and copies K to use it as V."""
+    """From 64 rows on, sm_100 accumulates in a memory of 512 columns, and copies K to use it as V."""
     if not (isinstance(target, Nvidia) and 100 <= target.capability < 120 and config.block_q >= 64):
         return True
     return bool(config.v_slice) or (problem.v_dim <= 256 and (not problem.v_in_k or problem.head_dim <= 128))

@@ -1,10 +1,11 @@
-"""How long a config of hopper takes, and whether cuts, splits or tickets shorten that."""
+"""How long a config of `fwd_sm90` takes, and which scheduler suits it."""
 
 from math import ceil
 
+from anyhead._kernels.fwd_sm90.config import FwdSm90Config
 from anyhead._planning.fwd_sm90_tiles import is_in_segments, pack_for, scratch_keys, with_room_for_mask
 from anyhead._spec.chunks import cdiv, padded
-from anyhead._spec.plan import Config, FwdSm90Config
+from anyhead._spec.plan import Config
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
@@ -13,19 +14,19 @@ _TILE_START = 96
 _FIXUP = 850
 _COMBINE = 600
 _FEWEST_KEYS_OF_A_SPLIT = 256
-_FEW_SEQUENCES = 30  # up to here, the spare slots of a packed batch come last
+_FEW_SEQUENCES = 30  # up to here, the spare tiles of a packed batch come last
 
 
 def duration(config: Config, problem: Problem, target: Gpu) -> float:
     """More warpgroups are faster for each query, but their larger tiles can fill the GPU less evenly."""
     assert isinstance(config, FwdSm90Config)
-    rounds = _rounds(config, problem, target)
+    waves = _waves(config, problem, target)
     splits = splits_for(config, problem, target)
     longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START + _COMBINE * (splits > 1)
-    # Under a causal mask, short tiles fill the last round.
+    # Under a causal mask, short tiles fill the last wave.
     spread = min(problem.q_len, problem.kv_len) if problem.causal and splits == 1 else 0
     mean = longest - max(spread / 2 - config.block_q, 0)
-    keys = max(rounds * mean + (ceil(rounds) - rounds) * (longest - spread), longest)
+    keys = max(waves * mean + (ceil(waves) - waves) * (longest - spread), longest)
     # A narrow head is mostly softmax, which only more warpgroups hide.
     slowness = {2: 1.2 if problem.head_dim <= 80 else 1.1, 3: 1.05, 4: 1}[config.warpgroups]
     if config.warpgroups == 4 and (problem.windowed or problem.full_mask):
@@ -35,7 +36,7 @@ def duration(config: Config, problem: Problem, target: Gpu) -> float:
     return (keys - saved_by_stream_k(config, problem, target)) * config.warpgroups * slowness
 
 
-def _rounds(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
+def _waves(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
     pack = pack_for(config, problem)
     tiles = (
         problem.batch * problem.kv_heads * problem.group // pack * cdiv(problem.q_len * pack, config.block_q)
@@ -44,24 +45,25 @@ def _rounds(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
 
 
 def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu) -> bool:
-    """Unequal tiles need them. Many short, wide ones gain too, as their reads then stay in order."""
+    """Unequal tiles need it. Many short, wide ones gain too, as their reads then stay in order."""
     if problem.uneven:
         return not (problem.evenly_packed and problem.batch <= _FEW_SEQUENCES)
-    return problem.head_dim > 80 and problem.kv_len <= 512 and _rounds(config, problem, target) > 3
+    # These are too short to pay for a fix-up, so stream-K never meets this scheduler.
+    return problem.head_dim > 80 and problem.kv_len <= 512 and _waves(config, problem, target) > 3
 
 
 def splits_for(config: FwdSm90Config, problem: Problem, target: Gpu) -> int:
-    rounds = _rounds(config, problem, target)
-    if not 0 < rounds <= 1 / 2:
+    waves = _waves(config, problem, target)
+    if not 0 < waves <= 1 / 2:
         return 1
     keys = min(problem.kv_len, scratch_keys(problem)) if problem.suits_scratch else problem.kv_len
-    splits = min(int(1 / rounds), cdiv(keys, _FEWEST_KEYS_OF_A_SPLIT))
+    splits = min(int(1 / waves), cdiv(keys, _FEWEST_KEYS_OF_A_SPLIT))
     return splits if problem.kv_len * (1 - 1 / max(splits, 1)) > _COMBINE else 1
 
 
 def saved_by_stream_k(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
-    """In keys: the last round's idle share, less the cost of the handovers."""
-    rounds = _rounds(config, problem, target)
-    if problem.uneven or is_in_segments(problem) or rounds < 1:
+    """In keys: the last wave's idle share, less the cost of the fix-ups."""
+    waves = _waves(config, problem, target)
+    if problem.uneven or is_in_segments(problem) or waves < 1:
         return 0
-    return max((ceil(rounds) - rounds) * problem.kv_len - _FIXUP, 0)
+    return max((ceil(waves) - waves) * problem.kv_len - _FIXUP, 0)

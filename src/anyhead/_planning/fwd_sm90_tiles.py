@@ -1,18 +1,18 @@
-"""The tiles, stages and scratch space that hopper has room for."""
+"""The tiles, stages and scratch space that `fwd_sm90` has room for."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from math import gcd
 
+from anyhead._kernels.fwd_sm90.config import FwdSm90Config
 from anyhead._spec.chunks import cdiv, padded, tma_edges, tma_value_edges
-from anyhead._spec.plan import FwdSm90Config
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
 _BARRIER_BYTES = 2048  # barriers, and the arguments that the warpgroups are handed
 _SCRATCH_BYTES = 32 * 2**20
-# What a thread can spare for its sums, scores and weights, by the count of warpgroups.
+# What a thread can spare for its accumulator, scores and P, by the count of warpgroups.
 _FREE_REGISTERS = {
     "plain": {2: 192, 3: 128, 4: 84},
     "masked": {2: 160, 3: 112, 4: 84},
@@ -26,7 +26,7 @@ def fitting_configs(problem: Problem, target: Gpu) -> Iterator[FwdSm90Config]:
         blocks = (128, 64) if warpgroups == 2 and not is_brief(problem, target) else (64,)
         for block_k, q_stages in product(blocks, (2, 1)):
             config = FwdSm90Config(block_k, warpgroups, 4, q_stages)
-            registers = problem.v_dim // 2 + block_k * 3 // 4  # the weights have 16 bits
+            registers = problem.v_dim // 2 + block_k * 3 // 4  # P has 16 bits
             is_last_resort = (warpgroups, block_k) == (2, 64)
             if (registers <= free or is_last_resort) and (fitted := _fitted(config, problem, target)):
                 yield fitted
@@ -60,7 +60,7 @@ def small_tiles(problem: Problem) -> int:
 
 
 def is_brief(problem: Problem, target: Gpu) -> bool:
-    """One round of short tiles, which a first block of half the size starts sooner."""
+    """One wave of short tiles, which a first block of half the size starts sooner."""
     return problem.head_dim > 80 and problem.kv_len <= 640 and small_tiles(problem) <= target.processors
 
 

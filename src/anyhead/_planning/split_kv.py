@@ -9,7 +9,7 @@ from anyhead._spec.problem import Problem
 from anyhead._spec.target import KB, Gpu
 
 _FEWEST_KEYS_TO_SPLIT = 512
-_BALANCED_WAVES = 2  # shares of unlike sizes end together only if there are several to a processor
+_BALANCED_WAVES = 2  # splits of unlike sizes end together only if there are several to a processor
 _FEWEST_KEYS_TO_BALANCE = 2048
 
 
@@ -48,7 +48,7 @@ def _is_worth_balancing(problem: Problem, slots: int) -> bool:
 
 @lru_cache(maxsize=1024)  # a growing cache asks again for each token
 def _soonest_splits(tiles: int, room: int, blocks: int, block_k: int, overhead: int) -> int:
-    """The count whose waves of programs end soonest. `overhead` is a program's start and join, in keys."""
+    """The count whose waves of programs end soonest. `overhead` is a program's start and combine, in keys."""
 
     def duration(splits: int) -> int:
         return cdiv(tiles * splits, room) * (cdiv(blocks, splits) * block_k + overhead)

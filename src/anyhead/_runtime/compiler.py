@@ -29,7 +29,7 @@ _POINTER_TYPES = {
 }
 
 
-# Triton's options, and four of ours: the "source" class; a context "within" which it compiles; the "own_shared"
+# Triton's options, and four of ours: the "source" class; a context "within" which it compiles; "own_shared"
 # bytes that the kernel lays out by itself, after Triton's; and the "least_shared" bytes that it reserves.
 CompileOptions = tuple[tuple[str, Any], ...]
 

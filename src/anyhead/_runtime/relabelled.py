@@ -11,7 +11,7 @@ with blamed_on_triton("to give Gluon's source class"):
     TURING = compat.relabelling_source(
         80, "versionMajor = 2, versionMinor = 0", "versionMajor = 2, versionMinor = 1"
     )
-    # Neighbouring threads read keys four rows apart, which all lie in the same banks unless they are swizzled.
+    # Neighbouring threads read keys four rows apart, which without a swizzle all lie in the same banks.
     SWIZZLED_FMA = compat.relabelling_source(
         70, "vec = 1, perPhase = 1, maxPhase = 1", "vec = 4, perPhase = 4, maxPhase = 8", any_dot_size=True
     )

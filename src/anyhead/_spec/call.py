@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyhead._spec.dropout import Dropout
 from anyhead._spec.formats import Format
+from anyhead._spec.score_options import ScoreOptions
 
 MAX_HEAD_DIM = 1024
 # Positions are 32-bit in the kernels; these three keep position ± window clear of overflow.
@@ -86,8 +87,7 @@ class Call:
     mask: Tensor | None = None  # 4-D; the batch and the head index it modulo its size
     mask_gains: Tensor | None = None  # (q_heads,) fp32 multiplier of an additive mask
     max_visible: int = 0  # if positive, the keys that a row of the mask is expected to leave at most
-    softcap: float | None = None
-    slopes: Tensor | None = None  # (batch or 1, q_heads) fp32
+    score: ScoreOptions = ScoreOptions()  # noqa: RUF009
     sinks: Tensor | None = None  # (q_heads,) fp32
     kv_lens: Tensor | None = None
     kv_indices: Tensor | None = None  # (batch, queries or 1, n), or (tokens, n) with `packing`
@@ -114,8 +114,7 @@ class Call:
     def biased_without_mask(self) -> bool:
         return (
             not 1e-20 < self.scale < 1e20
-            or self.softcap is not None
-            or self.slopes is not None
+            or any(option is not None for option in self.score)
             or self.k.scale is not None
         )
 

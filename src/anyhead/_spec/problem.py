@@ -38,7 +38,7 @@ class Problem(NamedTuple):
     mask_per_head: bool
     biased: bool
     drops: bool
-    suits_scratch: bool  # K and V are worth decoding ahead, if there are enough queries
+    suits_scratch: bool  # K and V are worth dequantising to scratch space, if there are enough queries
     causal: bool  # early queries see fewer keys
     windowed: bool
     uneven: bool  # tiles differ in their amount of work

@@ -10,13 +10,14 @@ from anyhead._adapters.distributed.agreement import Group, agree, without_axis
 from anyhead._adapters.distributed.layout import Piece, pieces_by_rank
 from anyhead._adapters.distributed.parts import needs_positions, placed, settings
 from anyhead._api import checks
-from anyhead._api.checks.layouts import dense_call
+from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
-from anyhead._api.checks.options import Options, Window
 from anyhead._api.entry import attend, autocast
 from anyhead._api.merge import merge
 from anyhead._api.paged import Paged
 from anyhead._api.scales import with_scale_in_q
+from anyhead._spec.options import Options, Window
+from anyhead._spec.score_options import ScoreOptions
 
 
 def sharded_attention(
@@ -44,7 +45,15 @@ def sharded_attention(
     """
     q, k, v = autocast(q, k, v)
     options = Options(
-        scale, causal, window, q_offset, mask, softcap, alibi_slopes, sinks, kv_lens, kv_indices
+        scale,
+        causal,
+        window,
+        q_offset,
+        mask,
+        sinks,
+        kv_lens,
+        kv_indices,
+        score=ScoreOptions(softcap, alibi_slopes),
     )
 
     def is_placed_by_layout() -> bool:
@@ -55,7 +64,7 @@ def sharded_attention(
         nonlocal q, options
         checks.no_gradient(scale=scale)
         q, options = with_scale_in_q(q, options)
-        dense_call(q, k, v, options._replace(return_lse=return_lse))
+        checked_call(q, k, v, options._replace(return_lse=return_lse))
         checks.no_gradient(
             q=q,
             k=getattr(k, "pages", k),

@@ -1,13 +1,17 @@
 """Attention between pieces of sequences, by their positions in the whole."""
 
-from typing import Any
-
 from anyhead._adapters.distributed.layout import Piece
-from anyhead._api.checks.options import Options, window_sides
+from anyhead._api.checks.options import window_sides
+from anyhead._spec.options import Options
+from anyhead._spec.score_options import PER_HEAD
 
 
 def needs_positions(options: Options) -> bool:
-    return options.causal or window_sides(options.window) != (None, None) or options.alibi_slopes is not None
+    return (
+        options.causal
+        or window_sides(options.window) != (None, None)
+        or options.score.alibi_slopes is not None
+    )
 
 
 def placed(options: Options, queries: Piece, keys: Piece, lead: int) -> Options | None:
@@ -23,10 +27,13 @@ def placed(options: Options, queries: Piece, keys: Piece, lead: int) -> Options 
     return options._replace(q_offset=offset, causal=False, window=(left, right))
 
 
-def settings(options: Options) -> dict[str, Any]:
+def settings(options: Options) -> dict[str, object]:
     """Those that are the same on every rank."""
-    shared = {name: getattr(options, name) for name in ("scale", "causal", "softcap")}
-    given = {
-        f"whether {name} is given": getattr(options, name) is not None for name in ("alibi_slopes", "sinks")
+    named = {
+        "scale": options.scale,
+        "causal": options.causal,
+        **options.score._asdict(),
+        "sinks": options.sinks,
     }
-    return shared | given | {"window": window_sides(options.window)}
+    given = {f"whether {name} is given": named.pop(name) is not None for name in (*PER_HEAD, "sinks")}
+    return named | given | {"window": window_sides(options.window)}

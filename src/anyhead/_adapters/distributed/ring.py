@@ -14,16 +14,17 @@ from anyhead._adapters.distributed.agreement import Group, agree, without_axis
 from anyhead._adapters.distributed.layout import Piece, pieces_by_rank
 from anyhead._adapters.distributed.parts import needs_positions, placed, settings
 from anyhead._api import checks
-from anyhead._api.checks.layouts import dense_call
-from anyhead._api.checks.options import Options, Window, sum_dtype
+from anyhead._api.checks.call import checked_call
+from anyhead._api.checks.options import sum_dtype
 from anyhead._api.dispatch.backward import needs_gradients, sink_gradient
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._api.entry import attend, autocast
 from anyhead._api.merge import merge
 from anyhead._api.scales import with_scale_in_q
 from anyhead._api.torch_ops.attention import gradients_of
-from anyhead._api.torch_ops.schema import Request
 from anyhead._spec.gradients import Upstream
+from anyhead._spec.options import Options, Window
+from anyhead._spec.score_options import ScoreOptions
 
 
 class Ring(NamedTuple):
@@ -95,7 +96,7 @@ def ring_attention(
     those from this rank's queries: sum them over the ranks, like any other parameter's.
     """
     q, k, v = autocast(q, k, v)
-    options = Options(scale, causal, window, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)
+    options = Options(scale, causal, window, sinks=sinks, score=ScoreOptions(softcap, alibi_slopes))
 
     def describe() -> tuple[dict[str, Any], tuple[int, int]]:
         nonlocal q, options
@@ -103,7 +104,7 @@ def ring_attention(
         tensors = {"q": q, "k": k, "v": v}
         for name, x in tensors.items():
             checks.tensor(name, x, dtypes=checks.FLOATS)
-        dense_call(q, k, v, options._replace(return_lse=return_lse))
+        checked_call(q, k, v, options._replace(return_lse=return_lse))
         shared: dict[str, Any] = {f"{name}'s shape": without_axis(x.shape, 1) for name, x in tensors.items()}
         shared |= {f"{name}'s dtype": x.dtype for name, x in tensors.items()}
         shared["the need for gradients"] = needs_gradients(q, k, v, options)
@@ -152,12 +153,12 @@ class _RingAttention(torch.autograd.Function):
         for holder, held_k, held_v in ctx.ring.visit(k, v):
             sums = [x.new_zeros(x.shape, dtype=lse.dtype) for x in (held_k, held_v)]
             for tokens, keys, options in ctx.ring.pairs(holder):
-                request = Request(q[:, tokens], held_k[:, keys], held_v[:, keys], options, None, None)
+                pair = (q[:, tokens], held_k[:, keys], held_v[:, keys])
                 upstream = Upstream(
                     out[:, tokens], lse[..., tokens], out_grad[:, tokens], lse_grad[..., tokens], True
                 )
                 totals = (q_grad[:, tokens], sums[0][:, keys], sums[1][:, keys])
-                for total, part in zip(totals, gradients_of(request, upstream, ctx.mode), strict=True):
+                for total, part in zip(totals, gradients_of(*pair, options, upstream, ctx.mode), strict=True):
                     total += part
             if arrival is not None:
                 sums = [own.add_(earlier) for own, earlier in zip(sums, arrival(), strict=True)]

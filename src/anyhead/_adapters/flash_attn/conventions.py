@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from anyhead._api import checks
-from anyhead._api.checks.options import Window
 from anyhead._api.paged import Paged
 from anyhead._api.renaming import with_names
+from anyhead._spec.options import Window
 
 WindowSize = tuple[int, int]
 NAMES = {

@@ -15,7 +15,7 @@ from anyhead._api.attention import attention
 from anyhead._api.cache import checked_target, write_cache
 from anyhead._api.checks.lengths import check_within, is_readable
 from anyhead._api.checks.operands import KeysOrValues
-from anyhead._api.checks.options import Options, per_sequence
+from anyhead._api.checks.options import per_sequence
 from anyhead._api.dispatch.backward import needs_gradients
 from anyhead._api.dtensor import BY_TOKEN, Axes, Sharding, grouped, is_dtensor
 from anyhead._api.explanation import explain
@@ -23,6 +23,7 @@ from anyhead._api.renaming import with_names
 from anyhead._api.scales import with_scale_in_q
 from anyhead._api.torch_ops.library import is_traced, is_traced_size
 from anyhead._api.torch_ops.symbolic import fx_leaf
+from anyhead._spec.options import from_keywords
 
 _NAMES = NAMES | {
     "k": "k_cache",
@@ -105,7 +106,7 @@ def flash_attn_with_kvcache(
         rotary.check_tables(rotary_cos, rotary_sin, q, keys.shape[1])
         q_steps = q.shape[1] if checks.flag("causal", causal) or options["window"] else 1
         q, k = rotary.rotated(q, lengths, q_steps, *tables), rotary.rotated(k, lengths, k.shape[1], *tables)
-    q, scored = with_names(_NAMES, with_scale_in_q, q, Options(**options))
+    q, scored = with_names(_NAMES, with_scale_in_q, q, from_keywords(**options))
     options["scale"] = scored.scale
     with_names(_NAMES, needs_gradients, q, keys, values, scored)
     if not is_traced(q):  # a refusal must come before the caches change

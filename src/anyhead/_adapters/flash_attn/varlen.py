@@ -14,9 +14,9 @@ from anyhead._adapters.flash_attn.conventions import (
     with_probabilities,
 )
 from anyhead._api import checks
+from anyhead._api.attention import varlen_attention
 from anyhead._api.renaming import with_names
 from anyhead._api.torch_ops.symbolic import fx_leaf
-from anyhead._api.varlen import varlen_attention
 
 _PAGED_NAMES = NAMES | {"kv_lens": "cu_seqlens_k"}
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from anyhead._api import checks
-from anyhead._api.checks.layouts import dense_call
-from anyhead._api.checks.options import Options
+from anyhead._api.checks.call import checked_call
 from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
 from anyhead._spec.call import MAX_SELECTING_QUERIES, Call
+from anyhead._spec.options import Options
+from anyhead._spec.score_options import ScoreOptions
 
 
 def ggml_call(
@@ -37,13 +38,13 @@ def ggml_call(
             "kv_rows", kv_rows, "(batch, kv_len)", (len(q), kv_rows.shape[-1] if kv_rows.ndim else 1)
         )
     softcap = abs(checks.finite_number("logit_softcap", logit_softcap)) or None  # tanh is odd
-    options = Options(scale=checks.finite_number("scale", scale), softcap=softcap, sinks=sinks)
+    options = Options(scale=checks.finite_number("scale", scale), sinks=sinks, score=ScoreOptions(softcap))
     keys, values = _tokens_first("k", k, kv_rows), _tokens_first("v", v, kv_rows)
     if k.shape[:3] != v.shape[:3]:
         raise ValueError(
             f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; make the first three axes agree"
         )
-    call = dense_call(q.float().transpose(1, 2), keys, values, options)
+    call = checked_call(q.float().transpose(1, 2), keys, values, options)
 
     if mask is not None:
         _check_mask(mask, q, call.k.length)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from anyhead._adapters.sdpa.layout import attend_contiguous, attend_folded, attend_like_query
 from anyhead._api import checks
-from anyhead._api.checks.options import Options, without_repeats
+from anyhead._api.checks.options import without_repeats
 from anyhead._api.dispatch.modes import current_mode
+from anyhead._spec.options import Options
 
 _SMALL_COPY = 2**18  # bytes that take less time than one more call
 

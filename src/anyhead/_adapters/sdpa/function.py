@@ -10,13 +10,13 @@ from anyhead._adapters.sdpa.broadcast import attend_broadcast
 from anyhead._adapters.sdpa.nested import attend_nested
 from anyhead._adapters.sdpa.sharded import attend_sharded
 from anyhead._api import checks
-from anyhead._api.checks.options import Options
 from anyhead._api.dispatch.replay import replayed_untraced
 from anyhead._api.dtensor import is_dtensor
 from anyhead._api.entry import autocast
 from anyhead._api.renaming import with_names
 from anyhead._api.torch_ops.library import LIBRARY, is_traced
 from anyhead._api.torch_ops.symbolic import fx_leaf
+from anyhead._spec.options import Options
 
 _NAMES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "dropout": "dropout_p"}
 

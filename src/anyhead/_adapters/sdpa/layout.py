@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from anyhead._api.checks.options import Options
 from anyhead._api.entry import attend
+from anyhead._spec.options import Options
 
 
 def attend_like_query(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:

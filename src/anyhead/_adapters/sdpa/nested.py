@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyhead._api.checks.options import Options
 from anyhead._api.entry import attend
 from anyhead._spec.call import Packing
+from anyhead._spec.options import Options
 
 
 def attend_nested(query: Any, key: Any, value: Any, options: Options, enable_gqa: bool) -> Tensor:
@@ -22,7 +22,8 @@ def attend_nested(query: Any, key: Any, value: Any, options: Options, enable_gqa
     if query.shape[1] != key.shape[1] and not enable_gqa:
         raise ValueError(f"query has {query.shape[1]} heads and key {key.shape[1]}; pass enable_gqa=True")
     q, k, v = (x.values().transpose(0, 1) for x in (query, key, value))
-    out = attend(q, k, v, options, Packing(query.offsets().int(), key.offsets().int(), None, None))[0]
+    packing = Packing(query.offsets().int(), key.offsets().int(), None, None)
+    out = attend(q, k, v, options._replace(packing=packing))[0]
     return torch.nested.nested_tensor_from_jagged(
         out[0], query.offsets(), min_seqlen=query._maybe_min_seqlen, max_seqlen=query._maybe_max_seqlen
     ).transpose(1, 2)

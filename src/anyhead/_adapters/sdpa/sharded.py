@@ -5,8 +5,8 @@ from torch import Tensor
 
 from anyhead._adapters.sdpa.broadcast import attend_broadcast, result_shape
 from anyhead._adapters.sdpa.context_parallel import balances_load
-from anyhead._api.checks.options import Options
 from anyhead._api.dtensor import Axes, Sharding, grouped
+from anyhead._spec.options import Options
 
 
 def attend_sharded(query: Tensor, key: Tensor, value: Tensor, options: Options, enable_gqa: bool) -> Tensor:

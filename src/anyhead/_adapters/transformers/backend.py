@@ -10,8 +10,9 @@ from anyhead._adapters.transformers import arguments, boundaries, latent, layers
 from anyhead._adapters.transformers.encoded import plain, recognised
 from anyhead._adapters.transformers.names import MASKED, NAME
 from anyhead._adapters.transformers.running import run
-from anyhead._api.checks.options import Options
 from anyhead._spec.call import Packing
+from anyhead._spec.options import Options
+from anyhead._spec.score_options import ScoreOptions
 
 
 def forward(
@@ -30,7 +31,7 @@ def forward(
     if isinstance(scaling, Tensor):
         query, scaling = _scaled(query, scaling), 1.0
     packing, fit = boundaries.of_layer(module, query, key.shape[2], attention_mask, extras)
-    options, packing = _options(module, query, key.shape[2], attention_mask, is_causal, packing, extras)
+    options = _options(module, query, key.shape[2], attention_mask, is_causal, packing, extras)
     options = options._replace(
         scale=query.shape[3] ** -0.5 if scaling is None else float(scaling),
         dropout=dropout if getattr(module, "training", True) else 0.0,
@@ -43,12 +44,12 @@ def forward(
         query = latent.absorbed(module, query)
     applied = reported = None
     if weights.are_wanted(module, extras):
-        applied, reported = weights.of(module, query, plain(key), options, packing)
+        applied, reported = weights.of(module, query, plain(key), options)
     # The result must come from these very weights if they were dropped at random or await a gradient.
     if applied is not None and (options.dropout or applied.requires_grad):
         out = weights.applied_to(applied, plain(value))
     else:
-        out = run(query, key, value, options, packing)
+        out = run(query, key, value, options)
     if is_absorbed:
         out = latent.expanded(module, out)
     return out if fit is None else out.where(fit, math.nan), reported
@@ -62,8 +63,7 @@ def _options(
     is_causal: bool | None,
     packing: Packing | None,
     extras: dict[str, Any],
-) -> tuple[Options, Packing | None]:
-    """Also the packing, unless it has gone into the mask."""
+) -> Options:
     mask = masks.with_bias(attention_mask, extras.get("position_bias"))
     indices, sinks = extras.get("indices"), extras.get("s_aux")
 
@@ -80,14 +80,14 @@ def _options(
             offset = 0
 
     options = Options(
-        None, causal, window, offset, mask, extras.get("softcap"),
+        None, causal, window, offset, mask, score=ScoreOptions(extras.get("softcap")), packing=packing,
         sinks=None if sinks is None else sinks.float(), kv_indices=None if indices is None else indices.int(),
     )  # fmt: skip
     # The kernels take no mask with packed sequences, and would count indices within each.
     if packing is not None and (mask is not None or indices is not None):
-        mask = masks.only(mask, masks.by_position(query, kv_len, options, packing))
-        return options._replace(causal=False, window=None, mask=mask), None
-    return options, packing
+        mask = masks.only(mask, masks.by_position(query, kv_len, options))
+        return options._replace(causal=False, window=None, mask=mask, packing=None)
+    return options
 
 
 def _scaled(query: Tensor, scaling: Tensor) -> Tensor:

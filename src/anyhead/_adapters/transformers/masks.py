@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, eager_mask, sdpa_mask
 
-from anyhead._api.checks.options import Options
-from anyhead._spec.call import Packing
+from anyhead._spec.options import Options
 
 # Their results may depend on a padding token that sees no key. An additive mask gives it eager's value.
 _USE_THEIR_PADDING = (
@@ -42,10 +41,10 @@ def only(mask: Tensor | None, visible: Tensor) -> Tensor:
     return mask & visible if mask.dtype == torch.bool else mask.where(visible, -math.inf)
 
 
-def by_position(query: Tensor, kv_len: int, options: Options, packing: Packing | None) -> Tensor:
+def by_position(query: Tensor, kv_len: int, options: Options) -> Tensor:
     """The keys that causality, a window and the bounds of packed sequences leave to each query."""
     batch, _, q_len, _ = query.shape
-    device = query.device
+    device, packing = query.device, options.packing
     if packing is None:
         offset = kv_len - q_len if options.q_offset is None else options.q_offset
         queries, keys = (

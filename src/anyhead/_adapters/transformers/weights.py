@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
 from anyhead._adapters.transformers import masks
-from anyhead._api.checks.options import Options, sum_dtype
-from anyhead._spec.call import Packing
+from anyhead._api.checks.options import sum_dtype
+from anyhead._spec.options import Options
 
 # Their eager attention gives the weights as if there were no sink.
 _WITHOUT_SINKS = ("GraniteSWAAttention", "GraniteMoeSWAAttention")
@@ -39,20 +39,18 @@ def are_wanted(module: Any, extras: dict[str, Any]) -> bool:
     return wanted
 
 
-def of(
-    module: Any, query: Tensor, key: Tensor, options: Options, packing: Packing | None
-) -> tuple[Tensor, Tensor]:
+def of(module: Any, query: Tensor, key: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The weights after dropout, and those that the model reports. A row that sees no key is 0."""
     dtype, heads = sum_dtype(query), query.shape[1]
     with torch.autocast(query.device.type, enabled=False):
         grouped = query.to(dtype).unflatten(1, (key.shape[1], -1))
         scores = (grouped @ key.to(dtype)[:, :, None].mT).flatten(1, 2) * options.scale
-    if options.softcap is not None:
-        scores = options.softcap * (scores / options.softcap).tanh()
+    if options.score.softcap is not None:
+        scores = options.score.softcap * (scores / options.score.softcap).tanh()
     if options.mask is not None:
         mask = options.mask
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    scores = scores.where(masks.by_position(query, key.shape[2], options, packing), -math.inf)
+    scores = scores.where(masks.by_position(query, key.shape[2], options), -math.inf)
     if options.kv_indices is not None:
         scores = scores.where(_chosen(options.kv_indices, key.shape[2]), -math.inf)
     is_empty = (scores == -math.inf).all(-1, keepdim=True)

@@ -1,6 +1,6 @@
-"""Checks the score options and builds the Call."""
+"""Checks a call's options, and builds the `Call`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,24 +9,8 @@ from anyhead._api import checks
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._spec.call import MAX_LENGTH, MAX_OFFSET, MAX_SELECTING_QUERIES, UNBOUNDED, Call, Packing, Source
 from anyhead._spec.dropout import Dropout, at_rate
-
-Window = tuple[int | None, int | None]
-
-
-class Options(NamedTuple):
-    scale: float | Tensor | None = None
-    causal: bool = False
-    window: Window | None = None
-    q_offset: int | Tensor | None = None
-    mask: Tensor | None = None
-    softcap: float | None = None
-    alibi_slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    kv_lens: Tensor | None = None
-    kv_indices: Tensor | None = None
-    dropout: float = 0.0
-    return_lse: bool = False
-    shard: int | None = None  # of a DTensor, so that dropout differs between shards; no user's option
+from anyhead._spec.options import Options, Window
+from anyhead._spec.score_options import PER_HEAD, ScoreOptions
 
 
 def _product_dtype(q: Tensor, k: Source, v: Source) -> torch.dtype:
@@ -35,9 +19,9 @@ def _product_dtype(q: Tensor, k: Source, v: Source) -> torch.dtype:
     return torch.float32 if q.dtype == torch.float16 and is_wider else q.dtype
 
 
-def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None = None) -> Call:
+def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None) -> Call:
     batch = q.shape[0] if packing is None else len(packing.q_starts) - 1
-    left, right = _band(options.causal, options.window)
+    left, right = _window(options.causal, options.window)
     return Call(
         q,
         k,
@@ -48,13 +32,12 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         right=right,
         q_offset=_q_offset(options.q_offset, batch, q.device),
         mask=_mask(options.mask, q, k.length),
-        softcap=_softcap(options.softcap),
-        slopes=_slopes(options.alibi_slopes, batch, q),
+        score=_score_options(options.score, batch, q),
         sinks=_sinks(options.sinks, q),
         kv_lens=per_sequence("kv_lens", options.kv_lens, batch, q.device),
         kv_indices=_kv_indices(options.kv_indices, batch, q, packing is not None),
         packing=packing,
-        dropout=_dropout(options.dropout),
+        dropout=_dropout(options.dropout, options.seed),
         return_lse=checks.flag("return_lse", options.return_lse),
         batch_invariant=current_mode().batch_invariant,
     )
@@ -70,7 +53,7 @@ def window_sides(window: Any) -> Window:
     return window[0], window[1]
 
 
-def _band(causal: Any, window: Any) -> tuple[int, int]:
+def _window(causal: Any, window: Any) -> tuple[int, int]:
     window = window_sides(window)
     if any(isinstance(side, int) and side < 0 for side in window):
         raise ValueError(f"window={window} has a negative side; use 0 or more, or None for an unbounded side")
@@ -111,26 +94,35 @@ def without_repeats(tensor: Tensor, axes: int = 4) -> Tensor:
     return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride()[:axes])]
 
 
-def _dropout(rate: Any) -> Dropout | None:
-    """Its seed is drawn apart from the checks, where a tracer can see that."""
+def _dropout(rate: Any, seed: Tensor | None) -> Dropout | None:
+    """The seed is drawn after the checks, where a tracer can see that. Until then a stand-in serves."""
     if not 0 <= checks.finite_number("dropout", rate) <= 1:
         raise ValueError(f"dropout={rate} is no probability; pass a number from 0 to 1")
-    return at_rate(float(rate), torch.empty(4, dtype=torch.int32, device="meta")) if rate else None
-
-
-def _softcap(softcap: float | None) -> float | None:
-    if softcap is not None and checks.finite_number("softcap", softcap) < 1e-20:
-        raise ValueError(f"softcap={softcap} is too small; pass a positive number, or None for no cap")
-    return None if softcap is None else float(softcap)
-
-
-def _slopes(slopes: Tensor | None, batch: int, q: Tensor) -> Tensor | None:
-    if slopes is None:
+    if not rate:
         return None
+    return at_rate(float(rate), torch.empty(4, dtype=torch.int32, device="meta") if seed is None else seed)
+
+
+def _score_options(given: ScoreOptions, batch: int, q: Tensor) -> ScoreOptions:
+    checked: dict[str, Any] = {
+        name: _per_head(name, value, batch, q) if name in PER_HEAD else _positive(name, value)
+        for name, value in zip(given._fields, given, strict=True)
+        if value is not None
+    }
+    return ScoreOptions(**checked)
+
+
+def _positive(name: str, value: float) -> float:
+    if checks.finite_number(name, value) < 1e-20:
+        raise ValueError(f"{name}={value} is too small; pass a positive number, or None to do without")
+    return float(value)
+
+
+def _per_head(name: str, value: Tensor, batch: int, q: Tensor) -> Tensor:
     heads = q.shape[2]
-    checks.tensor("alibi_slopes", slopes, dtypes=checks.FLOATS, device=q.device)
-    checks.shape("alibi_slopes", slopes, "(q_heads,) or (batch, q_heads)", (heads,), (batch, heads))
-    return torch.atleast_2d(slopes).to(sum_dtype(q))
+    checks.tensor(name, value, dtypes=checks.FLOATS, device=q.device)
+    checks.shape(name, value, "(q_heads,) or (batch, q_heads)", (heads,), (batch, heads))
+    return torch.atleast_2d(value).to(sum_dtype(q))
 
 
 def _sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:

@@ -2,40 +2,46 @@
 
 import math
 from functools import partial
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from anyhead._api import checks
-from anyhead._api.checks.options import Options
+from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.dispatch import forward
 from anyhead._api.dispatch.fallback import with_fallback
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
-from anyhead._planning import bwd_portable
+from anyhead._planning import planner
 from anyhead._spec.call import Call
 from anyhead._spec.gradients import Gradients, Upstream
+from anyhead._spec.options import Options
 from anyhead._spec.plan import BackwardPlan
 from anyhead._spec.problem import describe
+from anyhead._spec.score_options import PER_HEAD
 from anyhead._spec.target import Gpu, Target
 
+if TYPE_CHECKING:
+    from anyhead._runtime.compiler import Launch
 
-def needs_gradients(q: Any, k: Any, v: Any, options: Options) -> bool:
+
+def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> bool:
     """Raises if it needs one that cannot be given."""
     if not torch.is_grad_enabled():
         return False
     stored = [x.pages if isinstance(x, Paged) else x for x in (k, v)]
-    given = (q, *stored, options.mask, options.sinks, options.alibi_slopes)
+    given = (q, *stored, options.mask, options.sinks, *options.score)
     if not any(isinstance(x, Tensor) and x.requires_grad for x in given):
         return False
-    checks.no_gradient(alibi_slopes=options.alibi_slopes)
+    checks.no_gradient(**{name: getattr(options.score, name) for name in PER_HEAD})
     check_differentiable(k, v, options)
     return True
 
 
-def check_differentiable(k: Any, v: Any, options: Options) -> None:
+def check_differentiable(k: KeysOrValues, v: KeysOrValues, options: Options) -> None:
     fix = "call it under torch.no_grad(), or pass plain tensors"
     for name, x in (("k", k), ("v", v)):
         if isinstance(x, (Paged, Quantized)) or (isinstance(x, Tensor) and x.dtype == torch.float8_e4m3fn):
@@ -82,11 +88,11 @@ def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
 
 
 def plan_for(call: Call, target: Gpu) -> BackwardPlan:
-    return bwd_portable.plan(describe(call).at_any_length(), target, current_mode().family)
+    return planner.backward_plan(describe(call).at_any_length(), target, current_mode().family)
 
 
-def planned_launches(call: Call, target: Target) -> list[Any]:
-    """As `dispatch.planned_launches`, for a call with meta tensors. An additive mask gets its gradient."""
+def planned_launches(call: Call, target: Target) -> "list[Launch]":
+    """As `forward.planned_launches`, for a call with meta tensors. An additive mask gets its gradient."""
     assert isinstance(target, Gpu)
     batch, q_len, heads, _ = call.q.shape
     out = call.q.new_empty(batch, q_len, heads, call.v.dim)
@@ -96,10 +102,10 @@ def planned_launches(call: Call, target: Target) -> list[Any]:
     return _launches(call, plan_for(call, target), upstream, _allocate(call, upstream, mask_shape))
 
 
-def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Any]:
-    from anyhead._kernels.bwd_portable.launch import launches
-
-    return launches(call, plan, upstream, wanted)
+def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> "list[Launch]":
+    return list(
+        import_module(f"anyhead._kernels.{plan.kernel}.launch").launches(call, plan, upstream, wanted)
+    )
 
 
 def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None) -> Gradients:

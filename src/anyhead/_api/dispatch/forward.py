@@ -1,4 +1,4 @@
-"""Plans a checked call and hands it to its family."""
+"""Plans a checked call and launches its kernel."""
 
 import math
 from contextvars import ContextVar
@@ -14,7 +14,7 @@ from anyhead._api.dispatch.fallback import as_it_stands, with_fallback
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._planning import planner
 from anyhead._spec.call import Call
-from anyhead._spec.plan import FwdDecodeConfig, FwdLatentSm90Config, FwdSm90Config, Plan, PortableConfig
+from anyhead._spec.plan import Plan
 from anyhead._spec.problem import describe
 from anyhead._spec.target import KB, Nvidia, Target, best_device, target_of
 
@@ -32,12 +32,6 @@ class Recording(NamedTuple):
 
 recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", default=None)
 _INTERPRETED_AS = Nvidia(80, 163 * KB, processors=2, is_interpreted=True)  # its programs run in turn
-_KERNELS: dict[type, str] = {
-    FwdSm90Config: "fwd_sm90",
-    FwdLatentSm90Config: "fwd_latent_sm90",
-    FwdDecodeConfig: "fwd_decode",
-    PortableConfig: "fwd_portable",
-}
 
 
 def plan_for(call: Call, target: Target | None = None) -> Plan:
@@ -80,8 +74,7 @@ def planned_launches(call: Call, target: Target, plan: Plan | None = None) -> "l
 
 
 def _launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> "list[Launch]":
-    kernel = _KERNELS[type(plan.config)]
-    return list(import_module(f"anyhead._kernels.{kernel}.launch").launches(call, plan, out, lse))
+    return list(import_module(f"anyhead._kernels.{plan.kernel}.launch").launches(call, plan, out, lse))
 
 
 def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:

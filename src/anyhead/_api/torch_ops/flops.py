@@ -7,25 +7,27 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor
+
+from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.torch_ops.library import is_stand_in
-from anyhead._api.torch_ops.schema import Request
+from anyhead._spec.options import Options
 
 _COUNTER = "torch.utils.flop_counter"
 
 
-def forward_flops(request: Request) -> int:
+def forward_flops(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> int:
     """Q·K and P·V."""
-    return 2 * _scores(request) * (request.q.shape[-1] + request.v.shape[-1])
+    return 2 * _scores(q, k, options) * (q.shape[-1] + v.shape[-1])
 
 
-def backward_flops(request: Request) -> int:
+def backward_flops(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> int:
     """Q·K again, and the gradients of P, V, Q and K."""
-    return 2 * _scores(request) * (3 * request.q.shape[-1] + 2 * request.v.shape[-1])
+    return 2 * _scores(q, k, options) * (3 * q.shape[-1] + 2 * v.shape[-1])
 
 
-def _scores(request: Request) -> int:
-    q, k, _, options, packing, _ = request
-    rows = math.prod(q.shape[:-1])
+def _scores(q: Tensor, k: KeysOrValues, options: Options) -> int:
+    packing, rows = options.packing, math.prod(q.shape[:-1])
     if options.kv_indices is not None:
         return rows * options.kv_indices.shape[-1]
     kv_lens, q_starts = options.kv_lens, None if packing is None else packing.q_starts

@@ -1,45 +1,71 @@
-"""A call before it is checked, and as the flat arguments of a torch op."""
+"""A call's arguments as those of a torch op, which takes only tensors and numbers.
 
-from typing import Any, NamedTuple
+Exported programs hold an op's schema. So `FIXED` never changes, and any other score option comes at the
+op's end, with a default.
+"""
+
+from itertools import zip_longest
+from typing import Any
 
 from torch import Tensor
 
 from anyhead._api.checks.operands import KeysOrValues
-from anyhead._api.checks.options import Options, window_sides
+from anyhead._api.checks.options import window_sides
 from anyhead._api.torch_ops.kv_arguments import PAIR_SCHEMA, PairParts
 from anyhead._spec.call import Packing
+from anyhead._spec.options import Options
+from anyhead._spec.score_options import PER_HEAD, ScoreOptions
 
-SCHEMA = (
+FIXED = (
     f"Tensor q, {PAIR_SCHEMA}, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt? max_q_len, "
     "SymInt? max_kv_len, bool return_lse, float? scale, bool causal, SymInt? left, SymInt? right, "
     "SymInt? q_offset, Tensor? q_offsets, Tensor? mask, float? softcap, Tensor? alibi_slopes, Tensor? sinks, "
     "Tensor? kv_lens, Tensor? kv_indices, float dropout, Tensor? seed"
 )
-ARGUMENT_NAMES = [argument.split()[-1] for argument in SCHEMA.split(",")]
+_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_q_len", "max_kv_len")
+_AS_THEY_ARE = ("return_lse", "scale", "causal", "mask", "sinks", "kv_lens", "kv_indices", "dropout", "seed")
+
+Arguments = dict[str, Any]  # of an op, by name
 
 
-class Request(NamedTuple):
-    q: Tensor
-    k: KeysOrValues
-    v: KeysOrValues
-    options: Options
-    packing: Packing | None
-    seed: Tensor | None  # with dropout
+class Schema:
+    def __init__(self, leading: str) -> None:
+        """`leading` holds `FIXED`, among the op's own arguments."""
+        self.names = [argument.split()[-1] for argument in leading.split(",")]
+        later = [name for name in ScoreOptions._fields if name not in self.names]
+        self.names += later
+        self.text = leading + "".join(
+            f", {'Tensor' if name in PER_HEAD else 'float'}? {name}=None" for name in later
+        )
+
+    def named(self, flat: tuple[Any, ...]) -> Arguments:
+        """The dispatcher leaves out the last arguments where they have their defaults."""
+        return dict(zip_longest(self.names, flat))
+
+    def flat(self, named: Arguments) -> list[Any]:
+        return [named[name] for name in self.names]
 
 
-def flattened(request: Request) -> tuple[Any, ...]:
-    q, k, v, options, packing, seed = request
-    scale, causal, window, offset, *others, return_lse, _ = options
-    offsets = (None, offset) if isinstance(offset, Tensor) else (offset, None)
-    packed = (None,) * 4 if packing is None else packing
-    scoring = (scale, causal, *window_sides(window), *offsets, *others)
-    return q, *PairParts.of(k, v), *packed, return_lse, *scoring, seed
+def to_arguments(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Arguments:
+    offset, (left, right) = options.q_offset, window_sides(options.window)
+    named = {"q": q, "left": left, "right": right, "q_offset": None, "q_offsets": None}
+    named["q_offsets" if isinstance(offset, Tensor) else "q_offset"] = offset
+    named.update(zip(PairParts._fields, PairParts.of(k, v), strict=True))
+    named.update(zip(_PACKING, (None,) * 4 if options.packing is None else options.packing, strict=True))
+    named.update(zip(ScoreOptions._fields, options.score, strict=True))
+    return named | {name: getattr(options, name) for name in _AS_THEY_ARE}
 
 
-def unflattened(q: Tensor, *arguments: Any) -> Request:
-    pair, rest = PairParts.leading(arguments)
-    return_lse, scale, causal, left, right, offset, offsets, *others, seed = rest[4:]
-    options = Options(scale, causal, (left, right), offset if offsets is None else offsets, *others)
-    packing = None if rest[0] is None else Packing(*rest[:4])
-    k, v = pair.joined()
-    return Request(q, k, v, options._replace(return_lse=return_lse), packing, seed)
+def pair_in(named: Arguments) -> PairParts:
+    return PairParts(*(named[name] for name in PairParts._fields))
+
+
+def from_arguments(named: Arguments) -> tuple[Tensor, KeysOrValues, KeysOrValues, Options]:
+    options = Options(
+        window=(named["left"], named["right"]),
+        q_offset=named["q_offset"] if named["q_offsets"] is None else named["q_offsets"],
+        score=ScoreOptions(*(named[name] for name in ScoreOptions._fields)),
+        packing=None if named["cu_seqlens_q"] is None else Packing(*(named[name] for name in _PACKING)),
+        **{name: named[name] for name in _AS_THEY_ARE},
+    )
+    return named["q"], *pair_in(named).joined(), options

@@ -1,1 +1,11 @@
-"""The backward pass, for every GPU. No two programs add to one element, so it is deterministic."""
+"""The backward pass for every call on every GPU, in plain Triton.
+
+    bwd_preprocess       estimates each row's delta
+    bwd_portable_dq      dQ, and the rows' statistics
+    bwd_portable_dkv     dK and dV, in one pass or in two
+    bwd_portable_dq      again, for the few tiles whose delta or unit proved too far off
+    bwd_portable_dmask   an additive mask's gradient
+
+Each launch reads what the earlier ones wrote; within a launch no program waits for another. No two programs
+add to one element of a gradient, so the result is deterministic. Triton allocates the shared memory.
+"""

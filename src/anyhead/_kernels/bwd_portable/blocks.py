@@ -1,18 +1,16 @@
-"""What the kernels share: the two products of a block, and the gradient of its scores."""
+"""What the passes share: the products of a block, its scores and its dropout."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Head, Strided, Value
+from anyhead._kernels.common.arguments import Head
 from anyhead._kernels.common.arithmetic import dot
+from anyhead._kernels.common.backward.operands import chunks_of
 from anyhead._kernels.common.dropout import is_kept, row_seeds
-from anyhead._kernels.common.heads import load_head
-from anyhead._kernels.common.loaders import plain
-from anyhead._kernels.common.score_options import apply_mask, bias, mask_window, tanh
-from anyhead._kernels.common.softmax import LOG2_E, RowMax
+from anyhead._kernels.common.heads import slice_start
+from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
 
 
 @dataclass(frozen=True)
@@ -27,53 +25,8 @@ class BwdPortableTraits:
     masked: bool
     drops: bool
     invariant: bool
-    two_levels: bool  # each block is summed by itself
+    two_levels: bool  # each block's product starts from zero, and is then added with rounding
     cleans: bool  # hidden keys may hold NaN
-
-
-class BwdInputs(NamedTuple):
-    q: Value
-    k: Value
-    v: Value
-    out_grad: Value
-    seqs: Value
-    scoring: Value
-    mask: Value
-    dropout: Value
-
-
-class Operand(NamedTuple):
-    """A block of rows of Q, K, V or the result's gradient. Each row is contiguous."""
-
-    rows: Value
-    ok: Value
-
-
-@triton.jit
-def operand(tensor, batch, head, first, number, end):
-    """Rows `first + number` of one head, as far as they come before `end`."""
-    start = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride
-    start += first * tensor.token_stride
-    return Operand(start + number.to(tl.int64) * tensor.token_stride, number < end - first)
-
-
-@triton.jit
-def chunks_of(x, start, head: tl.constexpr, dtype: tl.constexpr):
-    return load_head(Strided(x.rows, 0, 0, 0, None), x.rows, x.ok, start, head, plain, dtype)
-
-
-@triton.jit
-def zeros_for(rows: tl.constexpr, head: tl.constexpr):
-    chunks = ()
-    for i in tl.static_range(len(head.edges) - 1):
-        chunks += (tl.full([rows, head.edges[i + 1] - head.edges[i]], 0, tl.float32),)
-    return chunks
-
-
-@triton.jit
-def slice_start(slice, head: tl.constexpr):
-    """A head that is not sliced belongs to the first slice."""
-    return slice * head.edges[-1] if head.edges[-1] < head.dim else 0
 
 
 @triton.jit
@@ -103,38 +56,27 @@ def add_products(acc, matrix, chunks, traits: tl.constexpr):
 
 
 @triton.jit
-def scores_of(products, inputs, seq, token, head, origin, is_partial, traits: tl.constexpr):
-    """As in the forward pass: finished logits, or plain products if they are not biased."""
+def logits_of(scores, inputs, seq, token, head, origin, at_edge, traits: tl.constexpr):
+    """As in the forward pass. Rows past the sequence's end repeat its last."""
     step, scoring = tl.arange(0, traits.block_k), inputs.scoring
-    token = tl.minimum(token, seq.q_len - 1)
-    scores = products
-    if traits.biased:
-        scores = bias(products, scoring.scale, seq, token, head, origin + step, scoring)
-    if traits.masked:
-        in_mask = origin + step < inputs.mask.keys.to(tl.int32)
-        scores = apply_mask(scores, inputs.mask, seq, token, head, origin + step, in_mask, scoring)
-    if is_partial:
-        scores = mask_window(scores, seq, token, origin, step[None, :], scoring)
-    return scores
-
-
-@triton.jit
-def through_softcap(gradient, products, scoring):
-    if scoring.softcap is not None:
-        capped = tanh(products * (scoring.scale / scoring.softcap))
-        gradient *= 1 - capped * capped
-    return gradient
-
-
-@triton.jit
-def dropout_factors(inputs, batch, seq, token, head, key):
-    """Dropout's factor for each weight."""
-    first, second = row_seeds(inputs.dropout, inputs.seqs, batch, seq, token, head)
-    return tl.where(
-        is_kept(inputs.dropout, first[:, None], second[:, None], key[None, :]), inputs.dropout.gain, 0.0
+    at = Coords(seq, tl.minimum(token, seq.q_len - 1), head, origin + step, origin, step[None, :])
+    return apply_score_options(
+        scores,
+        scoring.scale,
+        scoring,
+        at,
+        traits.biased,
+        inputs.mask,
+        traits.masked,
+        read_dense_mask,
+        at_edge,
     )
 
 
 @triton.jit
-def row_max_with(shift, scale):
-    return RowMax(shift, tl.broadcast(tl.cast(scale * LOG2_E, tl.float32), shift)[0], shift)
+def dropout_factors(inputs, batch, seq, token, head, key):
+    """Dropout's factor for each probability."""
+    first, second = row_seeds(inputs.dropout, inputs.seqs, batch, seq, token, head)
+    return tl.where(
+        is_kept(inputs.dropout, first[:, None], second[:, None], key[None, :]), inputs.dropout.gain, 0.0
+    )

@@ -3,18 +3,12 @@
 import triton
 import triton.language as tl
 
-from anyhead._kernels.bwd_portable.blocks import (
-    chunks_of,
-    dropout_factors,
-    multiply,
-    operand,
-    row_max_with,
-    scores_of,
-)
-from anyhead._kernels.common.arithmetic import convert, sum_rows
+from anyhead._kernels.bwd_portable.blocks import dropout_factors, logits_of, multiply
+from anyhead._kernels.common.arithmetic import convert, divided, sum_rows
+from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import less_delta, load_statistics, row_places
-from anyhead._kernels.common.sequences import divided, sequence_of
-from anyhead._kernels.common.softmax import probabilities
+from anyhead._kernels.common.sequences import sequence_of
+from anyhead._kernels.common.softmax import probabilities, row_max_with
 
 
 @triton.jit
@@ -28,15 +22,15 @@ def _score_gradients(inputs, statistics, batch, head, first_token, origin, trait
     out_grad = operand(inputs.out_grad, batch, head, first_token, number, seq.q_len)
     k = operand(inputs.k, batch, kv_head, origin, step, seq.kv_len)
     v = operand(inputs.v, batch, kv_head, origin, step, seq.kv_len)
-    products, _ = multiply(chunks_of(q, 0, k_head, traits.dtype), q, k, 0, k_head, traits)
+    scores, _ = multiply(chunks_of(q, 0, k_head, traits.dtype), q, k, 0, k_head, traits)
     dp, _ = multiply(chunks_of(out_grad, 0, v_head, traits.dtype), out_grad, v, 0, v_head, traits)
     if traits.drops:
         dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
     places = row_places(inputs.seqs, batch, seq, token, head)
     shift, factor, delta, correction = load_statistics(statistics, places, q.ok)
-    scores = scores_of(products, inputs, seq, token, head, origin, True, traits)
+    logits = logits_of(scores, inputs, seq, token, head, origin, True, traits)
     return (
-        probabilities(scores, row_max_with(shift, inputs.scoring.scale), False)
+        probabilities(logits, row_max_with(shift, inputs.scoring.scale), False)
         * factor[:, None]
         * less_delta(dp, delta[:, None], correction[:, None], tl.cast(1, tl.float32), traits.dtype)
     )

@@ -1,21 +1,11 @@
-"""Q's gradient, a tile of queries at a time. This kernel also leaves the rows' statistics to the others."""
+"""dQ, a tile of queries at a time. This pass also leaves the rows' statistics to the others."""
 
 import triton
 import triton.language as tl
 
-from anyhead._kernels.bwd_portable.blocks import (
-    add_products,
-    chunks_of,
-    dropout_factors,
-    multiply,
-    operand,
-    row_max_with,
-    scores_of,
-    slice_start,
-    through_softcap,
-    zeros_for,
-)
+from anyhead._kernels.bwd_portable.blocks import add_products, dropout_factors, logits_of, multiply
 from anyhead._kernels.common.arithmetic import convert, sum_rows
+from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import (
     RowSums,
     begin_rows,
@@ -27,35 +17,35 @@ from anyhead._kernels.common.backward.statistics import (
     row_units,
 )
 from anyhead._kernels.common.backward.units import unit_for
-from anyhead._kernels.common.heads import store_head
-from anyhead._kernels.common.sequences import divided, find_tile, key_blocks, visible_keys, whole_blocks
-from anyhead._kernels.common.softmax import LOG2_E, init_row_max, probabilities, update_row_max
+from anyhead._kernels.common.block_range import is_at_edge, key_blocks
+from anyhead._kernels.common.heads import slice_start, store_head, zero_chunks
+from anyhead._kernels.common.scheduler.tiles import find_query_tile, tile_coords
+from anyhead._kernels.common.score_options import through_score_options
+from anyhead._kernels.common.sequences import visible_keys
+from anyhead._kernels.common.softmax import LOG2_E, init_row_max, probabilities, row_max_with, update_row_max
 
 _FEW_KEYS, _FEW_QUERIES = tl.constexpr(32), tl.constexpr(16)
 
 
 @triton.jit
 def _is_strict(seq, token, scoring, traits: tl.constexpr):
-    """Among few scores, no other rounding hides a delta's. And an invariant row must not heed others."""
+    """Among few scores, no other rounding hides a delta's. An invariant row must not depend on others."""
     start, end = visible_keys(seq, token, scoring)
     return (end - start <= _FEW_KEYS) | (seq.q_len <= _FEW_QUERIES) | traits.invariant
 
 
 @triton.jit
-def bwd_portable_dq(inputs, statistics, q_grad, m_tiles, tolerance, traits: tl.constexpr):
+def bwd_portable_dq(inputs, statistics, q_grad, grid, tolerance, traits: tl.constexpr):
     """With a tolerance it runs a second time, and only redoes the tiles whose deltas were too far off.
 
-    Those are tiles with few scores, and tiles whose rows each give nearly all their weight to one key. It
+    Those are tiles with few logits, and tiles whose rows each give nearly all their probability to one key. It
     also redoes rows whose unit was too small, and rows that met NaN, which may lie in a hidden key.
     """
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
     seqs, scoring = inputs.seqs, inputs.scoring
-    index, rank = divided(tl.program_id(0), m_tiles)
-    slices = tl.cdiv(k_head.dim, k_head.edges[-1])
-    index, slice = index // slices, index % slices
-    batch, head = divided(index, seqs.q_heads)
-    seq, first_token = find_tile(seqs, batch, m_tiles - 1 - rank, 1, traits.block_q)
+    batch, head, slice, rank = tile_coords(grid, tl.program_id(0))
+    seq, first_token = find_query_tile(seqs, batch, grid.tiles - 1 - rank, 1, traits.block_q)
     number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)
     token, last_token = first_token + number, tl.minimum(first_token + traits.block_q, seq.q_len) - 1
     first_row, end_row = seq.q_start + first_token, seq.q_start + seq.q_len
@@ -78,36 +68,34 @@ def bwd_portable_dq(inputs, statistics, q_grad, m_tiles, tolerance, traits: tl.c
 
     q_chunks = chunks_of(q, 0, k_head, traits.dtype)
     out_grad_chunks = chunks_of(out_grad, 0, v_head, traits.dtype)
-    row_sum, acc_dq = tl.zeros_like(lse), zeros_for(traits.block_q, k_head)
+    row_sum, acc_dq = tl.zeros_like(lse), zero_chunks(traits.block_q, k_head)
     excess, spread = row_sum, row_sum
-    # A bias may be so large that lse is no safe level.
+    # A bias may be so large that lse is no safe shift.
     row_max = init_row_max(row_sum) if traits.biased else row_max_with(lse * LOG2_E, scoring.scale)
 
-    first, end = key_blocks(seq, first_token, last_token, scoring, traits.block_k)
-    whole_first, whole_end = whole_blocks(seq, first_token, last_token, scoring, traits.block_k)
+    blocks = key_blocks(seq, first_token, last_token, scoring, traits.block_k)
     kv_head, end_key = head // seqs.group, seq.kv_start + seq.kv_len
-    for block in range(first, end):
+    for block in range(blocks.first, blocks.end):
         origin = block * traits.block_k
         k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key)
         v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key)
-        products, k_chunks = multiply(q_chunks, q, k, slice, k_head, traits)
+        scores, k_chunks = multiply(q_chunks, q, k, slice, k_head, traits)
         dp, _ = multiply(out_grad_chunks, out_grad, v, 0, v_head, traits)
-        is_partial = (block < whole_first) | (block >= whole_end)
-        scores = scores_of(products, inputs, seq, token, head, origin, is_partial, traits)
+        logits = logits_of(scores, inputs, seq, token, head, origin, is_at_edge(blocks, block), traits)
         if traits.biased:
-            row_max, rescale = update_row_max(scores, row_max, None, False, 0.0)
+            row_max, rescale = update_row_max(logits, row_max, None, False, 0.0)
             row_sum, excess, spread = row_sum * rescale, excess * rescale, spread * rescale
             acc_dq = [chunk * rescale[:, None] for chunk in acc_dq]
-        p = probabilities(scores, row_max, not traits.biased)
+        p = probabilities(logits, row_max, not traits.biased)
         row_sum += sum_rows(p, traits.invariant)
         if traits.drops:
             dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
         ds = p * less_delta(dp, delta[:, None], correction[:, None], unit[:, None], traits.dtype)
         excess += sum_rows(ds, traits.invariant)
         spread += sum_rows(tl.abs(ds), traits.invariant)
-        ds = through_softcap(ds, products, scoring)
+        ds = through_score_options(ds, scores, scoring)
         if traits.cleans:  # 0 times NaN is NaN
-            ds = tl.where(scores == float("-inf"), 0.0, ds)
+            ds = tl.where(logits == float("-inf"), 0.0, ds)
             k_chunks = [tl.where(tl.abs(x) < float("inf"), x, tl.zeros_like(x)) for x in k_chunks]
         acc_dq = add_products(acc_dq, convert(ds, traits.dtype), k_chunks, traits)
 

@@ -1,37 +1,53 @@
+"""Turns a call and its plan into the launches of `bwd_portable`."""
+
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from anyhead._kernels.bwd_portable.blocks import BwdInputs, BwdPortableTraits
+from anyhead._kernels.bwd_portable.blocks import BwdPortableTraits
 from anyhead._kernels.bwd_portable.dkv import bwd_portable_dkv
 from anyhead._kernels.bwd_portable.dmask import bwd_portable_dmask
 from anyhead._kernels.bwd_portable.dq import bwd_portable_dq
-from anyhead._kernels.common import arguments, pack_gqa_launch
-from anyhead._kernels.common.arguments import Head, Strided, optional, strided
-from anyhead._kernels.common.backward.statistics import Statistics, bwd_preprocess
-from anyhead._kernels.common.backward.tiles import key_tiles, query_tiles, terms_of
-from anyhead._kernels.fwd_portable.launch import compiler_options, fusion_options
-from anyhead._kernels.small.block_summary import launch as masks
+from anyhead._kernels.common import arguments
+from anyhead._kernels.common.arguments import DTYPES, Head, Strided, optional, strided
+from anyhead._kernels.common.backward.operands import BwdInputs
+from anyhead._kernels.common.backward.preprocess import bwd_preprocess
+from anyhead._kernels.common.backward.statistics import Statistics
+from anyhead._kernels.common.portable_options import compiler_options, fusion_options
+from anyhead._kernels.common.scheduler.tiles import key_grid, query_grid, tile_count
+from anyhead._kernels.common.score_options import scoring_of
+from anyhead._kernels.small.summarize_mask import without_summary
 from anyhead._runtime.compiler import CompileOptions, Launch
 from anyhead._spec.call import UNBOUNDED, Call, is_aligned, same_start
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
-from anyhead._spec.promotion import promotion_interval
+from anyhead._spec.promotion import promotion_interval, terms_of
 
 _ROWS_OF_A_DELTA_PROGRAM = 32
 _LARGE = 2.0**15  # stands in for infinity
-_TOLERATED_ROUNDINGS = 1.5  # of Q's gradient, through a delta; 1 would redo many tiles of peaked rows
+_TOLERATED_ROUNDINGS = 1.5  # of dQ, through a delta; 1 would redo many tiles of peaked rows
+
+
+MainPass = Callable[[Call, BackwardPlan, BwdInputs, Statistics, Gradients, str], Launch]
 
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
+    return launches_around(_main_pass, call, plan, upstream, wanted)
+
+
+def launches_around(
+    main_pass: MainPass, call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients
+) -> list[Launch]:
+    """The whole backward pass. Another kernel may take its main passes."""
     device, (batch, q_len, heads, _) = call.q.device, call.q.shape
     out_grad = upstream.out_grad
     if not is_aligned(out_grad):
         out_grad = out_grad.clone(memory_format=torch.contiguous_format)
     q, k, v = call.q, call.k.data, call.v.data
-    if _may_hide_rows(call):  # 0 times NaN is NaN. One that is not hidden still reaches the deltas
+    if _may_hide_rows(call):  # 0 times NaN is NaN. A NaN that is not hidden still reaches the deltas
         q, k, v = (x.nan_to_num(0, _LARGE, -_LARGE) for x in (q, k, v))
     inputs = BwdInputs(
         _in_rows(q),
@@ -39,8 +55,8 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
         _in_rows(v),
         _in_rows(out_grad),
         arguments.sequences(call),
-        arguments.scoring(call),
-        None if call.mask is None else masks.without_summary(call, use_alignment=True),
+        scoring_of(call),
+        None if call.mask is None else without_summary(call, use_alignment=True),
         call.dropout,
     )
     lse, lse_grad, sinks = (
@@ -62,16 +78,7 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     )
     tolerance = _TOLERATED_ROUNDINGS * torch.finfo(call.q.dtype).eps / 2
     repairing = _for_queries(call, plan, inputs, statistics, wanted, tolerance)
-    if plan.hopper:
-        from anyhead._kernels.bwd_sm90.launch import on_hopper  # only this needs Gluon
-
-        main = [
-            on_hopper(call, config, inputs, statistics, wanted, which)
-            for config, which in zip(plan.hopper, plan.passes, strict=True)
-        ]
-    else:
-        main = [_for_queries(call, plan, inputs, statistics, wanted, 0.0)]
-        main += [_for_keys(call, plan, inputs, statistics, wanted, which) for which in plan.passes[1:]]
+    main = [main_pass(call, plan, inputs, statistics, wanted, which) for which in plan.passes]
     rest = [] if wanted.mask is None else [_for_mask(call, plan, inputs, statistics, wanted.mask)]
     return [estimating, *main, repairing, *rest]
 
@@ -102,19 +109,31 @@ def _for_queries(
 ) -> Launch:
     traits, options = _compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
     traits = replace(traits, cleans=tolerance > 0 and _has_window(call) and not _may_hide_rows(call))
-    m_tiles, planes = query_tiles(call, traits.block_q)
-    given = (inputs, statistics, strided(wanted.q), m_tiles, tolerance, traits)
-    return Launch(bwd_portable_dq, m_tiles * planes * _slices(traits.k), given, options)
+    grid = query_grid(call, call.q.shape[2], 1, traits.block_q, _slices(traits.k))
+    given = (inputs, statistics, strided(wanted.q), grid, tolerance, traits)
+    return Launch(bwd_portable_dq, tile_count(grid), given, options)
 
 
-def _for_keys(
+def _main_pass(
     call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, wanted: Gradients, which: str
 ) -> Launch:
-    traits, options = _compiled_as(call, plan.keys, plan.multiply, terms_of(call, which))
-    (m_tiles, planes), slices = key_tiles(call, traits.block_k), max(_slices(traits.k), _slices(traits.v))
-    gradients = strided(wanted.k), strided(wanted.v)
-    given = (inputs, statistics, *gradients, m_tiles, slices, traits, "k" in which, "v" in which)
-    return Launch(bwd_portable_dkv, m_tiles * planes * slices, given, options)
+    if which == "q":
+        return _for_queries(call, plan, inputs, statistics, wanted, 0.0)
+    config = plan.config_of(which)
+    assert isinstance(config, PortableConfig)
+    traits, options = _compiled_as(call, config, plan.multiply, terms_of(call, which))
+    grid = key_grid(call, traits.block_k, max(_slices(traits.k), _slices(traits.v)))
+    given = (
+        inputs,
+        statistics,
+        strided(wanted.k),
+        strided(wanted.v),
+        grid,
+        traits,
+        "k" in which,
+        "v" in which,
+    )
+    return Launch(bwd_portable_dkv, tile_count(grid), given, options)
 
 
 def _for_mask(
@@ -148,7 +167,7 @@ def _compiled_as(
     traits = BwdPortableTraits(
         k=k,
         v=v,
-        dtype=pack_gqa_launch.DTYPES[dtype],
+        dtype=DTYPES[dtype],
         block_q=config.block_q,
         block_k=config.block_k,
         split_fp32=multiply is Multiply.SPLIT_FP32,

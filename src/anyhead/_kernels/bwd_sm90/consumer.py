@@ -1,6 +1,5 @@
-"""A warpgroup of the sm_90 kernel, which holds 64 queries or 64 keys."""
+"""A consumer warpgroup, which holds 64 queries or 64 keys."""
 
-from anyhead._kernels.bwd_portable.blocks import row_max_with
 from anyhead._kernels.common.backward.statistics import (
     RowSums,
     begin_rows,
@@ -12,33 +11,36 @@ from anyhead._kernels.common.backward.statistics import (
     row_units,
 )
 from anyhead._kernels.common.backward.units import inverse, p_unit
-from anyhead._kernels.common.sequences import visible_keys
-from anyhead._kernels.common.sm90.pipeline import matrices, ping_pong_arrive, ping_pong_wait
-from anyhead._kernels.common.sm90.probabilities import lane_sums, rounded_pairs, unpaired
+from anyhead._kernels.common.block_range import is_at_edge
+from anyhead._kernels.common.pipeline.tma import consumer_release, consumer_wait
+from anyhead._kernels.common.score_options import Coords, apply_score_options
+from anyhead._kernels.common.sm90.named_barriers import (
+    ping_pong_arrive,
+    ping_pong_begin,
+    ping_pong_end,
+    ping_pong_wait,
+)
+from anyhead._kernels.common.sm90.probabilities import lane_sums, rounded_pairs
 from anyhead._kernels.common.sm90.promotion import promote, with_promoted
-from anyhead._kernels.common.sm90.wgmma import column_parts, per_row, product_layout, row_numbers, zeros
-from anyhead._kernels.common.softmax import LOG2_E, probabilities
-from anyhead._runtime.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
-
-
-@jit
-def _start_product(held, streamed, traits: gl.constexpr):
-    product = zeros(traits.step)
-    for i in gl.static_range(len(held)):
-        product = warpgroup_mma(held[i], streamed[i].permute([1, 0]), product, use_acc=i > 0, is_async=True)
-    return product
+from anyhead._kernels.common.sm90.tma_loads import matrices
+from anyhead._kernels.common.sm90.wgmma import (
+    column_parts,
+    per_row,
+    product_layout,
+    row_numbers,
+    start_accumulating,
+    start_product,
+    zeros,
+)
+from anyhead._kernels.common.softmax import LOG2_E, probabilities, row_max_with
+from anyhead._runtime.gluon import gl, jit, warpgroup_mma_wait
 
 
 @jit
 def _start_accumulating(acc, pairs, streamed):
     pending = ()
     for i in gl.static_range(len(acc)):
-        left = gl.convert_layout(
-            unpaired(pairs, streamed[i].dtype),
-            gl.DotOperandLayout(0, acc[i].type.layout, 2),
-            assert_trivial=True,
-        )
-        pending += (warpgroup_mma(left, streamed[i], acc[i], is_async=True),)
+        pending += (start_accumulating(acc[i], pairs, streamed[i]),)
     return pending
 
 
@@ -48,18 +50,12 @@ def _awaited(pending):
 
 
 @jit
-def _mask_window(scores, work, row, step, scoring, traits: gl.constexpr):
-    if (step < work.whole_first) | (step >= work.whole_end):
-        own, rest = column_parts(traits.step)
-        if traits.of_q:
-            start, end = visible_keys(work.seq, row, scoring)
-        else:
-            start, end = row - scoring.right - work.seq.offset, row + scoring.left - work.seq.offset + 1
-        origin, rest = (step * traits.step + own)[None, :], rest[None, :]
-        scores = gl.where(
-            (rest >= start[:, None] - origin) & (rest < end[:, None] - origin), scores, float("-inf")
-        )
-    return scores
+def _within_window(scores, work, row, step, scoring, traits: gl.constexpr):
+    own, rest = column_parts(traits.step)
+    at = Coords(work.seq, row, work.held.head, row, (step * traits.step + own)[None, :], rest[None, :])
+    return apply_score_options(
+        scores, None, scoring, at, False, None, False, None, is_at_edge(work.steps, step), not traits.of_q
+    )
 
 
 @jit
@@ -90,10 +86,10 @@ def _store(acc, factor, to, rows, row, head: gl.constexpr):
 
 @jit
 def _with_promoted(acc, steps, promoted, warpgroup, traits: gl.constexpr):
-    """After this many steps."""
+    """The accumulator plus its second level, after this many steps."""
     if traits.promote_every > 0:
-        share = gl.zeros_like(row_numbers(traits.step), dtype=gl.float32) + (steps >= traits.promote_every)
-        acc = with_promoted(acc, share, promoted, gl.program_id(0) * traits.warpgroups + warpgroup)
+        factor = gl.zeros_like(row_numbers(traits.step), dtype=gl.float32) + (steps >= traits.promote_every)
+        acc = with_promoted(acc, factor, promoted, gl.program_id(0) * traits.warpgroups + warpgroup)
     return acc
 
 
@@ -116,26 +112,28 @@ def _for_queries(smem, work, seqs, scoring, statistics, gradients, promoted, war
     gain, offset = inverse(unit)[:, None], (delta * inverse(unit))[:, None]
     row_sum = lane_sums(zeros(traits.step))
     excess, spread = row_sum, row_sum
-    mbarrier.wait(smem.full.index(traits.stages), 0, pred=work.first < work.end)
-    for step in range(work.first, work.end):
-        count = step - work.first
-        stage = count % traits.stages
-        mbarrier.wait(smem.full.index(stage), count // traits.stages & 1)
+    consumer_wait(smem.held_pipeline, 0, work.steps.first < work.steps.end)
+    for step in range(work.steps.first, work.steps.end):
+        count = step - work.steps.first
+        stage = consumer_wait(smem.pipeline, count)
         k = matrices(smem.streamed.k, stage)
         ping_pong_wait(warpgroup)
-        products = _start_product(matrices(smem.held.k, warpgroup), k, traits)
-        dp = _start_product(matrices(smem.held.v, warpgroup), matrices(smem.streamed.v, stage), traits)
-        ping_pong_arrive(warpgroup, traits)
-        scores = warpgroup_mma_wait(len(smem.held.v), [products])
-        p = probabilities(_mask_window(scores, work, token, step, scoring, traits), row_max, True)
+        pending_s = start_product(matrices(smem.held.k, warpgroup), k)
+        dp = start_product(matrices(smem.held.v, warpgroup), matrices(smem.streamed.v, stage))
+        ping_pong_arrive(warpgroup, traits.warpgroups)
+        scores = warpgroup_mma_wait(len(smem.held.v), [pending_s])
+        p = probabilities(_within_window(scores, work, token, step, scoring, traits), row_max, True)
         ds = p * (warpgroup_mma_wait(0, [dp]) * gain - offset)
         pending = _start_accumulating(acc, rounded_pairs(ds, dtype), k)
         row_sum, excess = row_sum + lane_sums(p), excess + lane_sums(ds)
         spread += lane_sums(gl.abs(ds))
         acc = _awaited(pending)
-        mbarrier.arrive(smem.empty.index(stage))
+        consumer_release(smem.pipeline, stage)
         acc = _promoted_if_due(acc, count, promoted, warpgroup, traits)
-    acc, fault = _with_promoted(acc, work.end - work.first, promoted, warpgroup, traits), gl.zeros_like(lse)
+    acc, fault = (
+        _with_promoted(acc, work.steps.end - work.steps.first, promoted, warpgroup, traits),
+        gl.zeros_like(lse),
+    )
     for i in gl.static_range(len(acc)):
         fault += gl.convert_layout(faults_in(acc[i]), lse.type.layout, assert_trivial=True)
     found = [
@@ -169,34 +167,33 @@ def _has_factors(smem, stage, traits: gl.constexpr):
 @jit
 def _for_keys(smem, work, seqs, scoring, statistics, gradients, promoted, warpgroup, traits: gl.constexpr):
     dtype: gl.constexpr = smem.held.k[0].dtype
-    key, count = work.first_row + 64 * warpgroup + row_numbers(traits.step), work.first * 0
+    key, count = work.first_row + 64 * warpgroup + row_numbers(traits.step), work.steps.first * 0
     acc_dk, acc_dv = (
         _zero_accumulator(gl.constexpr(traits.k), traits.of_k),
         _zero_accumulator(gl.constexpr(traits.v), traits.of_v),
     )
     k_unit = key_unit(statistics, seqs, work.streamed.batch, work.seq, work.streamed.head, dtype)
     gain = inverse(k_unit * (1 / p_unit(dtype)))
-    mbarrier.wait(smem.full.index(traits.stages), 0, pred=work.first < work.end)
+    consumer_wait(smem.held_pipeline, 0, work.steps.first < work.steps.end)
     for _ in range(work.heads):
-        for step in range(work.first, work.end):
-            stage = count % traits.stages
-            mbarrier.wait(smem.full.index(stage), count // traits.stages & 1)
+        for step in range(work.steps.first, work.steps.end):
+            stage = consumer_wait(smem.pipeline, count)
             q, out_grad = matrices(smem.streamed.k, stage), matrices(smem.streamed.v, stage)
             if traits.ping_pongs_mma:
                 ping_pong_wait(warpgroup)
-            products = _start_product(matrices(smem.held.k, warpgroup), q, traits)
+            pending_s = start_product(matrices(smem.held.k, warpgroup), q)
             if traits.of_k:
-                dp = _start_product(matrices(smem.held.v, warpgroup), out_grad, traits)
+                dp = start_product(matrices(smem.held.v, warpgroup), out_grad)
             if traits.ping_pongs_mma:
-                ping_pong_arrive(warpgroup, traits)
+                ping_pong_arrive(warpgroup, traits.warpgroups)
             has_factors = _has_factors(smem, stage, traits)
-            scores = warpgroup_mma_wait(len(out_grad) if traits.of_k else 0, [products])
+            scores = warpgroup_mma_wait(len(out_grad) if traits.of_k else 0, [pending_s])
             if traits.ping_pongs_exp:
                 ping_pong_wait(warpgroup)
-            scores = _mask_window(scores, work, key, step, scoring, traits)
+            scores = _within_window(scores, work, key, step, scoring, traits)
             p = gl.exp2(scores * (scoring.scale * LOG2_E) - _per_query(smem, stage, 0, traits))
             if traits.ping_pongs_exp:
-                ping_pong_arrive(warpgroup, traits)
+                ping_pong_arrive(warpgroup, traits.warpgroups)
             if has_factors:
                 p *= _per_query(smem, stage, 1, traits)
             if traits.of_k:
@@ -206,7 +203,7 @@ def _for_keys(smem, work, seqs, scoring, statistics, gradients, promoted, warpgr
             if traits.of_k:
                 pending += _start_accumulating(acc_dk, ds, q)
             acc = _awaited(pending)
-            mbarrier.arrive(smem.empty.index(stage))
+            consumer_release(smem.pipeline, stage)
             acc = _promoted_if_due(acc, count, promoted, warpgroup, traits)
             acc_dv, acc_dk = acc[: len(acc_dv)], acc[len(acc_dv) :]
             count += 1
@@ -220,11 +217,11 @@ def _for_keys(smem, work, seqs, scoring, statistics, gradients, promoted, warpgr
 @jit
 def consume(smem, work, seqs, scoring, statistics, gradients, promoted, warpgroup, traits: gl.constexpr):
     ping_pongs: gl.constexpr = traits.ping_pongs_mma or traits.ping_pongs_exp
-    if ping_pongs and warpgroup == traits.warpgroups - 1:
-        ping_pong_arrive(warpgroup, traits)
+    if ping_pongs:
+        ping_pong_begin(warpgroup, traits.warpgroups)
     if traits.of_q:
         _for_queries(smem, work, seqs, scoring, statistics, gradients, promoted, warpgroup, traits)
     else:
         _for_keys(smem, work, seqs, scoring, statistics, gradients, promoted, warpgroup, traits)
-    if ping_pongs and warpgroup == 0:
-        ping_pong_wait(warpgroup)
+    if ping_pongs:
+        ping_pong_end(warpgroup)

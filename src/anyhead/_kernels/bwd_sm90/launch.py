@@ -1,9 +1,13 @@
-from anyhead._kernels.bwd_portable.blocks import BwdInputs
+"""Turns a call and its plan into the launches of `bwd_sm90`."""
+
+from anyhead._kernels.bwd_portable.launch import launches_around
+from anyhead._kernels.bwd_sm90.config import BwdSm90Config
 from anyhead._kernels.bwd_sm90.kernel import bwd_sm90
 from anyhead._kernels.bwd_sm90.producer import BwdSm90Traits, Pair
 from anyhead._kernels.common.arguments import Head, strided
+from anyhead._kernels.common.backward.operands import BwdInputs
 from anyhead._kernels.common.backward.statistics import Statistics
-from anyhead._kernels.common.backward.tiles import key_tiles, query_tiles, terms_of
+from anyhead._kernels.common.scheduler.tiles import key_grid, query_grid, tile_count
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.common.sm90.registers import REGISTERS, at_launch
 from anyhead._runtime.compiler import Launch
@@ -11,25 +15,31 @@ from anyhead._runtime.ptx.sm90 import REWRITTEN
 from anyhead._runtime.tma import for_keys
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import tma_edges
-from anyhead._spec.gradients import Gradients
-from anyhead._spec.plan import FwdSm90Config
-from anyhead._spec.promotion import promotion_interval
+from anyhead._spec.gradients import Gradients, Upstream
+from anyhead._spec.plan import BackwardPlan
+from anyhead._spec.promotion import promotion_interval, terms_of
 
 
-def on_hopper(
+def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
+    return launches_around(_main_pass, call, plan, upstream, wanted)
+
+
+def _main_pass(
     call: Call,
-    config: FwdSm90Config,
+    plan: BackwardPlan,
     inputs: BwdInputs,
     statistics: Statistics,
     wanted: Gradients,
     which: str,
 ) -> Launch:
+    config = plan.config_of(which)
+    assert isinstance(config, BwdSm90Config)
     heads = [Head(x.dim, tma_edges(x.dim)) for x in (call.k, call.v)]
     held, streamed = (inputs.q, inputs.out_grad), (inputs.k, inputs.v)
-    gradients, (m_tiles, planes) = (wanted.q, wanted.q), query_tiles(call, config.block_q)
+    gradients, grid = (wanted.q, wanted.q), query_grid(call, call.q.shape[2], 1, config.block_q)
     if which != "q":
         held, streamed = streamed, held
-        gradients, (m_tiles, planes) = (wanted.k, wanted.v), key_tiles(call, config.block_q)
+        gradients, grid = (wanted.k, wanted.v), key_grid(call, config.block_q)
     descriptors = [
         descriptor
         for pair, rows in ((held, 64), (streamed, config.block_k))
@@ -39,7 +49,7 @@ def on_hopper(
     if which == "v":  # its gradient does not depend on V
         descriptors[3:6] = [None] * 3
     registers, producer_registers = REGISTERS[config.warpgroups]
-    # Exponentials bound the keys' pass with narrow heads. With wide ones, it gains nothing by turns.
+    # Exponentials bound the keys' pass with narrow heads. With wide ones, a ping-pong gains nothing.
     ping_pongs_exp = which != "q" and config.warpgroups > 2
     traits = BwdSm90Traits(
         k=heads[0],
@@ -58,7 +68,7 @@ def on_hopper(
     )
     columns = sum(heads[name == "v"].edges[-1] for name in which)
     promoted = promotion_buffer(
-        m_tiles * planes * config.warpgroups if traits.promote_every else 0, columns, call.q.device
+        tile_count(grid) * config.warpgroups if traits.promote_every else 0, columns, call.q.device
     )
     given = (
         *descriptors,
@@ -67,8 +77,8 @@ def on_hopper(
         statistics,
         Pair(*map(strided, gradients)),
         promoted,
-        m_tiles,
+        grid,
         traits,
     )
     options = (*REWRITTEN, ("num_warps", 4), ("maxnreg", at_launch(config.warpgroups)))
-    return Launch(bwd_sm90, m_tiles * planes, given, options)
+    return Launch(bwd_sm90, tile_count(grid), given, options)

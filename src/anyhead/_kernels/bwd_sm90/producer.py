@@ -1,16 +1,18 @@
-"""Which rows a program of the sm_90 kernel holds and which stream past, and the warp that loads them."""
+"""Which rows a CTA holds and which stream past, and the warp that loads them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anyhead._kernels.bwd_portable.dkv import find_keys, query_range
 from anyhead._kernels.common.arguments import Head, Value
+from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.backward.statistics import key_unit, load_statistics, row_places
 from anyhead._kernels.common.backward.units import inverse, p_unit
-from anyhead._kernels.common.sequences import divided, find_tile, given, key_blocks, whole_blocks
-from anyhead._kernels.fwd_sm90.producer import load_chunks
-from anyhead._kernels.fwd_sm90.work_descriptor import lane_layout
-from anyhead._runtime.gluon import barrier, gl, jit, mbarrier
+from anyhead._kernels.common.block_range import key_blocks, query_blocks
+from anyhead._kernels.common.pipeline.tma import producer_acquire, producer_expect
+from anyhead._kernels.common.scheduler.tiles import find_key_tile, find_query_tile, tile_coords
+from anyhead._kernels.common.sm90.lanes import lane_layout
+from anyhead._kernels.common.sm90.tma_loads import clipped_origin, load_chunks
+from anyhead._runtime.gluon import barrier, gl, jit
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class BwdSm90Traits:
 
 
 class Pair(NamedTuple):
-    """Something for Q or K, and for the result's gradient or V. Each has a member for each chunk."""
+    """Something for Q or K, and for dO or V. Each has a member for each chunk."""
 
     k: Value
     v: Value
@@ -41,11 +43,11 @@ class BwdStorage(NamedTuple):
     held: Value
     streamed: Value
     statistics: Value  # of the queries that stream past
-    full: Value  # for each slot, and for the rows that are held
-    empty: Value
+    held_pipeline: Value  # of one stage
+    pipeline: Value
 
 
-class Rows(NamedTuple):
+class HeadRows(NamedTuple):
     """One head of one sequence."""
 
     batch: Value
@@ -60,38 +62,34 @@ class BwdWork(NamedTuple):
     first_row: Value
     streamed: Value  # the first of `heads` heads
     heads: Value
-    first: Value  # these four count steps
-    end: Value
-    whole_first: Value
-    whole_end: Value
+    steps: Value  # a BlockRange
 
 
 @jit
-def find_work(seqs, scoring, m_tiles, traits: gl.constexpr):
-    plane, stage = divided(gl.program_id(0), m_tiles)
+def find_work(seqs, scoring, grid, traits: gl.constexpr):
+    """A head's longest tiles come first under a causal mask: its last queries, or its first keys."""
+    batch, head, _, tile = tile_coords(grid, gl.program_id(0))
+    rows: gl.constexpr = 64 * traits.warpgroups
     if traits.of_q:
-        batch, head = divided(plane, seqs.q_heads)
-        seq, token = find_tile(seqs, batch, m_tiles - 1 - stage, 1, 64 * traits.warpgroups)
-        last = gl.minimum(token + 64 * traits.warpgroups, seq.q_len) - 1
-        steps = key_blocks(seq, token, last, scoring, traits.step) + whole_blocks(
-            seq, token, last, scoring, traits.step
-        )
-        keys = Rows(seq.index, head // seqs.group, seq.kv_start, seq.kv_len)
-        return BwdWork(seq, Rows(batch, head, seq.q_start, seq.q_len), token, keys, plane * 0 + 1, *steps)
+        seq, token = find_query_tile(seqs, batch, grid.tiles - 1 - tile, 1, rows)
+        steps = key_blocks(seq, token, gl.minimum(token + rows, seq.q_len) - 1, scoring, traits.step)
+        keys = HeadRows(seq.index, head // seqs.group, seq.kv_start, seq.kv_len)
+        return BwdWork(seq, HeadRows(batch, head, seq.q_start, seq.q_len), token, keys, head * 0 + 1, steps)
     else:
-        batch, head = divided(plane, seqs.q_heads // seqs.group)
-        seq, key = find_keys(seqs, batch, stage, 64 * traits.warpgroups)
-        queries = Rows(gl.where(given(seqs.q_starts), 0, batch), head * seqs.group, seq.q_start, seq.q_len)
-        steps = query_range(seq, key, scoring, traits.step, 64 * traits.warpgroups)
-        return BwdWork(seq, Rows(batch, head, seq.kv_start, seq.kv_len), key, queries, seqs.group, *steps)
+        seq, key = find_key_tile(seqs, batch, tile, rows)
+        queries = HeadRows(
+            gl.where(given(seqs.q_starts), 0, batch), head * seqs.group, seq.q_start, seq.q_len
+        )
+        steps = query_blocks(seq, key, scoring, traits.step, rows)
+        return BwdWork(seq, HeadRows(batch, head, seq.kv_start, seq.kv_len), key, queries, seqs.group, steps)
 
 
 @jit
 def _load(sources, rows, head, first_row, size: gl.constexpr, to, index, full, traits: gl.constexpr):
-    """Clipped to the sequence, as `descriptors.for_keys` describes. Its last row stands in for none."""
+    """A block past the sequence's end loads its last row, since TMA needs at least one."""
     first_row = gl.minimum(first_row, rows.length - 1)
     count = gl.minimum(rows.length - first_row, size)
-    origin = (rows.batch, head, rows.start + first_row + count, size - count)
+    origin = clipped_origin(rows.batch, head, rows.start + first_row, count, size)
     load_chunks(sources.k, origin, gl.constexpr(traits.k), to.k, index, full)
     load_chunks(sources.v, origin, gl.constexpr(traits.v), to.v, index, full)
 
@@ -106,20 +104,20 @@ def _folded(shift, factor):
 @jit
 def produce(held, streamed, smem, work, seqs, statistics, traits: gl.constexpr):
     row_bytes: gl.constexpr = 2 * (traits.k.edges[-1] + traits.v.edges[-1])
-    if work.first < work.end:
-        full = smem.full.index(traits.stages)
-        mbarrier.expect(
-            full, 64 * traits.warpgroups * (row_bytes if len(held.v) > 0 else 2 * traits.k.edges[-1])
+    if work.steps.first < work.steps.end:
+        full = producer_expect(
+            smem.held_pipeline,
+            0,
+            64 * traits.warpgroups * (row_bytes if len(held.v) > 0 else 2 * traits.k.edges[-1]),
         )
         for i in gl.static_range(gl.constexpr(traits.warpgroups)):
             _load(held, work.held, work.held.head, work.first_row + 64 * i, 64, smem.held, i, full, traits)
-    count, rows = work.first * 0, work.streamed
+    count, rows = work.steps.first * 0, work.streamed
     dtype: gl.constexpr = smem.held.k[0].dtype
     if not traits.of_q:
         unit = key_unit(statistics, seqs, rows.batch, work.seq, rows.head, dtype) * (1 / p_unit(dtype))
     for head in range(rows.head, rows.head + work.heads):
-        for step in range(work.first, work.end):
-            stage = count % traits.stages
+        for step in range(work.steps.first, work.steps.end):
             if not traits.of_q:
                 token = step * traits.step + gl.arange(0, traits.step, lane_layout(1))
                 shift, factor, delta, correction = load_statistics(
@@ -127,21 +125,11 @@ def produce(held, streamed, smem, work, seqs, statistics, traits: gl.constexpr):
                 )
                 shift, factor = _folded(shift, factor * (1 / p_unit(dtype)))
                 found = (shift, factor, (delta + correction) * inverse(unit))
-            mbarrier.wait(smem.empty.index(stage), count // traits.stages & 1 ^ 1)
+            stage = producer_acquire(smem.pipeline, count)
             if not traits.of_q:
                 for i in gl.static_range(3):
                     smem.statistics.index(3 * stage + i).store(found[i])
                 barrier()
-            mbarrier.expect(smem.full.index(stage), traits.step * row_bytes)
-            _load(
-                streamed,
-                rows,
-                head,
-                step * traits.step,
-                traits.step,
-                smem.streamed,
-                stage,
-                smem.full.index(stage),
-                traits,
-            )
+            full = producer_expect(smem.pipeline, stage, traits.step * row_bytes)
+            _load(streamed, rows, head, step * traits.step, traits.step, smem.streamed, stage, full, traits)
             count += 1

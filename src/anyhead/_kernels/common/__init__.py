@@ -1,1 +1,1 @@
-"""Device code that the GPU families share. Most of it creates no tensor, so Gluon can call it."""
+"""What the GPU kernels share. Most of its Triton code creates no tensor, so Gluon can call it too."""

@@ -8,17 +8,21 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from anyhead._runtime.compiler import Stride, stride_type
 from anyhead._spec.call import Call, Source, is_aligned
-from anyhead._spec.chunks import cdiv
 
 Value = Any  # a tensor or number on the host; a Triton value in a kernel
 
 # A block's scale times its largest code can pass fp16's range. So its loader gives the values divided by
 # 2 to this power, and the scores and the result are multiplied by it.
 SHIFTS = {"q8_0": 7, "iq4_nl": 7, "q5_1": 5, "q5_0": 4, "q4_1": 4, "q4_0": 3, "q2_0": 1}
+
+
+DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
 class Strided(NamedTuple):
@@ -45,23 +49,13 @@ class Sequences(NamedTuple):
     aligns_last: Value  # 1 puts the last query on the last key
 
 
-class Scoring(NamedTuple):
-    scale: Value
-    softcap: Value  # None without one
-    left: Value
-    right: Value
-    slopes: Value
-    slopes_batch_stride: Value
-    mask_gains: Value
-
-
 class Mask(NamedTuple):
     entries: Strided
     batches: Value
     heads: Value
-    keys: Value  # the key axis's size; sets the width of loads
-    summary: Strided  # of each block, with runs of `tokens_per_block` queries along the token axis
-    tokens_per_block: Value
+    keys: Value  # the key axis's size, whose type sets the width of loads
+    summary: Strided  # each block's kind; see `block_summary`
+    tokens_per_block: Value  # of the summary
 
 
 class Result(NamedTuple):
@@ -122,29 +116,26 @@ def sequences(call: Call) -> Sequences:
     )
 
 
-def scoring(call: Call) -> Scoring:
-    device, slopes = call.q.device, call.slopes
-    return Scoring(
-        scale=call.scale * _gain(call.k),
-        softcap=call.softcap,
-        left=call.left,
-        right=call.right,
-        slopes=optional(slopes, torch.float32, device),
-        slopes_batch_stride=0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1],
-        mask_gains=optional(call.mask_gains, torch.float32, device),
-    )
-
-
 def result(call: Call, out: Tensor, lse: Tensor | None) -> Result:
     lses, sinks = (optional(x, torch.float32, call.q.device) for x in (lse, call.sinks))
-    return Result(out, lses, sinks, _gain(call.v))
+    return Result(out, lses, sinks, gain_of(call.v))
 
 
-def _gain(source: Source) -> float:
+def gain_of(source: Source) -> float:
+    """Undoes the shift of its format's loader."""
     return 2.0 ** SHIFTS.get(source.format.name, 0)
 
 
-def max_m_tiles(call: Call, rows_per_token: int, block_q: int) -> int:
-    """The tiles of one head of one batch entry, laid out as `parts.sequences.find_tile` expects."""
-    rows = call.q.shape[1] * rows_per_token
-    return cdiv(rows, block_q) if call.packing is None else rows // block_q + call.batch + 2
+@triton.jit
+def columns(tensor, column):
+    """These columns' offsets within a row of a `Strided`."""
+    if tensor.column_stride is not None:
+        column = column.to(tl.int64) * tensor.column_stride
+    return column
+
+
+@triton.jit
+def mask_rows(tensor, mask, seq, token, head):
+    """Pointers to these rows in a mask's entries or its summary."""
+    plane = seq.index % mask.batches * tensor.batch_stride + head % mask.heads * tensor.head_stride
+    return tensor.data + plane + token.to(tl.int64) * tensor.token_stride

@@ -1,4 +1,4 @@
-"""Operations that need care with Triton's interpreter or its compiler."""
+"""Small operations, most of which need care with Triton's interpreter or its compiler."""
 
 import triton
 import triton.language as tl
@@ -20,9 +20,9 @@ def convert(x, dtype: tl.constexpr):
 
 @triton.jit
 def dot(a, b, acc, split_fp32: tl.constexpr):
-    if INTERPRETED:  # it has no product of bf16
+    if INTERPRETED:  # it cannot multiply bf16
         a, b = a.to(tl.float32), b.to(tl.float32)
-    if split_fp32:  # tensor cores truncate as they add, which must not build up in acc
+    if split_fp32:  # tensor cores truncate as they add, and that error must not build up in acc
         return acc + tl.dot(a, b, input_precision="tf32x3")
     else:
         return tl.dot(a, b, acc, input_precision="ieee")
@@ -56,7 +56,7 @@ def anchored(number):
 def uniform(number):
     """The same int32, which the assembler then knows to be alike in every lane. NVIDIA only.
 
-    It cannot tell with Triton 3.8's reductions, and a loop that they bound loses its uniform registers.
+    It cannot tell that of Triton 3.8's reductions, so a loop that they bound loses its uniform registers.
     """
     return tl.inline_asm_elementwise(
         "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [number], tl.int32, False, 1
@@ -70,3 +70,27 @@ def sum_rows(x, invariant: tl.constexpr):
         return sum_rows(tl.sum(x.reshape(x.shape[0], 2, x.shape[1] // 2), 1), True)
     else:
         return tl.sum(x, 1)
+
+
+@triton.jit
+def given(pointer):
+    """Whether an optional vector is present."""
+    return flag(pointer.to(tl.int64) != 0)
+
+
+@triton.jit
+def clamp(x, low, high):
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def divided(count, size):
+    """Quotient and remainder. Unsigned, which takes fewer instructions."""
+    quotient = (count.to(tl.uint32) // size.to(tl.uint32)).to(tl.int32)
+    return quotient, count - quotient * size
+
+
+@triton.jit
+def unpaired(pairs, dtype: tl.constexpr):
+    """Each 32-bit word as two 16-bit numbers, the low half first."""
+    return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)

@@ -1,9 +1,9 @@
-"""What a mask does to an entry, or to a whole block."""
+"""What a dense mask does to an entry, or to a whole block of entries."""
 
 import triton
 import triton.language as tl
 
-EMPTY = tl.constexpr(0)
+EMPTY = tl.constexpr(0)  # every entry is False, or -inf
 FULL = tl.constexpr(1)  # every entry is True, or 0
 PARTIAL = tl.constexpr(2)
 

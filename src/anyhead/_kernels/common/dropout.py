@@ -1,4 +1,4 @@
-"""Which weights dropout keeps. `_spec.dropout` defines the hash, and has it for the CPU."""
+"""Which probabilities dropout keeps. `_spec.dropout` defines the hash, and has it for the CPU."""
 
 import triton
 import triton.language as tl

@@ -3,15 +3,15 @@
 import triton
 import triton.language as tl
 
+from anyhead._kernels.common.arguments import columns
 from anyhead._kernels.common.arithmetic import convert
 from anyhead._kernels.common.loaders import Units
-from anyhead._kernels.common.score_options import columns
 
 
 @triton.jit
 def load_head(tensor, rows, row_ok, start, head: tl.constexpr, loader: tl.constexpr, dtype: tl.constexpr):
     """The chunks from column `start` on, of the rows that `rows` points to."""
-    # fp16 rounds a block's products once, as exact arithmetic would; bf16 cannot hold its scale.
+    # In fp16 a scale times a code is rounded once, as it would be from fp32. bf16 cannot hold the scale.
     decoded_dtype: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.float32
     chunks = ()
     for i in tl.static_range(len(head.edges) - 1):
@@ -31,8 +31,35 @@ def load_head(tensor, rows, row_ok, start, head: tl.constexpr, loader: tl.conste
 
 
 @triton.jit
-def store_head(rows, row_ok, start, chunks, factor, head: tl.constexpr):
+def zero_chunks(rows: tl.constexpr, head: tl.constexpr):
+    chunks = ()
+    for i in tl.static_range(len(head.edges) - 1):
+        chunks += (tl.full([rows, head.edges[i + 1] - head.edges[i]], 0, tl.float32),)
+    return chunks
+
+
+@triton.jit
+def slice_start(slice, head: tl.constexpr):
+    """A slice's first column. A head whose chunks end before it does is worked through in slices."""
+    return slice * head.edges[-1] if head.edges[-1] < head.dim else 0
+
+
+@triton.jit
+def chunk_columns(start, head: tl.constexpr):
+    found = ()
+    for i in tl.static_range(len(head.edges) - 1):
+        found += (start + tl.arange(head.edges[i], head.edges[i + 1]),)
+    return found
+
+
+@triton.jit
+def store_chunks(rows, row_ok, chunks, places, factor, dim: tl.constexpr):
+    """Each chunk goes to its columns in `places`, times its row's factor."""
     for i in tl.static_range(len(chunks)):
-        column = start + tl.arange(head.edges[i], head.edges[i + 1])[None, :]
-        chunk = convert(chunks[i] * factor[:, None], rows.dtype.element_ty)
-        tl.store(rows[:, None] + column, chunk, row_ok[:, None] & (column < head.dim))
+        chunk, column = convert(chunks[i] * factor[:, None], rows.dtype.element_ty), places[i][None, :]
+        tl.store(rows[:, None] + column, chunk, row_ok[:, None] & (column < dim))
+
+
+@triton.jit
+def store_head(rows, row_ok, start, chunks, factor, head: tl.constexpr):
+    store_chunks(rows, row_ok, chunks, chunk_columns(start, head), factor, head.dim)

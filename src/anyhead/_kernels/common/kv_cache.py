@@ -1,4 +1,4 @@
-"""Which keys a tile visits, and where their rows lie."""
+"""Where the rows of K and V lie: in a tensor or in pages, and in order or as a list selects them."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Strided, Value
-from anyhead._kernels.common.arithmetic import flag
-from anyhead._kernels.common.sequences import given, key_blocks
-from anyhead._kernels.common.split_kv import blocks_in
+from anyhead._kernels.common.arithmetic import flag, given
 
 
 class Pages(NamedTuple):
@@ -35,7 +33,7 @@ class Selection(NamedTuple):
     """Lists of key positions, one for each query or for each sequence."""
 
     indices: Value
-    counts: Value  # if given, each list's true length. One that overflowed stands for all the keys
+    counts: Value  # if given, each list's true length. A list that overflowed stands for all the keys
     capacity: Value
     batches: Value  # the batch picks a list modulo this
     lists: Value  # of one sequence
@@ -64,7 +62,7 @@ def find_key_list(selection, seq, token):
 
 @triton.jit
 def listed_keys(key_list, place, window_start, window_end):
-    """The positions at these places in the list, and which of them lie in the band of keys."""
+    """The positions at these places in the list, and which of them lie in the window."""
     listed = place < key_list.length
     key = tl.load(key_list.indices + place, listed & ~key_list.overflowed, other=0)
     key = tl.where(key_list.overflowed, place, key)
@@ -73,7 +71,10 @@ def listed_keys(key_list, place, window_start, window_end):
 
 @triton.jit
 def key_rows(cache, seq, kv_head, origin, step, key_ok, narrow: tl.constexpr):
-    """Pointers to the rows of the keys `origin + step`, and which of them exist."""
+    """Pointers to the rows of the keys `origin + step`, and which of them exist.
+
+    `narrow` promises that the rows' distance from that of `origin` fits 32 bits.
+    """
     rows = cache.rows
     base = rows.data + kv_head * rows.head_stride
     if cache.pages is None:
@@ -89,13 +90,3 @@ def key_rows(cache, seq, kv_head, origin, step, key_ok, narrow: tl.constexpr):
         within = key - entry * pages.size
         place = page.to(tl.int64) * rows.batch_stride + within.to(tl.int64) * rows.token_stride
         return base + place, (page >= 0) & (page < pages.count)
-
-
-@triton.jit
-def blocks_to_visit(tile, selection, scoring, block_k: tl.constexpr):
-    """This program's range of blocks: of the keys, or of the tile's list of them."""
-    first, end = key_blocks(tile.seq, tile.first_token, tile.last_token, scoring, block_k)
-    if selection is not None:
-        length = find_key_list(selection, tile.seq, tile.first_token).length
-        first, end = 0, tl.where(first < end, (length + block_k - 1) // block_k, 0)
-    return blocks_in(tile.split, first, end)

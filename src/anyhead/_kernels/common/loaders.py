@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import SHIFTS, Value
-from anyhead._kernels.common.arithmetic import multiply_add
+from anyhead._kernels.common.arithmetic import multiply_add, unpaired
 from anyhead._spec import codecs
 
 BOTH = tl.constexpr(0x10001)  # times a number, puts it in both halves of a uint32
@@ -54,7 +54,7 @@ def _half(units, index: tl.constexpr, dtype: tl.constexpr):
 
 @triton.constexpr_function
 def _high_byte(shift: int) -> int:
-    """Of the fp16 number (1024 + low byte) / 2^shift, which spares a slow conversion of the integer."""
+    """With it, a low byte is the fp16 number (1024 + byte) / 2^shift. That spares a slow conversion."""
     return 0x64 - 4 * shift
 
 
@@ -80,13 +80,8 @@ def in_order(low, high):
 
 
 @triton.jit
-def unpaired(pairs, dtype: tl.constexpr):
-    return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)
-
-
-@triton.jit
 def _multiply_add(units, a, b, c):
-    """In shared memory's kernel the halves are paired by hand: LLVM may swap them, and swap them back."""
+    """From shared memory the halves are paired by hand, since LLVM may swap them and swap them back."""
     if units.block.dtype.is_ptr() or a.dtype != tl.float16:
         return multiply_add(a, b, c)
     else:
@@ -127,7 +122,7 @@ def _nibbles(units, first: tl.constexpr):
 
 @triton.jit
 def _nibbles_minus(units, first: tl.constexpr, zero: tl.constexpr, shift: tl.constexpr):
-    """The high ones stay where they are, and are scaled."""
+    """Each nibble less `zero`. The high ones are scaled by 1/16 where they stand, which spares a shift."""
     both = _bytes(units, first, shift)
     codes = unpaired(in_order(both & 0x7F0F * BOTH, both & 0x7FF0 * BOTH), tl.float16)
     is_high = unpaired(in_order(both * 0, both * 0 + BOTH), tl.int16) != 0
@@ -136,13 +131,13 @@ def _nibbles_minus(units, first: tl.constexpr, zero: tl.constexpr, shift: tl.con
     if units.block.dtype.is_ptr():
         factor, offset = tl.where(is_high, 0.0625, 1.0), tl.where(is_high, high, low)
         return multiply_add(codes, factor.to(tl.float16), offset.to(tl.float16))
-    else:  # a register holds one kind, so the compiler makes this choice
+    else:  # each register holds only low or only high nibbles, so this choice is made at compile time
         return tl.where(is_high, _multiply_add(units, codes, 0.0625, high), _plus(units, codes, low))
 
 
 @triton.jit
 def _narrow_codes(units, first, bits: tl.constexpr):
-    """Of 1 or 2 bits, lowest first."""
+    """Codes of 1 or 2 bits, which are stored lowest first."""
     if bits == 1:
         low, high = word_at(units, first), word_at(units, first + 1)
     else:

@@ -1,9 +1,12 @@
-"""What a dense mask does to a tile's blocks, read from the mask itself. That saves a launch."""
+"""Narrows a tile's range of blocks by reading the dense mask itself.
 
-from anyhead._kernels.common.arithmetic import anchored
+For a tile with few rows that is quicker than a summary, which takes a launch of its own.
+"""
+
+from anyhead._kernels.common.arguments import columns, mask_rows
+from anyhead._kernels.common.arithmetic import anchored, divided
+from anyhead._kernels.common.block_range import narrowed
 from anyhead._kernels.common.block_summary import EMPTY, FULL, kinds_of
-from anyhead._kernels.common.score_options import columns, mask_rows
-from anyhead._kernels.common.sequences import divided
 from anyhead._runtime.gluon import gl, jit
 
 _ENTRIES_PER_WARP = gl.constexpr(2048)  # at a time
@@ -11,12 +14,12 @@ _ENTRIES_PER_WARP = gl.constexpr(2048)  # at a time
 
 @jit
 def scan_mask(
-    mask, tile, group, first, end, block_k: gl.constexpr, warps: gl.constexpr, rows_at_once: gl.constexpr = 4
+    mask, tile, group, blocks, block_k: gl.constexpr, warps: gl.constexpr, rows_at_once: gl.constexpr = 4
 ):
-    """The range of blocks without the hidden ones at its ends, and the first in it that is not clear."""
+    """The range without the empty blocks at its ends, and the first block in it that is not full."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [1, warps], [1, 0])
     keys_at_once: gl.constexpr = _ENTRIES_PER_WARP * warps // rows_at_once
-    heads = gl.where(mask.heads > 1, group, 1)
+    first, end, heads = blocks.first, blocks.end, gl.where(mask.heads > 1, group, 1)
     rows = gl.where(mask.entries.token_stride != 0, tile.last_token - tile.first_token + 1, 1) * heads
     lane = anchored(0) * 8 + gl.arange(0, keys_at_once, gl.SliceLayout(0, layout))
     low, high, first_partial = end * block_k + lane * 0, lane * 0 - 1, end * block_k + lane * 0
@@ -38,14 +41,16 @@ def scan_mask(
             )
     first = gl.min(low, 0) // block_k
     end = gl.maximum((gl.max(high, 0) + block_k) // block_k, first)
-    return first, end, gl.maximum(gl.minimum(gl.min(first_partial, 0) // block_k, end), first)
+    return narrowed(blocks, first, end), gl.maximum(
+        gl.minimum(gl.min(first_partial, 0) // block_k, end), first
+    )
 
 
 @jit
-def next_visible(mask, tile, group, block, end, block_k: gl.constexpr, warps: gl.constexpr):
-    """The first block from this one on that is not hidden. It reads little further than that."""
+def next_visible(mask, tile, group, block, blocks, block_k: gl.constexpr, warps: gl.constexpr):
+    """The first block from this one on that is not empty. It reads little further than that."""
     horizon = block
-    while (block == horizon) & (block < end):
-        horizon = gl.minimum(block + _ENTRIES_PER_WARP // 4 * warps // block_k, end)
-        block = scan_mask(mask, tile, group, block, horizon, block_k, warps)[0]
+    while (block == horizon) & (block < blocks.end):
+        horizon = gl.minimum(block + _ENTRIES_PER_WARP // 4 * warps // block_k, blocks.end)
+        block = scan_mask(mask, tile, group, narrowed(blocks, block, horizon), block_k, warps)[0].first
     return block

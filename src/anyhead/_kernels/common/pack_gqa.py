@@ -1,4 +1,7 @@
-"""Tiles whose rows are (query, head of the group) pairs that share a KV head."""
+"""Tiles whose rows are (query, head of the group) pairs. They share a KV head, which is then read once.
+
+A program has one such tile, or one split of its keys.
+"""
 
 from typing import NamedTuple
 
@@ -6,24 +9,23 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.arithmetic import convert, flag
+from anyhead._kernels.common.arithmetic import divided, flag, given
+from anyhead._kernels.common.block_range import key_blocks, listed_blocks
+from anyhead._kernels.common.heads import store_chunks
+from anyhead._kernels.common.kv_cache import find_key_list
 from anyhead._kernels.common.pdl import pdl_wait
-from anyhead._kernels.common.sequences import divided, find_tile, given, is_sized_in_memory
+from anyhead._kernels.common.scheduler.split_kv import blocks_of_split, find_split, place_of
+from anyhead._kernels.common.scheduler.tiles import find_query_tile, tile_coords, tiles_per_batch
+from anyhead._kernels.common.sequences import is_sized_in_memory, visible_keys
 from anyhead._kernels.common.softmax import finalize
-from anyhead._kernels.common.split_kv import find_split, place_of
 
 
-class Grid(NamedTuple):
-    """The tiles of a head come first, then V's slices, the heads and the batch."""
-
-    m_tiles: Value
-    slices: Value
-    kv_heads: Value
-    batches: Value
+class PackedGrid(NamedTuple):
+    tiles: Value  # a TileGrid over the KV heads
     rows_per_token: Value  # the group, padded to whole tiles when each query selects its own keys
 
 
-class Tile(NamedTuple):
+class PackedTile(NamedTuple):
     seq: Value
     batch: Value
     kv_head: Value
@@ -31,12 +33,12 @@ class Tile(NamedTuple):
     first_row: Value
     first_token: Value
     last_token: Value
-    scale: Value
+    scale: Value  # with K's own
     split: Value
 
 
 class Rows(NamedTuple):
-    token: Value  # rows that do not exist repeat one that does
+    token: Value  # a row that does not exist repeats one that does, so that it is safe to read
     head: Value
     ok: Value
 
@@ -54,33 +56,41 @@ def _scale_of(scales, kv_head):
 
 @triton.jit
 def find_packed_tile(
-    seqs,
-    scoring,
-    k_scales,
-    partials,
-    grid,
-    sequence,
-    block_q: tl.constexpr,
-    block_k: tl.constexpr,
-    pdl: tl.constexpr,
-):
-    """This program's. `sequence` is as for `find_split`. It ends by waiting for the kernels before."""
+    seqs, scoring, k_scales, partials, grid, sequence,
+    block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr,
+):  # fmt: skip
+    """This program's tile. `sequence` is as for `find_split`. It has waited for the kernels before."""
     if is_sized_in_memory(seqs):
         pdl_wait(pdl)
-    per_sequence = grid.m_tiles * grid.slices * grid.kv_heads
-    tiles = per_sequence * grid.batches
-    split = find_split(partials, seqs.kv_lens, per_sequence, grid.batches, sequence, block_k, pdl)
-    index = tl.maximum(tiles - 1 - split.tile, 0)  # from the last on, which a causal mask makes the longest
-    index, m_tile = divided(index, grid.m_tiles)
-    index, slice = divided(index, grid.slices)
-    batch, kv_head = divided(index, grid.kv_heads)
-    m_tile = tl.where(split.tile < tiles, m_tile, grid.m_tiles)
-    seq, first_row = find_tile(seqs, batch, m_tile, grid.rows_per_token, block_q)
+    per_sequence, batches = tiles_per_batch(grid.tiles), grid.tiles.batches
+    count = per_sequence * batches
+    split = find_split(partials, seqs.kv_lens, per_sequence, batches, sequence, block_k, pdl)
+    # Programs start in the order of their numbers, and a causal mask makes the last tiles the longest.
+    batch, kv_head, slice, tile = tile_coords(grid.tiles, tl.maximum(count - 1 - split.tile, 0))
+    tile = tl.where(split.tile < count, tile, grid.tiles.tiles)
+    seq, first_row = find_query_tile(seqs, batch, tile, grid.rows_per_token, block_q)
     first_token = divided(first_row, grid.rows_per_token)[0]
     last_token = tl.minimum(divided(first_row + block_q - 1, grid.rows_per_token)[0], seq.q_len - 1)
     pdl_wait(pdl)
     scale = scoring.scale * _scale_of(k_scales, kv_head)
-    return Tile(seq, batch, kv_head, slice, first_row, first_token, last_token, scale, split)
+    return PackedTile(seq, batch, kv_head, slice, first_row, first_token, last_token, scale, split)
+
+
+@triton.jit
+def blocks_to_visit(tile, selection, scoring, block_k: tl.constexpr):
+    """This program's range of blocks: of the keys, or of the tile's list of them."""
+    blocks = key_blocks(tile.seq, tile.first_token, tile.last_token, scoring, block_k)
+    if selection is not None:
+        blocks = listed_blocks(blocks, find_key_list(selection, tile.seq, tile.first_token).length, block_k)
+    return blocks_of_split(tile.split, blocks)
+
+
+@triton.jit
+def tile_window(tile, scoring):
+    """The keys that any of the tile's queries sees, from the first to one past the last."""
+    return visible_keys(tile.seq, tile.first_token, scoring)[0], visible_keys(
+        tile.seq, tile.last_token, scoring
+    )[1]
 
 
 @triton.jit
@@ -100,15 +110,8 @@ def query_rows(q, tile, rows):
 
 
 @triton.jit
-def _store_chunks(starts, ok, acc_o, columns, factor, v_dim: tl.constexpr):
-    for i in tl.static_range(len(acc_o)):
-        chunk, column = convert(acc_o[i] * factor[:, None], starts.dtype.element_ty), columns[i][None, :]
-        tl.store(starts[:, None] + column, chunk, ok[:, None] & (column < v_dim))
-
-
-@triton.jit
-def store_rows(acc_o, columns, max_score, row_sum, leads, tile, rows, seqs, output, v_dim: tl.constexpr):
-    """Chunks of the rows' sums, each with its columns. Whoever `leads` also stores the statistics."""
+def store_rows(acc_o, places, max_score, row_sum, leads, tile, rows, seqs, output, v_dim: tl.constexpr):
+    """Stores chunks of the accumulator, each in its places. Whoever `leads` also stores the statistics."""
     result, partials, split = output.result, output.partials, tile.split
     v_scale = _scale_of(output.v_scales, tile.kv_head)
     token = tile.seq.q_start + rows.token
@@ -117,12 +120,12 @@ def store_rows(acc_o, columns, max_score, row_sum, leads, tile, rows, seqs, outp
     if split.is_partial:
         place = place_of(split.first, split.count, rows_per_sequence, row) + split.number
         factor = tl.where(rows.ok, v_scale, 0.0)
-        _store_chunks(partials.acc_o + place * v_dim, rows.ok, acc_o, columns, factor, v_dim)
+        store_chunks(partials.acc_o + place * v_dim, rows.ok, acc_o, places, factor, v_dim)
         tl.store(partials.stats + place * 2, max_score, leads)
         tl.store(partials.stats + place * 2 + 1, row_sum, leads)
     else:
         factor, lse = finalize(max_score, row_sum, result.sinks, rows.head)
         starts = result.out + (tile.batch * rows_per_sequence + row).to(tl.int64) * v_dim
-        _store_chunks(starts, rows.ok, acc_o, columns, factor * v_scale * result.gain, v_dim)
+        store_chunks(starts, rows.ok, acc_o, places, factor * v_scale * result.gain, v_dim)
         lse_row = result.lse + (tile.batch * seqs.q_heads + rows.head) * seqs.q_len
         tl.store(lse_row + token, lse, leads & given(result.lse))

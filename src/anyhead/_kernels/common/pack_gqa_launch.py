@@ -1,41 +1,52 @@
-"""What the kernels with tiles of packed rows are all launched with."""
+"""The host's side of `pack_gqa`: the arguments that all the kernels with such tiles take."""
 
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import null, optional, strided
-from anyhead._kernels.common.combine.launch import with_split_kv
+from anyhead._kernels.common.combine import with_combine
 from anyhead._kernels.common.kv_cache import Cache, Pages, Scales, Selection
-from anyhead._kernels.common.pack_gqa import Grid, Output
-from anyhead._kernels.small.block_summary import launch as masks
+from anyhead._kernels.common.pack_gqa import Output, PackedGrid
+from anyhead._kernels.common.scheduler.split_kv import Partials
+from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
+from anyhead._kernels.small.summarize_mask import visible_key_lists
 from anyhead._runtime.compiler import CompileOptions, Launch, Stride, pdl_options
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import padded
 from anyhead._spec.plan import Plan
 
-DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
-
 
 class Tiling(NamedTuple):
     programs: int
-    grid: Grid
+    grid: PackedGrid
     output: Output
     after: list[Launch]
 
 
 def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int = 1) -> Tiling:
     assert plan.config is not None
-    block_q = plan.config.block_q
+    block_q, device = plan.config.block_q, out.device
     rows_per_token = padded(call.group, block_q) if call.selects_per_query else call.group
-    m_tiles = arguments.max_m_tiles(call, rows_per_token, block_q)
-    grid = Grid(m_tiles, slices, call.k.heads, call.q.shape[0], rows_per_token)
-    result = arguments.result(call, out, lse)
-    programs, partials, after = with_split_kv(call, plan, grid, result)
-    return Tiling(programs, grid, Output(result, partials, scales(call.v)), after)
+    tiles = query_grid(call, call.k.heads, rows_per_token, block_q, slices)
+    grid, count, result = (
+        PackedGrid(tiles, rows_per_token),
+        tile_count(tiles),
+        arguments.result(call, out, lse),
+    )
+    if plan.splits == 1:
+        nothing = null(torch.float32, device)
+        partials = Partials(nothing.view(0, 0, 0, 0), nothing, 1, count, null(torch.int32, device), 0)
+        return Tiling(count, grid, Output(result, partials, scales(call.v)), [])
+    rows, split_tiles = out.shape[:3].numel(), count - plan.whole_tiles
+    if plan.whole_tiles:  # there is one KV head, and the tiles that are split hold the first rows
+        sequences, others = divmod(split_tiles, tiles.tiles)
+        rows = sequences * out.shape[1] * out.shape[2] + others * block_q
+    partials, combining = with_combine(call, plan, result, rows)
+    programs = plan.whole_tiles + split_tiles * plan.splits
+    return Tiling(programs, grid, Output(result, partials, scales(call.v)), [combining])
 
 
 def spread_options(plan: Plan) -> CompileOptions:
@@ -61,7 +72,7 @@ def selected_keys(call: Call) -> tuple[Selection | None, list[Launch]]:
     if call.kv_indices is not None:
         return _selection(call.kv_indices.contiguous(), None), []
     if call.mask is not None and call.max_visible:
-        indices, counts, listing = masks.visible_key_lists(call.mask, call.max_visible)
+        indices, counts, listing = visible_key_lists(call.mask, call.max_visible)
         return _selection(indices, counts), [listing]
     return None, []
 

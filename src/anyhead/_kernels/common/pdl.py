@@ -1,4 +1,4 @@
-"""From sm_90 on, a kernel may be launched while the one before it still runs."""
+"""Programmatic dependent launch: from sm_90 on, a kernel may start while the one before it still runs."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def pdl_wait(pdl: tl.constexpr):
-    """Before any access to memory."""
+    """Waits for the kernels before. It must come before any access to global memory."""
     if pdl:
         tl.inline_asm_elementwise("griddepcontrol.wait;", "=r,~{memory}", [], tl.int32, False, 1)
 

@@ -1,13 +1,110 @@
-"""From Q·K to logits: the one definition of each score option. Rows are vectors; `key` is one too."""
+"""From Q·K to logits, and the derivative of that. Every GPU kernel inlines these two functions.
 
+`_spec.score_options` declares the options, and has the same arithmetic for the CPU.
+"""
+
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.sequences import given, visible_keys
+from anyhead._kernels.common.arguments import Value, columns, gain_of, mask_rows, optional
+from anyhead._kernels.common.arithmetic import given
+from anyhead._kernels.common.sequences import visible_keys, visible_queries
+from anyhead._spec.call import Call
+
+
+class Scoring(NamedTuple):
+    scale: Value
+    softcap: Value  # None without one
+    left: Value
+    right: Value
+    slopes: Value
+    slopes_batch_stride: Value
+    mask_gains: Value
+
+
+class Coords(NamedTuple):
+    """Where a block's scores lie. `token` and `head` have an entry for each row, and `key` for each column.
+
+    The window takes each key as `origin + step`, which both broadcast along the rows. Where `step` is made
+    of constants, that needs no register for each column. A `step` of -1 hides its key.
+    """
+
+    seq: Value
+    token: Value
+    head: Value
+    key: Value
+    origin: Value
+    step: Value
+
+
+def scoring_of(call: Call) -> Scoring:
+    device, slopes = call.q.device, call.score.alibi_slopes
+    return Scoring(
+        scale=call.scale * gain_of(call.k),
+        softcap=call.score.softcap,
+        left=call.left,
+        right=call.right,
+        slopes=optional(slopes, torch.float32, device),
+        slopes_batch_stride=0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1],
+        mask_gains=optional(call.mask_gains, torch.float32, device),
+    )
 
 
 @triton.jit
-def tanh(x):
+def apply_score_options(
+    scores, scale, scoring, at, biased: tl.constexpr, mask, is_masked, read_mask: tl.constexpr, at_edge,
+    transposed: tl.constexpr = False,
+):  # fmt: skip
+    """Logits if it is `biased`. Otherwise the scores stay unscaled, and the softmax fuses their scale.
+
+    `is_masked` and `at_edge` say whether the mask and the window can change this block. They are constants,
+    or alike in all threads. `read_mask(mask, at)` gives the mask's entries. In a `transposed` block the
+    rows are keys: `at.key` has those, and `at.origin + at.step` the queries.
+    """
+    if biased:
+        tl.static_assert(not transposed, "a transposed block takes only a window")
+        if scoring.softcap is None:
+            scores *= scale
+        else:
+            scores = scoring.softcap * _tanh(scores * (scale / scoring.softcap))
+        if given(scoring.slopes):
+            slope = tl.load(
+                scoring.slopes + at.seq.index * scoring.slopes_batch_stride + at.head + at.token * 0
+            )
+            scores -= slope[:, None] * tl.abs((at.seq.offset + at.token)[:, None] - at.key[None, :]).to(
+                tl.float32
+            )
+    if is_masked:
+        entries = read_mask(mask, at)
+        if entries.dtype == tl.uint8:
+            scores = tl.where(entries != 0, scores, float("-inf"))
+        else:
+            gain = tl.load(scoring.mask_gains + at.head + at.token * 0, given(scoring.mask_gains), other=1.0)
+            scores += gain[:, None] * entries.to(tl.float32)
+    if at_edge:
+        if transposed:
+            start, end = visible_queries(at.seq, at.key, scoring)
+        else:
+            start, end = visible_keys(at.seq, at.token, scoring)
+        inside = (at.step >= start[:, None] - at.origin) & (at.step < end[:, None] - at.origin)
+        scores = tl.where(inside, scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def through_score_options(ds, scores, scoring):
+    """From the logits' gradient to that of the scaled scores. `scores` are the unscaled ones."""
+    if scoring.softcap is not None:
+        capped = _tanh(scores * (scoring.scale / scoring.softcap))
+        ds *= 1 - capped * capped
+    return ds
+
+
+@triton.jit
+def _tanh(x):
     """To fp32 accuracy on every target. Near zero the exponential form would cancel."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
@@ -15,55 +112,13 @@ def tanh(x):
 
 
 @triton.jit
-def bias(products, scale, seq, token, head, key, scoring):
-    """Scale, softcap and ALiBi."""
-    if scoring.softcap is None:
-        logits = products * scale
-    else:
-        logits = scoring.softcap * tanh(products * (scale / scoring.softcap))
-    if given(scoring.slopes):
-        slope = tl.load(scoring.slopes + seq.index * scoring.slopes_batch_stride + head + token * 0)
-        logits -= slope[:, None] * tl.abs((seq.offset + token)[:, None] - key[None, :]).to(tl.float32)
-    return logits
+def load_entries(mask, at, key_ok):
+    """`at.token` must lie within the mask, and so must `at.key` wherever `key_ok` holds."""
+    rows = mask_rows(mask.entries, mask, at.seq, at.token, at.head)
+    return tl.load(rows[:, None] + columns(mask.entries, at.key)[None, :], key_ok[None, :], other=0)
 
 
 @triton.jit
-def mask_rows(tensor, mask, seq, token, head):
-    """Pointers to these rows in a mask's entries or states."""
-    plane = seq.index % mask.batches * tensor.batch_stride + head % mask.heads * tensor.head_stride
-    return tensor.data + plane + token.to(tl.int64) * tensor.token_stride
-
-
-@triton.jit
-def columns(tensor, column):
-    if tensor.column_stride is not None:
-        column = column.to(tl.int64) * tensor.column_stride
-    return column
-
-
-@triton.jit
-def load_entries(mask, seq, token, head, key, key_ok):
-    """`token` must lie within the mask, and so must `key` wherever `key_ok` holds."""
-    pointers = mask_rows(mask.entries, mask, seq, token, head)[:, None] + columns(mask.entries, key)[None, :]
-    return tl.load(pointers, key_ok[None, :], other=0)
-
-
-@triton.jit
-def apply_mask(logits, mask, seq, token, head, key, key_ok, scoring):
-    return apply_entries(logits, load_entries(mask, seq, token, head, key, key_ok), token, head, scoring)
-
-
-@triton.jit
-def apply_entries(logits, entries, token, head, scoring):
-    if entries.dtype == tl.uint8:
-        return tl.where(entries != 0, logits, float("-inf"))
-    else:
-        gain = tl.load(scoring.mask_gains + head + token * 0, given(scoring.mask_gains), other=1.0)
-        return logits + gain[:, None] * entries.to(tl.float32)
-
-
-@triton.jit
-def mask_window(logits, seq, token, origin, step, scoring):
-    """The keys are `origin + step`, both of which broadcast along the rows."""
-    start, end = visible_keys(seq, token, scoring)
-    return tl.where((step >= start[:, None] - origin) & (step < end[:, None] - origin), logits, float("-inf"))
+def read_dense_mask(mask, at):
+    """The `read_mask` for a `Mask` in global memory, and keys that are not negative."""
+    return load_entries(mask, at, at.key < mask.keys.to(tl.int32))

@@ -1,11 +1,12 @@
 """The online softmax.
 
-A row's weights are relative to its level, whose `shift` has weight 1. Softmax is exact for any level at
-which no weight overflows. The inputs are either finished logits, or plain products whose positive scale is
-fused into the exponential. `peak` is the largest product, or else the shift.
+A row's probabilities are relative to its row max, whose `shift` has probability 1. Softmax is exact for any
+shift at which nothing overflows, so a kernel may update it lazily. The inputs are finished logits; or, if
+`fused`, unscaled scores whose positive scale goes into the exponential.
 
-The level is chosen to suit the weights' dtype. fp16 has few small numbers, so the largest weight is lifted
-to the top of its range. bf16's is lowered, so that the sums of its huge values stay within fp32.
+The shift lies `max_offset` below the true maximum, to suit the dtype of P. fp16 has few small numbers, so
+its largest probability is raised to the top of its range. bf16's is lowered, so that P·V stays within fp32
+for huge values.
 """
 
 from typing import NamedTuple
@@ -14,17 +15,17 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.sequences import given
+from anyhead._kernels.common.arithmetic import given
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
-_COARSE = tl.constexpr(2.0**24)  # larger exponents are too coarse to be lifted
+_COARSE = tl.constexpr(2.0**24)  # larger exponents are too coarse to take an offset
 
 
 class RowMax(NamedTuple):
-    max_score: Value
-    gain: Value
+    max_score: Value  # unscaled if `fused`, and else the same as the shift
+    gain: Value  # the scale times log2(e), if `fused`
     shift: Value
 
 
@@ -35,14 +36,14 @@ def init_row_max(zeros):
 
 @triton.constexpr_function
 def max_offset_for(dtype: tl.dtype, in_fp16: float = 15.0) -> float:
-    """The largest weight is 2 to this power. fp32 would lose bits to a larger exponent."""
+    """The largest probability is 2 to this power. fp32 would lose bits to a larger exponent."""
     return in_fp16 if dtype == tl.float16 else -16.0 if dtype == tl.bfloat16 else 0.0
 
 
 @triton.jit
 def row_max_at(max_score, scale, fused: tl.constexpr, max_offset: tl.constexpr):
     if fused:
-        # The shift's rounding error stays in the exponent, where it would overflow for a huge peak.
+        # The shift's rounding error stays in the exponent, where it would overflow for a huge maximum.
         # There, scores are too coarse to show the gain, so a power of two (exact) stands in.
         true_gain = scale * LOG2_E
         exact_gain = ((true_gain.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
@@ -58,7 +59,7 @@ def row_max_at(max_score, scale, fused: tl.constexpr, max_offset: tl.constexpr):
 
 @triton.jit
 def update_row_max(inputs, row_max, scale, fused: tl.constexpr, max_offset: tl.constexpr):
-    """The level that covers these inputs too, and the factor by which earlier weights shrink."""
+    """The row max that covers these inputs too, and the factor that rescales what was summed before."""
     max_score = tl.max(inputs, 1)
     if not fused and max_offset != 0:
         max_score = tl.where(tl.abs(max_score) < _COARSE / 4, max_score - max_offset * LN_2, max_score)
@@ -81,8 +82,8 @@ def probabilities(inputs, row_max, fused: tl.constexpr):
 
 @triton.jit
 def max_logit_of(row_max, scale, fused: tl.constexpr):
-    """The logit that has weight 1."""
-    if fused:  # the minimum keeps the product from fusing, unrounded, into `peak - top`
+    """The logit that has probability 1."""
+    if fused:  # the minimum keeps the product from fusing, unrounded, into `max_score - top`
         exponent = tl.where(
             tl.abs(row_max.shift) < _COARSE, row_max.shift, row_max.max_score * (scale * LOG2_E)
         )
@@ -96,8 +97,14 @@ def finalize(max_score, row_sum, sinks, head):
     """The factor that normalises a row, and its log-sum-exp, counting the head's sink once."""
     sink = tl.load(sinks + head, given(sinks), other=float("-inf"))
     top = tl.maximum(tl.maximum(max_score, sink), LOWEST)
-    share = tl.exp(max_score - top)
-    row_sum = row_sum * share + tl.exp(sink - top)
+    rescale = tl.exp(max_score - top)
+    row_sum = row_sum * rescale + tl.exp(sink - top)
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)
-    return share / row_sum, tl.where(empty, float("-inf"), top + tl.log(row_sum))
+    return rescale / row_sum, tl.where(empty, float("-inf"), top + tl.log(row_sum))
+
+
+@triton.jit
+def row_max_with(shift, scale):
+    """A fused row max with this shift, as the backward pass has it from lse."""
+    return RowMax(shift, tl.broadcast(tl.cast(scale * LOG2_E, tl.float32), shift)[0], shift)

@@ -64,9 +64,9 @@ def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
 
     sinks = q.new_tensor(-math.inf) if call.sinks is None else call.sinks.view(call.k.heads, -1)
     top = torch.maximum(row_max, sinks).clamp(min=lowest)
-    share = (row_max - top).exp()
-    row_sum = row_sum * share + (sinks - top).exp()
-    out = acc_o * (share / row_sum.where(row_sum != 0, 1))[..., None]
+    rescale = (row_max - top).exp()
+    row_sum = row_sum * rescale + (sinks - top).exp()
+    out = acc_o * (rescale / row_sum.where(row_sum != 0, 1))[..., None]
     return out.flatten(2, 3), (top + row_sum.log()).flatten(2, 3)
 
 

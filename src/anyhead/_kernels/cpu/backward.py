@@ -22,12 +22,13 @@ from anyhead._kernels.cpu.block import (
 from anyhead._kernels.cpu.packed import sequences
 from anyhead._spec.call import Call
 from anyhead._spec.gradients import Gradients, Upstream
+from anyhead._spec.score_options import through_score_options
 
 
 class Block(NamedTuple):
     keys: slice
     k: Tensor  # (batch, keys, KV heads, dim)
-    products: Tensor  # these are (batch, tokens, KV heads, group, keys)
+    scores: Tensor  # these are (batch, tokens, KV heads, group, keys)
     logits: Tensor
     dp: Tensor
     dropout_factors: Tensor | float
@@ -35,9 +36,9 @@ class Block(NamedTuple):
 
 class Rows(NamedTuple):
     out_grad: Tensor
-    shift: Tensor  # a weight is exp(logit - shift) / total
+    shift: Tensor  # a probability is exp(logit - shift) / row_sum
     row_sum: Tensor
-    delta: Tensor  # the mean gradient of its weights
+    delta: Tensor  # the mean of its dP under P
     lse_grad: Tensor  # kept apart, since it may be lost in the rounding of the delta
 
 
@@ -74,15 +75,15 @@ def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
             p = (block.logits - rows.shift[..., None]).exp_().div_(rows.row_sum[..., None])
             kept = p * block.dropout_factors
             _add(to.v[batches, block.keys], torch.einsum("bqhgn,bqhgd->bnhd", kept, rows.out_grad))
-            grads = p * (block.dp - rows.delta[..., None] + rows.lse_grad[..., None])
+            ds = p * (block.dp - rows.delta[..., None] + rows.lse_grad[..., None])
             if to.mask is not None:
-                _add_to_mask(to.mask, grads.flatten(2, 3).transpose(1, 2), batches, tokens, block.keys)
-            if call.softcap is not None:
-                grads *= 1 - (block.products * (call.scale / call.softcap)).tanh().square()
-                grads.masked_fill_(block.logits == -math.inf, 0)
-            q_grad = torch.einsum("bqhgn,bnhd->bqhgd", grads, _finite(block.k)).flatten(2, 3)
+                _add_to_mask(to.mask, ds.flatten(2, 3).transpose(1, 2), batches, tokens, block.keys)
+            if call.biased:  # a hidden score may be NaN
+                ds = through_score_options(ds, block.scores, call.scale, call.score)
+                ds.masked_fill_(block.logits == -math.inf, 0)
+            q_grad = torch.einsum("bqhgn,bnhd->bqhgd", ds, _finite(block.k)).flatten(2, 3)
             _add(to.q[batches, tokens], call.scale * q_grad)
-            _add(to.k[batches, block.keys], call.scale * torch.einsum("bqhgn,bqhgd->bnhd", grads, q))
+            _add(to.k[batches, block.keys], call.scale * torch.einsum("bqhgn,bqhgd->bnhd", ds, q))
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -94,11 +95,11 @@ def _add(sums: Tensor, block: Tensor) -> None:
     sums += trimmed(block, sums)
 
 
-def _add_to_mask(sums: Tensor, grads: Tensor, batches: slice, tokens: slice, keys: slice) -> None:
+def _add_to_mask(sums: Tensor, ds: Tensor, batches: slice, tokens: slice, keys: slice) -> None:
     for axis in (axis for axis in range(3) if sums.shape[axis] == 1):
-        grads = grads.sum(axis, keepdim=True)
+        ds = ds.sum(axis, keepdim=True)
     batches, tokens = batches if len(sums) > 1 else slice(1), tokens if sums.shape[2] > 1 else slice(1)
-    _add(sums[batches, :, tokens, keys], grads)
+    _add(sums[batches, :, tokens, keys], ds)
 
 
 def _rows(call: Call, upstream: Upstream, batches: slice, tokens: slice, queries: Queries) -> Rows:
@@ -116,7 +117,7 @@ def _rows(call: Call, upstream: Upstream, batches: slice, tokens: slice, queries
 
 
 def _statistics(call: Call, queries: Queries, out_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's maximum, its sum, and its weights' mean gradient. `lse` and `out` have them less exactly."""
+    """Each row's maximum, its sum, and its delta. `lse` and `out` have them less exactly."""
     q = queries.q
     sinks = q.new_tensor(-math.inf) if call.sinks is None else call.sinks.view(call.k.heads, -1)
     shift = sinks.clamp(min=torch.finfo(q.dtype).min).expand(q.shape[:-1])
@@ -135,8 +136,8 @@ def _blocks(call: Call, queries: Queries, out_grad: Tensor) -> Iterator[Block]:
         key = listed_keys(call, queries, start, end)
         (k, stored), (v, _) = read(call.k, call, queries, key), read(call.v, call, queries, key)
         k, v = (x.where(stored[..., None, None], 0)[:, 0] for x in (k, v))
-        products, dp = (torch.einsum("bqhgd,bnhd->bqhgn", *pair) for pair in ((queries.q, k), (out_grad, v)))
-        x = logits(products.clone(), call, queries, key, stored, mask_entries(call, queries, key))
+        scores, dp = (torch.einsum("bqhgd,bnhd->bqhgn", *pair) for pair in ((queries.q, k), (out_grad, v)))
+        x = logits(scores.clone(), call, queries, key, stored, mask_entries(call, queries, key))
         factors = dropout_factors(call, queries, key)
         dp = (dp * factors).masked_fill_(x == -math.inf, 0)
-        yield Block(slice(start, end), k, products, x, dp, factors)
+        yield Block(slice(start, end), k, scores, x, dp, factors)

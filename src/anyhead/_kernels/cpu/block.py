@@ -15,6 +15,7 @@ from torch import Tensor
 
 from anyhead._spec.call import MAX_OFFSET, Call, Source
 from anyhead._spec.dropout import is_kept
+from anyhead._spec.score_options import apply_score_options
 
 _BLOCK_Q, _BLOCK_K = 256, 512
 _INVARIANT_BLOCK_Q = 32
@@ -91,8 +92,8 @@ def _queries_of(call: Call, batches: slice, tokens: slice) -> Queries:
     else:
         offset = torch.as_tensor(call.q_offset).expand(call.batch)[batch].clamp(-MAX_OFFSET, MAX_OFFSET)
     position = offset + token
-    band = (position - call.left).clamp(min=0), torch.minimum(position + call.right + 1, kv_len)
-    return Queries(q.unflatten(2, (call.k.heads, call.group)), batch, token, position, *band)
+    window = (position - call.left).clamp(min=0), torch.minimum(position + call.right + 1, kv_len)
+    return Queries(q.unflatten(2, (call.k.heads, call.group)), batch, token, position, *window)
 
 
 def listed_keys(call: Call, queries: Queries, start: int, end: int) -> Tensor:
@@ -123,21 +124,18 @@ def read(source: Source, call: Call, queries: Queries, key: Tensor) -> tuple[Ten
 
 
 def logits(
-    products: Tensor, call: Call, queries: Queries, key: Tensor, stored: Tensor, entries: Tensor | None
+    scores: Tensor, call: Call, queries: Queries, key: Tensor, stored: Tensor, entries: Tensor | None
 ) -> Tensor:
     """Applies the score options to (batch, tokens, KV heads, group, keys), in place."""
-    x = products.flatten(2, 3).mul_(call.scale)
-    if call.softcap is not None:
-        x = x.div_(call.softcap).tanh_().mul_(call.softcap)
-    if call.slopes is not None:
-        slopes = call.slopes[queries.batch[:, 0] % len(call.slopes)]
-        x -= slopes[..., None].to(x.dtype) * (queries.position - key).abs()[:, :, None]
+    x = scores.flatten(2, 3).mul_(call.scale)
+    if any(option is not None for option in call.score):
+        x = apply_score_options(x, call.score, queries.batch[:, 0], queries.position - key)
     visible = (stored & (key >= queries.window_start) & (key < queries.window_end))[:, :, None]
     if entries is not None:
         visible = visible & leaves_visible(entries)
     if entries is not None and entries.dtype != torch.bool:
         x += entries if call.mask_gains is None else entries * call.mask_gains[:, None]
-    return x.masked_fill_(~visible, -math.inf).unflatten(2, products.shape[2:4])
+    return x.masked_fill_(~visible, -math.inf).unflatten(2, scores.shape[2:4])
 
 
 def dropout_factors(call: Call, queries: Queries, key: Tensor) -> Tensor | float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anyhead._spec.call import Call
+from anyhead._spec.score_options import PER_HEAD
 
 
 def sequences(call: Call) -> Iterator[tuple[Call, slice, tuple[slice, slice]]]:
@@ -51,7 +52,7 @@ def _sequence(call: Call, index: int, tokens: slice, keys: tuple[slice, slice]) 
         k=k,
         v=v,
         q_offset=own(call.q_offset) if isinstance(call.q_offset, Tensor) else call.q_offset,
-        slopes=own(call.slopes),
+        score=call.score._replace(**{name: own(getattr(call.score, name)) for name in PER_HEAD}),  # type: ignore[arg-type]
         kv_lens=own(call.kv_lens),
         kv_indices=indices,
         packing=None,

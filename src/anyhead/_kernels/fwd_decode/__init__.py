@@ -1,1 +1,1 @@
-"""Few rows and many keys, on the tensor cores of sm_80 and later. Part of the mma family."""
+"""The forward pass for few rows and many keys, on the tensor cores of sm_80 and later. Family: mma."""

@@ -1,20 +1,37 @@
+"""Attention for one tile of few rows, whose cache is quantised, paged, selected or masked.
+
+Warp roles
+    All warps do alike. They share a block's keys for Q·K, and V's columns for P·V. Each thread decodes from
+    shared memory just the operands that the tensor cores want from it.
+
+Buffers
+    each stage  a block of K and one of V, as they are stored; and its keys, if they are scattered
+    one each    Q; P; the addresses of the rows that are copied next
+
+Who waits for whom
+    The warps meet before Q·K and before P·V, each time when that operand's copies have arrived. The same
+    meeting frees the previous stage's copy of it, and publishes the addresses and P.
+"""
+
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anyhead._kernels.common.arguments import Value
+from anyhead._kernels.common.arguments import Value, columns
+from anyhead._kernels.common.block_range import is_at_edge, narrowed
 from anyhead._kernels.common.block_summary import EMPTY, kinds_of
-from anyhead._kernels.common.kv_cache import blocks_to_visit, find_key_list
+from anyhead._kernels.common.kv_cache import find_key_list
 from anyhead._kernels.common.mask_scan import next_visible, scan_mask
-from anyhead._kernels.common.pack_gqa import find_packed_tile, query_rows, rows_of, store_rows
-from anyhead._kernels.common.pdl import pdl_launch_dependents
-from anyhead._kernels.common.score_options import (
-    apply_entries,
-    bias,
-    columns,
-    load_entries,
-    mask_window,
+from anyhead._kernels.common.pack_gqa import (
+    blocks_to_visit,
+    find_packed_tile,
+    query_rows,
+    rows_of,
+    store_rows,
 )
-from anyhead._kernels.common.sequences import whole_blocks
+from anyhead._kernels.common.pdl import pdl_launch_dependents
+from anyhead._kernels.common.pipeline.cp_async import RowLayout, await_own_copies, stage_after, stage_before
+from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
+from anyhead._kernels.common.score_options import Coords, apply_score_options, load_entries
 from anyhead._kernels.common.softmax import (
     init_row_max,
     max_logit_of,
@@ -23,17 +40,7 @@ from anyhead._kernels.common.softmax import (
     row_max_at,
     update_row_max,
 )
-from anyhead._kernels.common.split_kv import MAX_BALANCED
-from anyhead._kernels.fwd_decode.loads import (
-    Stored,
-    advance,
-    allocate_storage,
-    await_copies,
-    fill,
-    leads_of,
-    look_up,
-    stage_before,
-)
+from anyhead._kernels.fwd_decode.loads import advance, allocate_storage, fill, leads_of, look_up
 from anyhead._kernels.fwd_decode.mma import (
     add_pv,
     as_rows,
@@ -46,14 +53,14 @@ from anyhead._runtime.gluon import gl, jit
 
 @dataclass(frozen=True)
 class FwdDecodeTraits:
-    k: Stored
-    v: Stored
+    k: RowLayout
+    v: RowLayout
     dtype: gl.dtype
     block_q: int
     block_k: int
     warps: int
     stages: int
-    v_start: int  # within a slot of the ring
+    v_start: int  # within a stage
     stage_bytes: int
     pipeline_bytes: int
     v_in_k: bool
@@ -62,7 +69,7 @@ class FwdDecodeTraits:
     pdl: bool
     biased: bool  # the mask aside
     masked: bool
-    two_levels: bool  # each block is summed by itself
+    two_levels: bool  # each block's P·V starts from zero, and is then added with rounding
 
 
 class DecodeInputs(NamedTuple):
@@ -78,8 +85,8 @@ class DecodeInputs(NamedTuple):
 class DecodeState(NamedTuple):
     acc_o: Value
     row_max: Value
-    row_sums: Value  # of the weights at each place in a block
-    block: Value  # the next one, and its slot in the ring
+    row_sums: Value  # a part for each place in a block
+    block: Value  # the next one, and its stage
     stage: Value
 
 
@@ -102,50 +109,41 @@ def _load_queries(q, tile, seqs, grid, traits: gl.constexpr):
 
 
 @jit
-def _with_options(
-    scores, key, entries, tile, rows, block, scoring, masked: gl.constexpr, traits: gl.constexpr
-):
-    seq = tile.seq
-    if traits.biased or masked:
-        scores = bias(scores, tile.scale, seq, rows.token, rows.head, key, scoring)
-    if masked:
-        scores = apply_entries(scores, entries, rows.token, rows.head, scoring)
-    whole_first, whole_end = whole_blocks(seq, tile.first_token, tile.last_token, scoring, traits.block_k)
-    if traits.scattered:
-        scores = mask_window(scores, seq, rows.token, 0, key[None, :], scoring)
-    elif (block < whole_first) | (block >= whole_end):
-        step = _range_along(scores, 1)[None, :]
-        scores = mask_window(scores, seq, rows.token, block * traits.block_k, step, scoring)
-    return scores
+def _already_read(entries, at):
+    return entries
 
 
 @jit
-def _keys_at(state, smem, traits: gl.constexpr):
+def _coords(state, smem, tile, rows, traits: gl.constexpr):
     step = _range_along(state.row_sums, 1)
-    return (
-        smem.keys.index(state.stage).load(step.type.layout)
-        if traits.scattered
-        else state.block * traits.block_k + step
-    )
+    if traits.scattered:
+        key = smem.keys.index(state.stage).load(step.type.layout)
+        return Coords(tile.seq, rows.token, rows.head, key, state.block * 0, key[None, :])
+    else:
+        origin = state.block * traits.block_k
+        return Coords(tile.seq, rows.token, rows.head, origin + step, origin, step[None, :])
 
 
 @jit
 def _step(
-    state, smem, inputs, tile, rows, end, entries,
+    state, smem, inputs, tile, rows, blocks, entries,
     masked: gl.constexpr, traits: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
 ):  # fmt: skip
     """The state with one more block folded in."""
     acc_o, row_max, row_sums, block, stage = state
     fused: gl.constexpr = not (traits.biased or masked)
-    key = _keys_at(state, smem, traits)
-    ahead = block + traits.stages - 1
-    look_up(smem, stage_before(stage, traits), inputs, tile, ahead, end, traits)
+    at = _coords(state, smem, tile, rows, traits)
+    ahead, end = block + traits.stages - 1, blocks.end
+    look_up(smem, stage_before(stage, traits.stages), inputs, tile, ahead, end, traits)
     start = advance(smem, stage, ahead < end, 0, traits)
     scores = multiply_qk(start, leads_of(inputs.k, tile), inputs.q, traits, load_k).permute(1, 0)
-    scores = _with_options(scores, key, entries, tile, rows, block, inputs.scoring, masked, traits)
+    scores = apply_score_options(
+        scores, tile.scale, inputs.scoring, at, not fused,
+        entries, masked, _already_read, traits.scattered or is_at_edge(blocks, block),
+    )  # fmt: skip
     row_max, rescale = update_row_max(scores, row_max, tile.scale, fused, max_offset_for(traits.dtype))
     p = probabilities(scores, row_max, fused)
-    inputs.p.store(p.to(traits.dtype).permute(1, 0))  # each warp needs them all
+    inputs.p.store(p.to(traits.dtype).permute(1, 0))  # each warp needs all of it
     if not traits.v_in_k:
         start = advance(smem, stage, ahead < end, 1, traits)
     per_column = gl.convert_layout(
@@ -156,15 +154,15 @@ def _step(
     added, updated = add_pv(begun, start, leads_of(inputs.v, tile), inputs.p, traits, load_v), ()
     for i in gl.static_range(len(acc_o)):
         updated += (acc_o[i] + added[i] if traits.two_levels else added[i],)
-    stage = gl.where(stage == traits.stages - 1, 0, stage + 1)
+    stage = stage_after(stage, traits.stages)
     return DecodeState(updated, row_max, row_sums * rescale[:, None] + p, block + 1, stage)
 
 
 @jit
-def _past_hidden_blocks(state, smem, inputs, tile, group, end, traits: gl.constexpr):
-    block = next_visible(inputs.mask, tile, group, state.block + 1, end, traits.block_k, traits.warps)
-    await_copies(0)
-    fill(smem, inputs, tile, block, end, traits)
+def _past_empty_blocks(state, smem, inputs, tile, group, blocks, traits: gl.constexpr):
+    block = next_visible(inputs.mask, tile, group, state.block + 1, blocks, traits.block_k, traits.warps)
+    await_own_copies(0)
+    fill(smem, inputs, tile, block, blocks.end, traits)
     return DecodeState(state.acc_o, state.row_max, state.row_sums, block, block * 0)
 
 
@@ -211,50 +209,49 @@ def fwd_decode(
     tile = find_packed_tile(
         seqs, scoring, k.scales, output.partials, grid, sequence, traits.block_q, traits.block_k, traits.pdl
     )
-    first, end = blocks_to_visit(tile, selection, scoring, traits.block_k)
+    blocks = blocks_to_visit(tile, selection, scoring, traits.block_k)
     key_list = find_key_list(selection, tile.seq, tile.first_token) if traits.gathered else None
     queries, p = operand_buffers(traits)
     inputs = DecodeInputs(queries, p, k, v, scoring, mask, key_list)
-    smem = allocate_storage(k, v, seqs, grid.kv_heads, traits)
+    smem = allocate_storage(k, v, seqs, grid.tiles.heads, traits)
     q_units = _load_queries(q, tile, seqs, grid, traits)
-    fill(smem, inputs, tile, first, end, traits)
+    fill(smem, inputs, tile, blocks.first, blocks.end, traits)
     for i in gl.static_range(len(q_units)):
         inputs.q.index(i).store(q_units[i].to(traits.dtype))
-    state = _no_blocks_yet(first, traits)
+    state = _no_blocks_yet(blocks.first, traits)
     rows = rows_of(tile, seqs, grid, _range_along(state.row_sums, 0))
 
-    first_partial = first if traits.masked else end
+    first_partial = blocks.first if traits.masked else blocks.end
     if not (traits.masked and traits.gathered):
         if traits.masked:
-            visible, end, first_partial = scan_mask(
+            visible, first_partial = scan_mask(
                 mask,
                 tile,
                 seqs.group,
-                first,
-                end,
+                blocks,
                 traits.block_k,
                 traits.warps,
                 8 if traits.block_q > 16 else 4,
             )
-            first_partial = gl.where(visible > first, first, first_partial)
+            # The pipeline already holds the first blocks, so only the second loop can skip those.
+            first_partial = gl.where(visible.first > blocks.first, blocks.first, first_partial)
+            blocks = narrowed(blocks, blocks.first, visible.end)
         while state.block < first_partial:
-            state = _step(state, smem, inputs, tile, rows, end, None, False, traits, load_k, load_v)
+            state = _step(state, smem, inputs, tile, rows, blocks, None, False, traits, load_k, load_v)
     max_score = max_logit_of(state.row_max, tile.scale, not traits.biased)
-    if traits.masked:  # a loop of its own, since it is short of registers
+    if traits.masked:  # a second loop, since masking leaves too few registers for the fast one
         state = DecodeState(
             state.acc_o, row_max_at(max_score, None, False, 0.0), state.row_sums, state.block, state.stage
         )
-        while state.block < end:
-            key = _keys_at(state, smem, traits)
-            entries = load_entries(
-                mask, tile.seq, rows.token, rows.head, key, (key >= 0) & (key < tile.seq.kv_len)
-            )
-            is_live = (kinds_of(entries) != EMPTY) & (key < tile.seq.kv_len)[None, :]
+        while state.block < blocks.end:
+            at = _coords(state, smem, tile, rows, traits)
+            entries = load_entries(mask, at, (at.key >= 0) & (at.key < tile.seq.kv_len))
+            is_live = (kinds_of(entries) != EMPTY) & (at.key < tile.seq.kv_len)[None, :]
             if traits.gathered or gl.max(gl.max(is_live.to(gl.int32), 1), 0) > 0:
-                state = _step(state, smem, inputs, tile, rows, end, entries, True, traits, load_k, load_v)
+                state = _step(state, smem, inputs, tile, rows, blocks, entries, True, traits, load_k, load_v)
             else:
-                state = _past_hidden_blocks(state, smem, inputs, tile, seqs.group, end, traits)
+                state = _past_empty_blocks(state, smem, inputs, tile, seqs.group, blocks, traits)
         max_score = max_logit_of(state.row_max, None, False)
-    await_copies(0)
+    await_own_copies(0)
     pdl_launch_dependents(traits.pdl)
     _store(state, max_score, tile, seqs, grid, output, traits)

@@ -1,19 +1,23 @@
+"""Turns a call and its plan into the launches of `fwd_decode`."""
+
 from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
+from anyhead._kernels.common.arguments import DTYPES
 from anyhead._kernels.common.loaders import LOADERS
-from anyhead._kernels.fwd_decode import kernel
-from anyhead._kernels.fwd_decode.loads import Stored
+from anyhead._kernels.common.pipeline.cp_async import row_layout
+from anyhead._kernels.common.score_options import scoring_of
+from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
+from anyhead._kernels.fwd_decode.kernel import FwdDecodeTraits, fwd_decode
 from anyhead._kernels.fwd_decode.mma import ELEMENT_LOADERS
-from anyhead._kernels.small.block_summary import launch as masks
+from anyhead._kernels.small.summarize_mask import has_many_rows, without_summary
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.gluon import GluonASTSource
-from anyhead._spec.call import Call, Source
-from anyhead._spec.chunks import binary_edges, lines_of, smem_pitch
-from anyhead._spec.plan import FwdDecodeConfig, Plan
+from anyhead._spec.call import Call
+from anyhead._spec.plan import Plan
 from anyhead._spec.promotion import promotion_interval
 
-_OVERHANG = 128  # the last row is read in whole units
+_OVERHANG = 128  # bytes past the last stage, since its last row is read in whole units
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
@@ -22,14 +26,14 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     ctas, grid, output, after = pack_gqa_launch.tiling(call, plan, out, lse)
     selection, before = pack_gqa_launch.selected_keys(call)
     traits = _traits(call, plan, config)
-    # With long steps, the survey of even one row is much of a call's time.
-    use_alignment = selection is None and (masks.has_many_rows(call) or config.block_k > 32)
+    # With long steps, the scan of even one row is much of a call's time.
+    use_alignment = selection is None and (has_many_rows(call) or config.block_k > 32)
     given = (
         arguments.strided(call.q),
         *(pack_gqa_launch.cache(x, use_alignment=False) for x in (call.k, call.v)),
         arguments.sequences(call),
-        arguments.scoring(call),
-        None if call.mask is None else masks.without_summary(call, use_alignment),
+        scoring_of(call),
+        None if call.mask is None else without_summary(call, use_alignment),
         selection,
         output,
         grid,
@@ -43,33 +47,19 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         ("own_shared", traits.pipeline_bytes),
         *pack_gqa_launch.spread_options(plan),
     )
-    return [*before, Launch(kernel.fwd_decode, ctas, given, options), *after]
+    return [*before, Launch(fwd_decode, ctas, given, options), *after]
 
 
-def _stored(source: Source, within: Source) -> Stored:
-    stored, lines = source.format, lines_of(within.row_bytes, within.granule)
-    units = max(32 // stored.block, 1)  # an element format's block is a unit
-    sizes = (source.dim, stored.block * units, stored.block_bytes * units, within.row_bytes)
-    return Stored(
-        *sizes, within.granule == 16, binary_edges(lines), smem_pitch(lines), _is_ragged(within.data)
-    )
-
-
-def _is_ragged(data: Tensor) -> bool:
-    last = sum((size - 1) * stride for size, stride in zip(data.shape, data.stride(), strict=True))
-    return (data.data_ptr() + (last + 1) * data.itemsize) % 16 != 0
-
-
-def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> kernel.FwdDecodeTraits:
+def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
     v_in_k = call.v.is_prefix_of(call.k)
-    k, v = _stored(call.k, call.k), _stored(call.v, call.k if v_in_k else call.v)
+    k, v = row_layout(call.k, call.k), row_layout(call.v, call.k if v_in_k else call.v)
     v_start = 0 if v_in_k else config.block_k * k.pitch
     stage_bytes = v_start + config.block_k * v.pitch
     keys = call.most_keys // plan.fewest_splits
-    return kernel.FwdDecodeTraits(
+    return FwdDecodeTraits(
         k=k,
         v=v,
-        dtype=pack_gqa_launch.DTYPES[call.product_dtype],
+        dtype=DTYPES[call.product_dtype],
         block_q=config.block_q,
         block_k=config.block_k,
         warps=config.warps,

@@ -1,9 +1,10 @@
-"""The products, transposed: keys or V's columns fill the long axis, and the few rows the short one.
+"""The products, transposed: keys or V's columns fill the instruction's long axis, and the rows its short one.
 
-Each thread decodes from the ring just the elements that the tensor cores want from it.
+Each thread decodes from the pipeline just the elements that the tensor cores want from it.
 """
 
-from anyhead._kernels.common.loaders import Units, in_order, unpaired, word_at
+from anyhead._kernels.common.arithmetic import unpaired
+from anyhead._kernels.common.loaders import Units, in_order, word_at
 from anyhead._runtime.gluon import constexpr_function, gl, jit, mma_v2
 
 _KEYS_AT_A_TIME = gl.constexpr(32)  # of V
@@ -94,7 +95,7 @@ def _decoded(
 
 @jit
 def operand_buffers(traits: gl.constexpr):
-    """For Q, as (units, rows, 32); and for the weights, as (keys, rows)."""
+    """For Q, as (units, rows, 32); and for P, as (keys, rows)."""
     rows: gl.constexpr = traits.block_q
     return (
         gl.allocate_shared_memory(
@@ -133,7 +134,7 @@ def multiply_qk(start, leads, q, traits: gl.constexpr, loader: gl.constexpr):
 
 @jit
 def add_pv(acc_o, start, leads, p, traits: gl.constexpr, loader: gl.constexpr):
-    """Adds (P·V)ᵀ to the sums, whose columns are out of order."""
+    """Adds (P·V)ᵀ to the accumulator, whose columns are out of order."""
     layout: gl.constexpr = product_layout(traits.warps)
     source: gl.constexpr = _value_layout(_KEYS_AT_A_TIME, traits.warps)
     for first in gl.static_range(0, gl.constexpr(traits.block_k), _KEYS_AT_A_TIME):
@@ -162,6 +163,6 @@ def add_pv(acc_o, start, leads, p, traits: gl.constexpr, loader: gl.constexpr):
 
 @jit
 def as_rows(acc_o, traits: gl.constexpr):
-    """One chunk of the sums as (rows, columns), with the columns in order."""
+    """One chunk of the accumulator as (rows, columns), with the columns in order."""
     ordered = acc_o.reshape(2, traits.warps, 2, 8, traits.block_q).permute(4, 1, 0, 3, 2)
     return ordered.reshape(traits.block_q, 32 * traits.warps)

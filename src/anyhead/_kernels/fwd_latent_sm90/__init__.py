@@ -1,1 +1,1 @@
-"""Latent attention with many rows, on sm_90. Part of the hopper family."""
+"""The forward pass on sm_90 for latent attention: wide heads whose V lies within K. Family: hopper."""

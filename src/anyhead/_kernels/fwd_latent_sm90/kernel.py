@@ -1,14 +1,32 @@
-"""A tile's sums fill two warpgroups' registers, and its Q a third's. That leaves shared memory to K."""
+"""Attention for one tile of 64 rows, where V is the first 256 or 512 columns of K.
+
+Warp roles
+    Q·K     one warpgroup. It holds most of Q in its registers, which leaves shared memory to K, and does the
+            softmax. It also loads K's columns past V.
+    P·V     two warpgroups, each with half of the accumulator's columns. The first also refills the stages.
+
+Buffers
+    each stage  a block of V, in two halves
+    one each    the block's columns past V; Q's last columns; P
+    per row     the rescale factors of an even and an odd step, the row max and the row sum
+
+Who waits for whom
+    All wait for a stage to be full. It is empty once both P·V warpgroups have met at PV_DONE.
+    P·V waits for RESCALE_FULL and P_FULL in each step, and for STATS_FULL at the end.
+    Q·K waits for P_EMPTY. It stores a block's P near the end of the next Q·K, so that P·V runs during the
+    next softmax.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import uniform
-from anyhead._kernels.common.kv_cache import blocks_to_visit
+from anyhead._kernels.common.block_range import narrowed
 from anyhead._kernels.common.mask_scan import scan_mask
-from anyhead._kernels.common.pack_gqa import find_packed_tile
-from anyhead._kernels.common.split_kv import MAX_BALANCED
+from anyhead._kernels.common.pack_gqa import blocks_to_visit, find_packed_tile
+from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
+from anyhead._kernels.common.sm90.lanes import lane_layout
 from anyhead._kernels.fwd_latent_sm90.pv_warpgroup import pv_warpgroup
 from anyhead._kernels.fwd_latent_sm90.qk_warpgroup import qk_warpgroup
 from anyhead._kernels.fwd_latent_sm90.storage import allocate_storage, load_halves, load_rest
@@ -35,8 +53,7 @@ class LatentWork(NamedTuple):
     grid: Value
     pages: Value
     tile: Value
-    first: Value
-    end: Value
+    blocks: Value
     first_partial: Value  # the mask changes no block before this one
 
 
@@ -44,20 +61,21 @@ class LatentWork(NamedTuple):
 def fwd_latent_sm90(
     q, source, blank, pages, k_scales, seqs, scoring, mask, output, grid, promoted, traits: gl.constexpr
 ):
-    in_turn: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     smem = allocate_storage(source, blank, traits)
     barrier()
-    tile = find_packed_tile(
-        seqs, scoring, k_scales, output.partials, grid, gl.arange(0, MAX_BALANCED, in_turn), 64, 64, True
-    )
-    first, end = blocks_to_visit(tile, None, scoring, 64)
-    first_partial = end
+    sequence = gl.arange(0, MAX_BALANCED, lane_layout(4))
+    tile = find_packed_tile(seqs, scoring, k_scales, output.partials, grid, sequence, 64, 64, True)
+    blocks = blocks_to_visit(tile, None, scoring, 64)
+    first_partial = blocks.end
     if traits.masked:
-        first, end, first_partial = scan_mask(mask, tile, seqs.group, first, end, 64, 4)
-        first, end, first_partial = uniform(first), uniform(end), uniform(first_partial)
-    work = LatentWork(seqs, grid, pages, tile, first, end, first_partial)
-    load_rest(smem, work, first, traits)
-    load_halves(smem, 0, work, first, traits)
+        blocks, first_partial = scan_mask(mask, tile, seqs.group, blocks, 64, 4)
+        blocks, first_partial = (
+            narrowed(blocks, uniform(blocks.first), uniform(blocks.end)),
+            uniform(first_partial),
+        )
+    work = LatentWork(seqs, grid, pages, tile, blocks, first_partial)
+    load_rest(smem, work, blocks.first, traits)
+    load_halves(smem, 0, work, blocks.first, traits)
     left, right = gl.to_tensor(0), gl.to_tensor(1)
     gl.warp_specialize(
         [

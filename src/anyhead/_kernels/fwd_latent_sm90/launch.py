@@ -1,17 +1,22 @@
+"""Turns a call and its plan into the launches of `fwd_latent_sm90`."""
+
 import torch
 from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
+from anyhead._kernels.common.arguments import DTYPES
 from anyhead._kernels.common.kv_cache import Pages
+from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
-from anyhead._kernels.fwd_latent_sm90 import kernel
-from anyhead._kernels.small.block_summary import launch as masks
-from anyhead._kernels.small.dequantize import launch as dequantize
+from anyhead._kernels.fwd_latent_sm90.config import FwdLatentSm90Config
+from anyhead._kernels.fwd_latent_sm90.kernel import FwdLatentTraits, fwd_latent_sm90
+from anyhead._kernels.small.dequantize import buffer_for, dequantizing
+from anyhead._kernels.small.summarize_mask import without_summary
 from anyhead._runtime import tma
 from anyhead._runtime.compiler import Launch, Stride, pdl_options
 from anyhead._runtime.gluon import GluonASTSource
 from anyhead._spec.call import Call
-from anyhead._spec.plan import LEAST_PAGE, FwdLatentSm90Config, Plan
+from anyhead._spec.plan import LEAST_PAGE, Plan
 from anyhead._spec.promotion import promotion_interval
 
 _OPTIONS = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168), *pdl_options(True))
@@ -24,8 +29,8 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     k, masked = pack_gqa_launch.cache(call.k, use_alignment=False), call.mask is not None
     data, paged, before = call.k.data, k.pages is not None, []
     if plan.scratch_keys:
-        buffer = dequantize.buffer_for(call, call.k, plan.scratch_keys)
-        data, before = buffer[..., : call.k.dim], [dequantize.dequantizing(call, call.k, 0, buffer)]
+        buffer = buffer_for(call, call.k, plan.scratch_keys)
+        data, before = buffer[..., : call.k.dim], [dequantizing(call, call.k, 0, buffer)]
     run = config.block_k if not paged or data.shape[1] % config.block_k == 0 else LEAST_PAGE
     promote_every = promotion_interval(
         call.most_keys // plan.fewest_splits, config.block_k, call.product_dtype
@@ -38,15 +43,15 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         k.pages or Pages(arguments.null(torch.int32, data.device), Stride(0), 0, 1),
         k.scales,
         arguments.sequences(call),
-        arguments.scoring(call),
-        masks.without_summary(call, use_alignment=True) if masked else None,
+        scoring_of(call),
+        without_summary(call, use_alignment=True) if masked else None,
         output,
         grid,
         promoted,
-        kernel.FwdLatentTraits(
+        FwdLatentTraits(
             k_dim=call.k.dim,
             v_dim=call.v.dim,
-            dtype=pack_gqa_launch.DTYPES[call.product_dtype],
+            dtype=DTYPES[call.product_dtype],
             stages=config.stages,
             run=run,
             paged=paged,
@@ -57,6 +62,6 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     )
     return [
         *before,
-        Launch(kernel.fwd_latent_sm90, ctas, given, _OPTIONS, (promoted,) if promote_every else ()),
+        Launch(fwd_latent_sm90, ctas, given, _OPTIONS, (promoted,) if promote_every else ()),
         *after,
     ]

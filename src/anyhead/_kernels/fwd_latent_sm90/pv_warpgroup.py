@@ -1,7 +1,9 @@
-"""A warpgroup that holds half of the columns of P·V. The first of the two also refills the ring."""
+"""A warpgroup that holds half of the columns of P·V. The first of the two also refills the stages."""
 
 from anyhead._kernels.common.pack_gqa import rows_of, store_rows
 from anyhead._kernels.common.pdl import pdl_launch_dependents
+from anyhead._kernels.common.pipeline.tma import consumer_wait
+from anyhead._kernels.common.sm90.named_barriers import named_arrive, named_sync
 from anyhead._kernels.common.sm90.promotion import promote, with_promoted
 from anyhead._kernels.common.sm90.wgmma import row_numbers, zeros
 from anyhead._kernels.fwd_latent_sm90.storage import (
@@ -11,10 +13,8 @@ from anyhead._kernels.fwd_latent_sm90.storage import (
     RESCALE_FULL,
     STATS_FULL,
     load_halves,
-    named_arrive,
-    named_sync,
 )
-from anyhead._runtime.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from anyhead._runtime.gluon import gl, jit, warpgroup_mma, warpgroup_mma_wait
 
 
 @jit
@@ -24,16 +24,15 @@ def pv_warpgroup(smem, work, output, promoted, half, traits: gl.constexpr):
     promoted_factor, place = (
         gl.zeros_like(number, dtype=gl.float32),
         2 * gl.program_id(0) + half,
-    )  # of what is parked
-    for block in range(work.first, work.end):
-        step = block - work.first
-        stage = step % traits.stages
-        named_arrive(P_EMPTY)
-        named_sync(RESCALE_FULL + (step & 1))
+    )
+    for block in range(work.blocks.first, work.blocks.end):
+        step = block - work.blocks.first
+        named_arrive(P_EMPTY, 3)
+        named_sync(RESCALE_FULL + (step & 1), 3)
         rescale = smem.per_row.index(step & 1).load(number.type.layout)
         acc_o, promoted_factor = acc_o * rescale[:, None], promoted_factor * rescale
-        mbarrier.wait(smem.full.index(stage), step // traits.stages & 1)
-        named_sync(P_FULL)
+        stage = consumer_wait(smem.pipeline, step)
+        named_sync(P_FULL, 3)
         v = smem.halves.index(2 * stage + half)
         acc_o = warpgroup_mma_wait(0, [warpgroup_mma(smem.p, v, acc_o, is_async=True)])
         named_sync(PV_DONE, 2)
@@ -44,7 +43,7 @@ def pv_warpgroup(smem, work, output, promoted, half, traits: gl.constexpr):
             promoted_factor = gl.full_like(promoted_factor, 1)
     if traits.promote_every > 0:
         acc_o = with_promoted((acc_o,), promoted_factor, promoted, place)[0]
-    named_sync(STATS_FULL)
+    named_sync(STATS_FULL, 3)
     pdl_launch_dependents(True)
     max_score, row_sum = [smem.per_row.index(i).load(number.type.layout) for i in (2, 3)]
     column = half * width + gl.arange(0, width, gl.SliceLayout(0, acc_o.type.layout))

@@ -1,19 +1,15 @@
-"""The blocks of K in flight, and the signals between the warpgroups.
-
-A slot holds V's two halves until P·V has read them. K's other columns need only one buffer.
-"""
+"""The kernel's shared memory and named barriers, and the loads of K."""
 
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.arithmetic import anchored
-from anyhead._kernels.common.sequences import divided
-from anyhead._kernels.common.sm90.pipeline import barriers
-from anyhead._kernels.fwd_sm90.producer import block_origin
-from anyhead._kernels.fwd_sm90.work_descriptor import field_of, lane_layout
-from anyhead._runtime.gluon import gl, jit, mbarrier, reinterpret, tma_load
+from anyhead._kernels.common.arithmetic import anchored, divided
+from anyhead._kernels.common.pipeline.tma import make_tma_pipeline, producer_expect
+from anyhead._kernels.common.sm90.lanes import from_lane, lanes
+from anyhead._kernels.common.sm90.tma_loads import block_origin, clipped_origin
+from anyhead._runtime.gluon import gl, jit, reinterpret, tma_load
 
-# Named barriers. DECAYED is one for even steps and one for odd.
+# RESCALE_FULL is two barriers: one for even steps and one for odd.
 RESCALE_FULL, P_FULL, P_EMPTY, PV_DONE, STATS_FULL = map(gl.constexpr, (8, 10, 11, 12, 13))
 
 
@@ -21,11 +17,12 @@ class LatentStorage(NamedTuple):
     source: Value  # K's descriptor, for 64 columns of a run of keys
     blank: Value  # one that gives zeros, for a page that is not there
     halves: Value
-    rest: Value
+    rest: Value  # K's columns past V
     q: Value  # the last 64 of V's columns, and the rest
     p: Value
-    per_row: Value  # the decay of an even step and of an odd one; the peak; the total
-    full: Value  # for each slot, and for the rest
+    per_row: Value  # the rescale factor of an even step and of an odd one; the row max; the row sum
+    pipeline: Value
+    rest_pipeline: Value  # of one stage
 
 
 @jit
@@ -39,14 +36,15 @@ def allocate_storage(source, blank, traits: gl.constexpr):
         gl.allocate_shared_memory(traits.dtype, [2, 64, 64], swizzled),
         gl.allocate_shared_memory(traits.dtype, [64, 64], swizzled),
         gl.allocate_shared_memory(gl.float32, [4, 64], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        barriers(traits.stages + 1, 1),
+        make_tma_pipeline(traits.stages, 0),
+        make_tma_pipeline(1, 0),
     )
 
 
 @jit
 def pages_of(pages, seq, block, traits: gl.constexpr):
     """A lane for each run of the block: its page, or -1 if there is none, and its place in that page."""
-    key = block * 64 + gl.arange(0, 32, lane_layout(4)) * traits.run % 64
+    key = block * 64 + lanes(4) * traits.run % 64
     entry, within = divided(key, pages.size)
     page = gl.load(pages.table + seq.index * pages.batch_stride + entry, key < seq.kv_len, other=-1)
     return gl.where(page < pages.count, page, -1), within
@@ -63,19 +61,19 @@ def _load_run(source, origin, run, first: gl.constexpr, to, full):
 
 
 @jit
-def _load_columns(smem, work, block, first: gl.constexpr, to, full, traits: gl.constexpr):
+def _load_columns(smem, work, block, first: gl.constexpr, to, pipeline, stage, traits: gl.constexpr):
     """Fills some buffers with the block's columns from `first` on."""
     seq, kv_head = work.tile.seq, work.tile.kv_head
-    mbarrier.expect(full, 2 * 64 * len(to) * to[0].shape[1])
+    full = producer_expect(pipeline, stage, 2 * 64 * len(to) * to[0].shape[1])
     if traits.paged:
         pages, places = pages_of(work.pages, seq, block, traits)
         run = anchored(0)
         while run < 64 // traits.run:
-            page, within = field_of(pages, run), field_of(places, run)
+            page, within = from_lane(pages, run), from_lane(places, run)
             keys = gl.minimum(seq.kv_len - block * 64 - run * traits.run, traits.run)
             if page >= 0:
                 _load_run(
-                    smem.source, (page, kv_head, within + keys, traits.run - keys), run, first, to, full
+                    smem.source, clipped_origin(page, kv_head, within, keys, traits.run), run, first, to, full
                 )
             else:
                 _load_run(smem.blank, (run * 0 + 1,) * 4, run, first, to, full)
@@ -86,24 +84,12 @@ def _load_columns(smem, work, block, first: gl.constexpr, to, full, traits: gl.c
 
 @jit
 def load_halves(smem, stage, work, block, traits: gl.constexpr):
-    if block < work.end:
+    if block < work.blocks.end:
         halves = (smem.halves.index(2 * stage), smem.halves.index(2 * stage + 1))
-        _load_columns(smem, work, block, 0, halves, smem.full.index(stage), traits)
+        _load_columns(smem, work, block, 0, halves, smem.pipeline, stage, traits)
 
 
 @jit
 def load_rest(smem, work, block, traits: gl.constexpr):
-    if traits.k_dim > traits.v_dim and block < work.end:
-        _load_columns(smem, work, block, traits.v_dim, (smem.rest,), smem.full.index(traits.stages), traits)
-
-
-@jit
-def named_arrive(name):
-    gl.inline_asm_elementwise("bar.arrive $1, 384;", "=r,r,~{memory}", [name], gl.int32, False, 1)
-
-
-@jit
-def named_sync(name, warpgroups: gl.constexpr = 3):
-    gl.inline_asm_elementwise(
-        "bar.sync $1, $2;", "=r,r,n,~{memory}", [name, 128 * warpgroups], gl.int32, False, 1
-    )
+    if traits.k_dim > traits.v_dim and block < work.blocks.end:
+        _load_columns(smem, work, block, traits.v_dim, (smem.rest,), smem.rest_pipeline, 0, traits)

@@ -1,1 +1,1 @@
-"""One Triton kernel with three ways to multiply: the mma, turing and tile families."""
+"""The forward pass for every call on every GPU, in plain Triton. Families: mma, turing and tile."""

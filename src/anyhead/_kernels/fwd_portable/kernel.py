@@ -1,4 +1,8 @@
-"""Attention in plain Triton. A tile's rows are (query, head of the group) pairs that share a KV head."""
+"""Attention for one tile of packed rows, or for one slice of its result's columns.
+
+The three families differ only in how they multiply. There are no warp roles: Triton shares the work among
+the warps, allocates shared memory, and pipelines the main loop's loads. No program waits for another.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,14 +12,22 @@ import triton.language as tl
 
 from anyhead._kernels.common.arguments import Head, Value
 from anyhead._kernels.common.arithmetic import convert, dot, sum_rows
+from anyhead._kernels.common.block_range import is_at_edge, narrowed, next_run
 from anyhead._kernels.common.dropout import is_kept, row_seeds
-from anyhead._kernels.common.heads import load_head
-from anyhead._kernels.common.kv_cache import blocks_to_visit, find_key_list, key_rows, listed_keys
+from anyhead._kernels.common.heads import chunk_columns, load_head, slice_start, zero_chunks
+from anyhead._kernels.common.kv_cache import find_key_list, key_rows, listed_keys
 from anyhead._kernels.common.loaders import plain
-from anyhead._kernels.common.pack_gqa import find_packed_tile, query_rows, rows_of, store_rows
+from anyhead._kernels.common.pack_gqa import (
+    blocks_to_visit,
+    find_packed_tile,
+    query_rows,
+    rows_of,
+    store_rows,
+    tile_window,
+)
 from anyhead._kernels.common.pdl import pdl_launch_dependents
-from anyhead._kernels.common.score_options import apply_mask, bias, mask_window
-from anyhead._kernels.common.sequences import visible_keys, whole_blocks
+from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
+from anyhead._kernels.common.score_options import Coords, apply_score_options, load_entries, read_dense_mask
 from anyhead._kernels.common.softmax import (
     init_row_max,
     max_logit_of,
@@ -24,8 +36,6 @@ from anyhead._kernels.common.softmax import (
     rescale_between,
     update_row_max,
 )
-from anyhead._kernels.common.split_kv import MAX_BALANCED
-from anyhead._kernels.fwd_portable.runs import next_run
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,9 @@ class FwdPortableTraits:
     promote_every: int  # in blocks; 0 for sums in one level
 
 
+_LOOKAHEAD = tl.constexpr(64)  # blocks of a mask's summary that are read at once
+
+
 class PortableInputs(NamedTuple):
     q: Value
     k: Value
@@ -60,45 +73,49 @@ class PortableInputs(NamedTuple):
 
 
 @triton.jit
-def _v_start(tile, traits: tl.constexpr):
-    return tile.slice * traits.v.edges[-1] if traits.v.edges[-1] < traits.v.dim else 0
+def _read_in_order(source, at):
+    return read_dense_mask(source[0], at)
+
+
+@triton.jit
+def _read_listed(source, at):
+    return load_entries(source[0], at, source[1])
 
 
 @triton.jit
 def _multiply_qk(inputs, tile, q, k_rows, key_ok, traits: tl.constexpr, load_k: tl.constexpr):
     """Q·K, and K's chunks."""
-    q_shape: tl.constexpr = traits.q  # Triton 3.6 passes a nested constant on only once it is named
-    k_shape: tl.constexpr = traits.k
-    products = tl.full([traits.block_q, traits.block_k], 0, tl.float32)
+    q_head: tl.constexpr = traits.q  # Triton 3.6 passes a nested constant on only once it is named
+    k_head: tl.constexpr = traits.k
+    scores = tl.full([traits.block_q, traits.block_k], 0, tl.float32)
     k = ()
     if traits.k.edges[-1] >= traits.k.dim:
-        k = load_head(inputs.k.rows, k_rows, key_ok, 0, k_shape, load_k, traits.dtype)
+        k = load_head(inputs.k.rows, k_rows, key_ok, 0, k_head, load_k, traits.dtype)
         for i in tl.static_range(len(k)):
-            products = dot(q[i], k[i].T, products, traits.split_fp32)
+            scores = dot(q[i], k[i].T, scores, traits.split_fp32)
     else:
         q_rows = query_rows(inputs.q, tile, inputs.rows)
         for start in range(0, traits.k.dim, traits.k.edges[-1]):
-            q_slice = load_head(inputs.q, q_rows, inputs.rows.ok, start, q_shape, plain, traits.dtype)
-            k_slice = load_head(inputs.k.rows, k_rows, key_ok, start, k_shape, load_k, traits.dtype)
-            products = dot(q_slice[0], k_slice[0].T, products, traits.split_fp32)
-    return products, k
+            q_slice = load_head(inputs.q, q_rows, inputs.rows.ok, start, q_head, plain, traits.dtype)
+            k_slice = load_head(inputs.k.rows, k_rows, key_ok, start, k_head, load_k, traits.dtype)
+            scores = dot(q_slice[0], k_slice[0].T, scores, traits.split_fp32)
+    return scores, k
 
 
 @triton.jit
 def _mainloop(
-    state, inputs, tile, q, first, end, traits: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
+    state, inputs, tile, q, blocks, traits: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
 ):
-    """Folds blocks `first` to `end` into the state."""
-    v_shape: tl.constexpr = traits.v
+    """Folds these blocks into the state."""
+    v_head: tl.constexpr = traits.v
     acc_o, row_max, row_sum = state
     seq, scoring, rows = tile.seq, inputs.scoring, inputs.rows
-    whole_first, whole_end = whole_blocks(seq, tile.first_token, tile.last_token, scoring, traits.block_k)
-    window_start, _ = visible_keys(seq, tile.first_token, scoring)
-    _, window_end = visible_keys(seq, tile.last_token, scoring)
+    window_start, window_end = tile_window(tile, scoring)
     scattered: tl.constexpr = (
         inputs.key_list is not None or inputs.k.pages is not None or inputs.v.pages is not None
     )
-    for block in range(first, end):
+    read_mask: tl.constexpr = _read_in_order if inputs.key_list is None else _read_listed
+    for block in range(blocks.first, blocks.end):
         origin, step = block * traits.block_k, tl.arange(0, traits.block_k)
         if inputs.key_list is None:
             key_ok = step < window_end - origin
@@ -114,15 +131,14 @@ def _mainloop(
             stored &= v_stored
 
         scores, k = _multiply_qk(inputs, tile, q, k_rows, stored, traits, load_k)
-        if traits.biased:
-            scores = bias(scores, tile.scale, seq, rows.token, rows.head, key, scoring)
-        if traits.masked:
-            in_mask = key < inputs.mask.keys.to(tl.int32) if inputs.key_list is None else key_ok
-            scores = apply_mask(scores, inputs.mask, seq, rows.token, rows.head, key, in_mask, scoring)
         if scattered:
-            scores = mask_window(scores, seq, rows.token, 0, tl.where(stored, key, -1)[None, :], scoring)
-        elif (block < whole_first) | (block >= whole_end):
-            scores = mask_window(scores, seq, rows.token, origin, step[None, :], scoring)
+            at = Coords(seq, rows.token, rows.head, key, block * 0, tl.where(stored, key, -1)[None, :])
+        else:
+            at = Coords(seq, rows.token, rows.head, key, origin, step[None, :])
+        scores = apply_score_options(
+            scores, tile.scale, scoring, at, traits.biased,
+            (inputs.mask, key_ok), traits.masked, read_mask, scattered or is_at_edge(blocks, block),
+        )  # fmt: skip
         row_max, rescale = update_row_max(
             scores, row_max, tile.scale, not traits.biased, max_offset_for(traits.dtype)
         )
@@ -136,7 +152,7 @@ def _mainloop(
             v = k
         else:
             v = load_head(
-                inputs.v.rows, v_rows, stored, _v_start(tile, traits), v_shape, load_v, traits.dtype
+                inputs.v.rows, v_rows, stored, slice_start(tile.slice, v_head), v_head, load_v, traits.dtype
             )
         rounded = convert(p, traits.dtype)
         updated = ()
@@ -148,27 +164,39 @@ def _mainloop(
 
 @triton.jit
 def _mainloop_skipping(
-    state, inputs, tile, q, first, end, traits: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
+    state, inputs, tile, q, blocks, traits: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
 ):
+    """Without the blocks that a mask's summary calls empty."""
     if not traits.masked or inputs.key_list is not None:
-        state = _mainloop(state, inputs, tile, q, first, end, traits, load_k, load_v)
+        state = _mainloop(state, inputs, tile, q, blocks, traits, load_k, load_v)
     else:
-        while first < end:
-            start, first = next_run(inputs.mask, tile.seq, inputs.rows.token, inputs.rows.head, first, end)
-            state = _mainloop(state, inputs, tile, q, start, first, traits, load_k, load_v)
+        rows, end = inputs.rows, blocks.first
+        while end < blocks.end:
+            first, end = next_run(
+                inputs.mask, tile.seq, rows.token, rows.head, end, blocks.end, tl.arange(0, _LOOKAHEAD)
+            )
+            state = _mainloop(state, inputs, tile, q, narrowed(blocks, first, end), traits, load_k, load_v)
     return state
 
 
 @triton.jit
 def _mainloop_promoting(
-    state, inputs, tile, q, first, end, traits: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
+    state, inputs, tile, q, blocks, traits: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
 ):
-    """They end at fixed keys, so a row's bits do not depend on the other rows, nor on the cache's size."""
+    """It promotes at fixed keys, so a row's bits depend neither on the other rows nor on the cache's size."""
     acc_o, row_max, row_sum = state
-    while first < end:
-        start, first = first, tl.minimum((first // traits.promote_every + 1) * traits.promote_every, end)
+    end = blocks.first
+    while end < blocks.end:
+        first, end = end, tl.minimum((end // traits.promote_every + 1) * traits.promote_every, blocks.end)
         added, raised, added_sum = _mainloop_skipping(
-            (state[0], row_max, state[2]), inputs, tile, q, start, first, traits, load_k, load_v
+            (state[0], row_max, state[2]),
+            inputs,
+            tile,
+            q,
+            narrowed(blocks, first, end),
+            traits,
+            load_k,
+            load_v,
         )
         rescale, updated = rescale_between(row_max, raised, not traits.biased), ()
         for i in tl.static_range(len(acc_o)):
@@ -182,33 +210,34 @@ def fwd_portable(
     q, k, v, seqs, scoring, mask, selection, dropout, output, grid,
     traits: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr,
 ):  # fmt: skip
-    q_shape: tl.constexpr = traits.q
+    q_head: tl.constexpr = traits.q
     sequence = tl.arange(0, MAX_BALANCED)
     tile = find_packed_tile(
         seqs, scoring, k.scales, output.partials, grid, sequence, traits.block_q, traits.block_k, traits.pdl
     )
     rows = rows_of(tile, seqs, grid, tl.arange(0, traits.block_q))
-    q_chunks = load_head(q, query_rows(q, tile, rows), rows.ok, 0, q_shape, plain, traits.dtype)
-    first, end = blocks_to_visit(tile, selection, scoring, traits.block_k)
+    q_chunks = load_head(q, query_rows(q, tile, rows), rows.ok, 0, q_head, plain, traits.dtype)
+    blocks = blocks_to_visit(tile, selection, scoring, traits.block_k)
     key_list = None
     if selection is not None:
         key_list = find_key_list(selection, tile.seq, tile.first_token)
 
-    acc_o, columns = (), ()
-    for i in tl.static_range(len(traits.v.edges) - 1):
-        acc_o += (tl.full([traits.block_q, traits.v.edges[i + 1] - traits.v.edges[i]], 0, tl.float32),)
-        columns += (_v_start(tile, traits) + tl.arange(traits.v.edges[i], traits.v.edges[i + 1]),)
+    v_head: tl.constexpr = traits.v
+    acc_o, places = (
+        zero_chunks(traits.block_q, v_head),
+        chunk_columns(slice_start(tile.slice, v_head), v_head),
+    )
     zeros = tl.full([traits.block_q], 0, tl.float32)
     state = (acc_o, init_row_max(zeros), zeros)
     seeds = row_seeds(dropout, seqs, tile.batch, tile.seq, rows.token, rows.head) if traits.drops else None
     inputs = PortableInputs(q, k, v, scoring, mask, key_list, rows, dropout, seeds)
     if traits.promote_every > 0:
-        state = _mainloop_promoting(state, inputs, tile, q_chunks, first, end, traits, load_k, load_v)
+        state = _mainloop_promoting(state, inputs, tile, q_chunks, blocks, traits, load_k, load_v)
     else:
-        state = _mainloop_skipping(state, inputs, tile, q_chunks, first, end, traits, load_k, load_v)
+        state = _mainloop_skipping(state, inputs, tile, q_chunks, blocks, traits, load_k, load_v)
     pdl_launch_dependents(traits.pdl)
     acc_o, row_max, row_sum = state
     if traits.drops:
         acc_o = [chunk * dropout.gain for chunk in acc_o]
     max_score = max_logit_of(row_max, tile.scale, not traits.biased)
-    store_rows(acc_o, columns, max_score, row_sum, tile.slice == 0, tile, rows, seqs, output, traits.v.dim)
+    store_rows(acc_o, places, max_score, row_sum, tile.slice == 0, tile, rows, seqs, output, traits.v.dim)

@@ -1,13 +1,17 @@
+"""Turns a call and its plan into the launches of `fwd_portable`."""
+
 import torch
 from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
-from anyhead._kernels.common.arguments import Head, strided
+from anyhead._kernels.common.arguments import DTYPES, Head, strided
 from anyhead._kernels.common.loaders import LOADERS
-from anyhead._kernels.fwd_portable import kernel
-from anyhead._kernels.small.block_summary import launch as masks
+from anyhead._kernels.common.portable_options import compiler_options
+from anyhead._kernels.common.score_options import scoring_of
+from anyhead._kernels.fwd_portable.kernel import FwdPortableTraits, fwd_portable
+from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary, without_summary
 from anyhead._runtime import compat
-from anyhead._runtime.compiler import CompileOptions, Launch
+from anyhead._runtime.compiler import Launch
 from anyhead._runtime.ptx.fences import without_repeated_fences
 from anyhead._runtime.ptx.hook import with_rewriters
 from anyhead._spec.call import Call
@@ -28,12 +32,10 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         call, plan, out, lse, cdiv(v.dim, traits.v.edges[-1])
     )
     selection, before = pack_gqa_launch.selected_keys(call)
-    mask = None if call.mask is None else masks.without_summary(call)
+    mask = None if call.mask is None else without_summary(call)
     if mask is not None and selection is None:
-        aligned = config.block_q > 32 and masks.has_many_rows(call)  # a small tile reads little of it too
-        mask, summarizing = masks.with_summary(
-            call, _TOKENS_PER_SUMMARY_BLOCK, config.block_k, aligned, plan.pdl
-        )
+        aligned = config.block_q > 32 and has_many_rows(call)  # a small tile reads little of it too
+        mask, summarizing = with_summary(call, _TOKENS_PER_SUMMARY_BLOCK, config.block_k, aligned, plan.pdl)
         before = [summarizing]
     given = (
         strided(call.q),
@@ -41,7 +43,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
             pack_gqa_launch.cache(x, use_alignment=x.format.block == 1) for x in (k, v)
         ),  # blocks start anywhere
         arguments.sequences(call),
-        arguments.scoring(call),
+        scoring_of(call),
         mask,
         selection,
         call.dropout,
@@ -59,30 +61,12 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     options += _FEWER_FENCES if plan.drops_fences else ()
     return [
         *before,
-        Launch(kernel.fwd_portable, programs, given, options + compiler_options(call, plan.multiply)),
+        Launch(fwd_portable, programs, given, options + compiler_options(call, plan.multiply)),
         *after,
     ]
 
 
-def compiler_options(call: Call, multiply: Multiply) -> CompileOptions:
-    return _product_options(multiply) + fusion_options(call)
-
-
-def fusion_options(call: Call) -> CompileOptions:
-    """Which product the compiler fuses into a sum, and so leaves unrounded, differs between variants."""
-    return (("enable_fp_fusion", False),) if call.batch_invariant else ()
-
-
-def _product_options(multiply: Multiply) -> CompileOptions:
-    if multiply.is_relabelled:
-        from anyhead._runtime import relabelled  # it needs Gluon, which mma does not
-
-        source = relabelled.TURING if multiply is Multiply.TURING else relabelled.SWIZZLED_FMA
-        return (("source", source),)
-    return (("matrix_instr_nonkdim", 16),) if multiply is Multiply.MFMA_16 else ()
-
-
-def _traits(call: Call, plan: Plan, config: PortableConfig) -> kernel.FwdPortableTraits:
+def _traits(call: Call, plan: Plan, config: PortableConfig) -> FwdPortableTraits:
     k, v = call.k, call.v
     v_in_k = v.is_prefix_of(k) and not config.k_slice and not config.v_slice
     step = config.head_step
@@ -90,11 +74,11 @@ def _traits(call: Call, plan: Plan, config: PortableConfig) -> kernel.FwdPortabl
     v_edges = (0, config.v_slice) if config.v_slice else chunk_edges(v.dim, 0, step)
     block_span = max(k.data.stride(1), v.data.stride(1)) * config.block_k
     dtype = torch.float32 if plan.multiply.in_fp32 else call.product_dtype
-    return kernel.FwdPortableTraits(
+    return FwdPortableTraits(
         q=Head(k.dim, k_edges),
         k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
         v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
-        dtype=pack_gqa_launch.DTYPES[dtype],
+        dtype=DTYPES[dtype],
         block_q=config.block_q,
         block_k=config.block_k,
         v_in_k=v_in_k,

@@ -1,8 +1,7 @@
-"""The sums of P·V. They are kept in parts that add up to V's real width, and multiplied a chunk at a time."""
+"""P·V's accumulator. It is kept in parts that add up to V's real width, and multiplied a chunk at a time."""
 
-from anyhead._kernels.common.sm90.probabilities import unpaired
-from anyhead._kernels.common.sm90.wgmma import product_layout, zeros
-from anyhead._runtime.gluon import gl, jit, warpgroup_mma, warpgroup_mma_wait
+from anyhead._kernels.common.sm90.wgmma import product_layout, start_accumulating, zeros
+from anyhead._runtime.gluon import gl, jit, warpgroup_mma_wait
 from anyhead._runtime.ptx.narrowing import ask_to_narrow
 
 
@@ -53,11 +52,7 @@ def start_pv(p, v, acc_o):
     """Each chunk of V but the last is one part."""
     pending = ()
     for i in gl.static_range(len(v)):
-        chunk = _joined(acc_o[i:], v[i].shape[1])
-        operand = gl.convert_layout(
-            unpaired(p, v[i].dtype), gl.DotOperandLayout(0, chunk.type.layout, 2), assert_trivial=True
-        )
-        pending += (warpgroup_mma(operand, v[i], chunk, is_async=True),)
+        pending += (start_accumulating(_joined(acc_o[i:], v[i].shape[1]), p, v[i]),)
     return pending
 
 

@@ -1,22 +1,24 @@
-"""A warpgroup that attends with 64 queries of each tile."""
+"""A consumer warpgroup, which attends with 64 rows of each tile."""
 
 from anyhead._kernels.common.arithmetic import anchored
-from anyhead._kernels.common.sm90.pipeline import (
-    await_step,
-    matrices,
+from anyhead._kernels.common.pipeline.tma import consumer_release, consumer_wait
+from anyhead._kernels.common.sm90.named_barriers import (
     ping_pong_arrive,
+    ping_pong_begin,
+    ping_pong_end,
     ping_pong_wait,
-    release,
 )
 from anyhead._kernels.common.sm90.probabilities import exceeds_row_max, packed_probabilities
 from anyhead._kernels.common.sm90.promotion import promote, with_promoted
-from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers, start_qk, zeros
+from anyhead._kernels.common.sm90.tma_loads import matrices
+from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers, start_product, zeros
 from anyhead._kernels.common.softmax import init_row_max, update_row_max
 from anyhead._kernels.fwd_sm90.accumulator import await_pv, start_pv, zero_accumulator
-from anyhead._kernels.fwd_sm90.epilogue import Progress, begin_tile, end_tile
+from anyhead._kernels.fwd_sm90.epilogue import RowState, begin_tile, end_tile
+from anyhead._kernels.fwd_sm90.layout import q_buffer
 from anyhead._kernels.fwd_sm90.scores import with_rare_options, with_usual_options, without_last_keys
 from anyhead._kernels.fwd_sm90.work_descriptor import (
-    AT_WINDOW_EDGE,
+    AT_EDGE,
     DONE,
     FIRST,
     MASKED,
@@ -32,93 +34,92 @@ from anyhead._runtime.ptx.one_copy import opaque_number
 
 
 @jit
-def _next_tile(progress, result, work, earlier, descriptor, has_begun, warpgroup, traits: gl.constexpr):
+def _next_tile(state, result, params, earlier, descriptor, has_begun, warpgroup, traits: gl.constexpr):
+    """Ends the tile of the `earlier` descriptor, and begins the next.
+
+    A tile with no keys multiplies a dummy V, which may hold NaN. So its state is made afresh after that step,
+    and only then does it read its fix-up.
+    """
     if has_begun:
         ended = tile_of(earlier)
-        if ended.seq.kv_len == 0:  # its V was a stand-in, which may hold NaN: it begins only now
-            progress = begin_tile(progress, work, ended, ended.fixup_in, warpgroup, traits)
-        end_tile(progress, result, work, ended, warpgroup, traits)
+        if ended.seq.kv_len == 0:
+            state = begin_tile(state, params, ended, ended.fixup_in, warpgroup, traits)
+        end_tile(state, result, params, ended, warpgroup, traits)
     tile = tile_of(descriptor)
     return begin_tile(
-        progress, work, tile, gl.where(tile.seq.kv_len > 0, tile.fixup_in, NO_FIXUP), warpgroup, traits
+        state, params, tile, gl.where(tile.seq.kv_len > 0, tile.fixup_in, NO_FIXUP), warpgroup, traits
     )
 
 
 @jit
-def _multiply(p, acc_o, smem, stage, visits, work, descriptor, flags, warpgroup, traits: gl.constexpr):
-    """One block's scores, and the sums with the block before's P·V added. Then the slot is free."""
-    q = matrices(smem.q, (visits & traits.q_stages - 1) * traits.warpgroups + warpgroup)
+def _multiply(p, acc_o, smem, stage, visits, params, descriptor, flags, warpgroup, traits: gl.constexpr):
+    """This block's scores, and the accumulator with the previous block's P·V. It releases the stage."""
+    q = matrices(smem.q, q_buffer(visits, warpgroup, traits))
     ping_pong_wait(warpgroup)
-    pending_s = start_qk(q, matrices(smem.k, stage), traits)
+    pending_s = start_product(q, matrices(smem.k, stage))
     pending_o = start_pv(p, matrices(smem.v, stage), acc_o)
-    ping_pong_arrive(warpgroup, traits)
+    ping_pong_arrive(warpgroup, traits.warpgroups)
     scores = warpgroup_mma_wait(len(pending_o), [pending_s])
     if traits.biased or (len(smem.mask) > 0 and flags & MASKED):
-        scores = with_usual_options(scores, smem, stage, work, descriptor, flags, warpgroup, traits)
-    acc_o = await_pv(pending_o, traits)  # P·V reads the registers that the new weights will take
-    release(smem, stage)
+        scores = with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup, traits)
+    acc_o = await_pv(pending_o, traits)  # P·V reads the registers that the next P will take
+    consumer_release(smem.pipeline, stage)
     return scores, acc_o
 
 
 @jit
-def consume(smem, work, result, number, traits: gl.constexpr):
-    """Steps follow one another across the tiles' ends too."""
+def consume(smem, params, result, number, traits: gl.constexpr):
     warpgroup = opaque_number(number, traits.warpgroups)
     dtype: gl.constexpr = smem.k[0].dtype
-    rare_options: gl.constexpr = AT_WINDOW_EDGE if len(smem.mask) > 0 else AT_WINDOW_EDGE | MASKED
+    rare_options: gl.constexpr = AT_EDGE if len(smem.mask) > 0 else AT_EDGE | MASKED
     acc_o, scores = zero_accumulator(traits), zeros(traits.block_k)
     row_max = init_row_max(gl.zeros_like(row_numbers(traits.block_k), dtype=gl.float32))
-    p, added = packed_probabilities(scores, row_max, dtype, traits)
+    p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
     row_sums, descriptor = added, blank_descriptor(4)
     promoted_factor, promoted_row_sum = gl.zeros_like(row_max.max_score), gl.zeros_like(row_sums)
     flags, step, visits = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(-1)
-    if warpgroup == traits.warpgroups - 1:
-        ping_pong_arrive(warpgroup, traits)
+    ping_pong_begin(warpgroup, traits.warpgroups)
 
     while flags != DONE:
         # Usual steps need neither a maximum nor a rescale. Their own loop keeps their code in one piece.
         earlier, is_usual = descriptor, gl.to_tensor(True)
         while is_usual:
             row_sums += added
-            stage = await_step(smem, step)
+            stage = consumer_wait(smem.pipeline, step)
             earlier, descriptor = descriptor, smem.descriptors.index(stage).load(descriptor.type.layout)
             flags = flags_of(descriptor)
             step, visits = step + 1, visits + (flags & FIRST)
             scores, acc_o = _multiply(
-                p, acc_o, smem, stage, visits, work, descriptor, flags, warpgroup, traits
+                p, acc_o, smem, stage, visits, params, descriptor, flags, warpgroup, traits
             )
             is_usual = flags & (FIRST | DONE | PROMOTE | rare_options | -PAST_END) == 0
             if is_usual:
-                p, added = packed_probabilities(scores, row_max, dtype, traits)
-                is_usual = not exceeds_row_max(added, dtype, traits)
+                p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
+                is_usual = not exceeds_row_max(added, dtype, traits.biased, traits.block_k)
 
         own = anchored(warpgroup)
         place = gl.program_id(0) * traits.warpgroups + own
         if flags & rare_options:
-            scores = with_rare_options(scores, smem, work, descriptor, flags, own, traits)
+            scores = with_rare_options(scores, smem, params, descriptor, flags, own, traits)
         if flags >= PAST_END:
             scores = without_last_keys(scores, flags // PAST_END, traits)
         if traits.promote_every > 0 and flags & (FIRST | DONE | PROMOTE):
-            acc_o = with_promoted(acc_o, promoted_factor, work.promoted, place)
-            row_sums += gl.where(
-                per_row(promoted_factor, row_sums) != 0,
-                promoted_row_sum * per_row(promoted_factor, row_sums),
-                0.0,
-            )
+            acc_o = with_promoted(acc_o, promoted_factor, params.promoted, place)
+            factor = per_row(promoted_factor, row_sums)
+            row_sums += gl.where(factor != 0, promoted_row_sum * factor, 0.0)
             promoted_factor = gl.zeros_like(promoted_factor)
         if flags & (FIRST | DONE):
-            ended = Progress(acc_o, row_sums, row_max)
+            ended = RowState(acc_o, row_sums, row_max)
             acc_o, row_sums, row_max = _next_tile(
-                ended, result, work, earlier, descriptor, step > 1, own, traits
+                ended, result, params, earlier, descriptor, step > 1, own, traits
             )
         if traits.promote_every > 0 and flags & PROMOTE:
-            acc_o, promoted_factor = promote(acc_o, work.promoted, place), gl.full_like(promoted_factor, 1)
+            acc_o, promoted_factor = promote(acc_o, params.promoted, place), gl.full_like(promoted_factor, 1)
             row_sums, promoted_row_sum = gl.zeros_like(row_sums), row_sums
         row_max, rescale = update_row_max(
-            scores, row_max, work.scoring.scale, not traits.biased, traits.max_offset
+            scores, row_max, params.scoring.scale, not traits.biased, traits.max_offset
         )
-        p, added = packed_probabilities(scores, row_max, dtype, traits)
+        p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
         row_sums, promoted_factor = row_sums * per_row(rescale, row_sums), promoted_factor * rescale
         acc_o = [part * per_row(rescale, part) for part in acc_o]
-    if warpgroup == 0:
-        ping_pong_wait(warpgroup)
+    ping_pong_end(warpgroup)

@@ -1,27 +1,20 @@
-"""How a tile begins and ends: afresh and with its results, or with a handover between two programs."""
+"""How a tile begins, afresh or from a fix-up; and how it ends, with its results or in a fix-up."""
 
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.sequences import given
+from anyhead._kernels.common.arithmetic import given
+from anyhead._kernels.common.scheduler.persistent import RAISED
 from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers
 from anyhead._kernels.common.softmax import finalize, init_row_max, max_logit_of, row_max_at
-from anyhead._kernels.fwd_sm90.tiles import RAISED, UNBOUNDED, token_and_head
+from anyhead._kernels.fwd_sm90.layout import UNBOUNDED, token_and_head
 from anyhead._kernels.fwd_sm90.work_descriptor import NO_FIXUP
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 
 
-class Fixups(NamedTuple):
-    """Laid out like `shares.Partials`, whose place they take when the keys are split."""
-
-    acc_o: Value  # (handovers, rows of a tile, V's width)
-    stats: Value  # (handovers, rows of a tile, 2): the peak and the total
-    flags: Value  # (handovers, warpgroups)
-
-
-class Progress(NamedTuple):
+class RowState(NamedTuple):
     acc_o: Value  # in parts
-    row_sums: Value  # of the weights, in four parts
+    row_sums: Value  # a part in each of a row's four threads
     row_max: Value
 
 
@@ -40,20 +33,20 @@ def _columns(acc_o, first: gl.constexpr):
 
 
 @jit
-def _output_row(tile, number, work):
-    """Of a tile's row; and whether it exists."""
-    token, head = token_and_head(tile, number, work.schedule)
-    row = (tile.batch * work.seqs.q_len + tile.seq.q_start + token) * work.seqs.q_heads + head
+def _output_row(tile, number, params):
+    """The row of the result that a tile's row goes to, and whether it exists."""
+    token, head = token_and_head(tile, number, params)
+    row = (tile.batch * params.seqs.q_len + tile.seq.q_start + token) * params.seqs.q_heads + head
     return row.to(gl.int64), token < tile.seq.q_len
 
 
 @jit
-def _fixup(work, tile, number, warpgroup, traits: gl.constexpr):
+def _fixup(params, tile, number, warpgroup, traits: gl.constexpr):
     """The places of a warpgroup's rows, which of them exist, and a pointer to its flag."""
-    place, splits = (number - 1).to(gl.int64) * traits.warpgroups + warpgroup, work.schedule.splits
-    row, ok = _output_row(tile, 64 * warpgroup + row_numbers(traits.block_k), work)
+    place, splits = (number - 1).to(gl.int64) * traits.warpgroups + warpgroup, params.scheduler.splits
+    row, ok = _output_row(tile, 64 * warpgroup + row_numbers(traits.block_k), params)
     places = gl.where(splits > 1, row * splits + number - 1, place * 64 + row_numbers(traits.block_k))
-    return places, ok, work.fixups.flags + place
+    return places, ok, params.fixups.flags + place
 
 
 @jit
@@ -63,7 +56,7 @@ def _sums_at(fixups, places, like, first: gl.constexpr, traits: gl.constexpr):
 
 @jit
 def _await_and_wipe(flag):
-    """Each warp reads it by itself: an atomic's result would go round through shared memory."""
+    """Each warp polls by itself. Triton would pass an atomic's result through shared memory."""
     load: gl.constexpr = "ld.acquire.gpu.b64 $0, [$1];"
     waiting = gl.to_tensor(True)
     while waiting:
@@ -73,41 +66,41 @@ def _await_and_wipe(flag):
 
 
 @jit
-def begin_tile(like, work, tile, fixup_in, warpgroup, traits: gl.constexpr):
+def begin_tile(like, params, tile, fixup_in, warpgroup, traits: gl.constexpr):
     acc_o = [gl.zeros_like(chunk) for chunk in like.acc_o]
     row_sums, row_max = gl.zeros_like(like.row_sums), init_row_max(gl.zeros_like(like.row_max.max_score))
     if fixup_in != NO_FIXUP:
-        places, ok, flag = _fixup(work, tile, fixup_in, warpgroup, traits)
-        if given(work.fixups.flags):
+        places, ok, flag = _fixup(params, tile, fixup_in, warpgroup, traits)
+        if given(params.fixups.flags):
             _await_and_wipe(flag)
         acc_o = ()
         for i in gl.static_range(len(like.acc_o)):
-            pointers = _sums_at(work.fixups, places, like.acc_o[i], traits.acc_edges[i], traits)
+            pointers = _sums_at(params.fixups, places, like.acc_o[i], traits.acc_edges[i], traits)
             acc_o += (gl.load(pointers, per_row(ok, pointers), other=0.0, cache_modifier=".cg"),)
         max_score, row_sum = [
-            gl.load(work.fixups.stats + 2 * places + i, ok, other=0.0, cache_modifier=".cg") for i in (0, 1)
+            gl.load(params.fixups.stats + 2 * places + i, ok, other=0.0, cache_modifier=".cg") for i in (0, 1)
         ]
-        row_max = row_max_at(max_score, work.scoring.scale, not traits.biased, traits.max_offset)
+        row_max = row_max_at(max_score, params.scoring.scale, not traits.biased, traits.max_offset)
         row_sums += per_row(row_sum / 4, row_sums)
-    return Progress(acc_o, row_sums, row_max)
+    return RowState(acc_o, row_sums, row_max)
 
 
 @jit
-def end_tile(progress, result, work, tile, warpgroup, traits: gl.constexpr):
-    acc_o, row_sums, row_max = progress
+def end_tile(state, result, params, tile, warpgroup, traits: gl.constexpr):
+    acc_o, row_sums, row_max = state
     row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.max_score.type.layout, assert_trivial=True)
     if tile.fixup_out == NO_FIXUP:
-        _store(acc_o, row_sum, row_max, result, work, tile, warpgroup, traits)
+        _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits)
     else:
-        _store_fixup(acc_o, row_sum, row_max, work, tile, warpgroup, traits)
+        _store_fixup(acc_o, row_sum, row_max, params, tile, warpgroup, traits)
 
 
 @jit
-def _store_fixup(acc_o, row_sum, row_max, work, tile, warpgroup, traits: gl.constexpr):
-    fixups, max_score = work.fixups, row_max.max_score
-    places, ok, flag = _fixup(work, tile, tile.fixup_out, warpgroup, traits)
-    if (work.schedule.splits > 1) & (work.segment.end == UNBOUNDED):  # for the join
-        max_score = max_logit_of(row_max, work.scoring.scale, not traits.biased)
+def _store_fixup(acc_o, row_sum, row_max, params, tile, warpgroup, traits: gl.constexpr):
+    fixups, max_score = params.fixups, row_max.max_score
+    places, ok, flag = _fixup(params, tile, tile.fixup_out, warpgroup, traits)
+    if (params.scheduler.splits > 1) & (params.segment.end == UNBOUNDED):  # `combine` takes logits
+        max_score = max_logit_of(row_max, params.scoring.scale, not traits.biased)
     for i in gl.static_range(len(acc_o)):
         gl.store(
             _sums_at(fixups, places, acc_o[i], traits.acc_edges[i], traits), acc_o[i], per_row(ok, acc_o[i])
@@ -120,11 +113,11 @@ def _store_fixup(acc_o, row_sum, row_max, work, tile, warpgroup, traits: gl.cons
 
 
 @jit
-def _store(acc_o, row_sum, row_max, result, work, tile, warpgroup, traits: gl.constexpr):
-    seqs, seq = work.seqs, tile.seq
+def _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits: gl.constexpr):
+    seqs, seq = params.seqs, tile.seq
     if given(result.sinks) | given(result.lse):
-        max_score = max_logit_of(row_max, work.scoring.scale, not traits.biased)
-        tokens, heads = token_and_head(tile, 64 * warpgroup + row_numbers(traits.block_k), work.schedule)
+        max_score = max_logit_of(row_max, params.scoring.scale, not traits.biased)
+        tokens, heads = token_and_head(tile, 64 * warpgroup + row_numbers(traits.block_k), params)
         factor, lse = finalize(max_score, row_sum, result.sinks, heads)
         lse_row = result.lse + (tile.batch * seqs.q_heads + heads) * seqs.q_len + seq.q_start
         gl.store(lse_row + tokens, lse, (tokens < seq.q_len) & given(result.lse))
@@ -138,5 +131,5 @@ def _store(acc_o, row_sum, row_max, result, work, tile, warpgroup, traits: gl.co
         if out.shape[1] >= 32:
             out = gl.convert_layout(out, _adjacent(8, out.shape[1]))
         number = 64 * warpgroup + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
-        row, ok = _output_row(tile, number, work)
+        row, ok = _output_row(tile, number, params)
         gl.store(result.out + row * traits.v.dim + _columns(out, traits.acc_edges[i]), out, ok)

@@ -1,38 +1,51 @@
-"""Warp-specialised attention: one warp loads through TMA, and two to four warpgroups compute."""
+"""Persistent, warp-specialised attention for many rows of 16-bit K and V that TMA can address.
 
-from anyhead._kernels.common.sm90.pipeline import allocate_storage
+Warp roles
+    producer    one warp. It walks the tile scheduler, and loads each step through TMA.
+    consumers   two to four warpgroups, each with 64 of a tile's rows. A step is one block's Q·K and the
+                previous block's P·V, across the ends of tiles too, so the pipeline never drains.
+
+Buffers
+    each stage  a work descriptor, a block of K with its part of the mask, and the previous step's V
+    Q           one or two tiles. A tile's Q arrives on the barrier of its first step.
+
+Who waits for whom
+    The producer waits for a stage to be empty; and to load Q, for the last step that read that buffer.
+    A consumer waits for the stage to be full, and then for its turn in the ping-pong.
+    Under stream-K, a consumer that continues a tile waits for the previous CTA's fix-up.
+    Only the producer waits for the kernels before. Consumers touch no global memory until their first step.
+"""
+
+from anyhead._kernels.common.pipeline.tma import make_tma_pipeline
+from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, present
 from anyhead._kernels.fwd_sm90.consumer import consume
+from anyhead._kernels.fwd_sm90.layout import FwdSm90Storage
 from anyhead._kernels.fwd_sm90.producer import Sources, produce
 from anyhead._runtime.gluon import gl, jit
 
 
 @jit
-def used(first, second, third):
-    if first is None:
-        return ()
-    elif second is None:
-        return (first,)
-    elif third is None:
-        return (first, second)
-    else:
-        return (first, second, third)
-
-
-@jit
-def fwd_sm90(q0, q1, q2, k0, k1, k2, v0, v1, mask, work, result, traits: gl.constexpr):
-    """A descriptor for each chunk of Q, K and V: they cannot be launched in a tuple."""
+def fwd_sm90(q0, q1, q2, k0, k1, k2, v0, v1, mask, params, result, traits: gl.constexpr):
+    """It takes a TMA descriptor for each chunk of Q, K and V, and one for the mask."""
     sources = Sources(
-        used(q0, q1, q2), used(k0, k1, k2), used(v0, v1, None), (mask,) if mask is not None else ()
+        present(q0, q1, q2), present(k0, k1, k2), present(v0, v1, None), present(mask, None, None)
     )
-    smem = allocate_storage(*sources, traits)
+    smem = FwdSm90Storage(
+        chunk_buffers(sources.q, traits.q_stages * traits.warpgroups),
+        chunk_buffers(sources.k, traits.stages),
+        chunk_buffers(sources.v, traits.stages),
+        chunk_buffers(sources.mask, traits.stages * traits.warpgroups),
+        gl.allocate_shared_memory(gl.int32, [traits.stages, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        make_tma_pipeline(traits.stages, traits.warpgroups),
+    )
     # A partition's arguments must stand in the call itself, so each count has its own.
     first, second, third, fourth = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2), gl.to_tensor(3)
     if traits.warpgroups == 2:
         gl.warp_specialize(
             [
-                (consume, (smem, work, result, first, traits)),
-                (consume, (smem, work, result, second, traits)),
-                (produce, (sources, smem, work, traits)),
+                (consume, (smem, params, result, first, traits)),
+                (consume, (smem, params, result, second, traits)),
+                (produce, (sources, smem, params, traits)),
             ],
             [4, 1],
             [traits.registers, traits.producer_registers],
@@ -40,10 +53,10 @@ def fwd_sm90(q0, q1, q2, k0, k1, k2, v0, v1, mask, work, result, traits: gl.cons
     elif traits.warpgroups == 3:
         gl.warp_specialize(
             [
-                (consume, (smem, work, result, first, traits)),
-                (consume, (smem, work, result, second, traits)),
-                (consume, (smem, work, result, third, traits)),
-                (produce, (sources, smem, work, traits)),
+                (consume, (smem, params, result, first, traits)),
+                (consume, (smem, params, result, second, traits)),
+                (consume, (smem, params, result, third, traits)),
+                (produce, (sources, smem, params, traits)),
             ],
             [4, 4, 1],
             [traits.registers, traits.registers, traits.producer_registers],
@@ -51,11 +64,11 @@ def fwd_sm90(q0, q1, q2, k0, k1, k2, v0, v1, mask, work, result, traits: gl.cons
     else:
         gl.warp_specialize(
             [
-                (consume, (smem, work, result, first, traits)),
-                (consume, (smem, work, result, second, traits)),
-                (consume, (smem, work, result, third, traits)),
-                (consume, (smem, work, result, fourth, traits)),
-                (produce, (sources, smem, work, traits)),
+                (consume, (smem, params, result, first, traits)),
+                (consume, (smem, params, result, second, traits)),
+                (consume, (smem, params, result, third, traits)),
+                (consume, (smem, params, result, fourth, traits)),
+                (produce, (sources, smem, params, traits)),
             ],
             [4, 4, 4, 1],
             [traits.registers, traits.registers, traits.registers, traits.producer_registers],

@@ -1,44 +1,38 @@
-"""What the producer tells the consumers with each step. A warp holds an order with one field in each lane."""
+"""What the producer tells the consumers with each step, so that they need not know the scheduler.
+
+A warp holds a descriptor in one register, with a field in each lane.
+"""
 
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.sequences import Sequence
-from anyhead._runtime.gluon import constexpr_function, gl, jit
+from anyhead._kernels.common.sm90.lanes import from_lane, lane_layout, lanes
+from anyhead._runtime.gluon import gl, jit
 
 # A step's flags. Most steps have none.
 FIRST = gl.constexpr(1)  # of a tile; the step's V ends the tile before
-DONE = gl.constexpr(2)  # no tile follows, so the step has no K
-AT_WINDOW_EDGE = gl.constexpr(4)  # some of the keys lie outside some query's band
-MASKED = gl.constexpr(8)  # the mask's entries matter
-PROMOTE = gl.constexpr(16)  # a stretch of the sums ends with the step's V
+DONE = gl.constexpr(2)  # no tile follows, so the step's K is a dummy
+AT_EDGE = gl.constexpr(4)  # some of the keys lie outside some query's window
+MASKED = gl.constexpr(8)  # the mask's block is partial
+PROMOTE = gl.constexpr(16)  # the accumulator is promoted after the step's V
 PAST_END = gl.constexpr(32)  # times the count of the block's keys that lie past the sequence's end
 
-NO_FIXUP = gl.constexpr(0)  # in place of a handover's number
+NO_FIXUP = gl.constexpr(0)  # fix-ups count from 1
 
 
-class Tile(NamedTuple):
+class FwdSm90Tile(NamedTuple):
     seq: Value
     batch: Value
     head: Value
     first_token: Value
-    fixup_in: Value  # the handover that it starts from
-    fixup_out: Value  # the handover that it ends with
-
-
-@constexpr_function
-def lane_layout(warps: int):
-    return gl.BlockedLayout([1], [32], [warps], [0])
-
-
-@jit
-def _lanes(descriptor):
-    return gl.arange(0, 32, descriptor.type.layout)
+    fixup_in: Value  # from which it continues
+    fixup_out: Value  # in which it ends, unfinished
 
 
 @jit
 def blank_descriptor(warps: gl.constexpr):
-    """Of a tile with no queries."""
+    """That of a tile with no queries."""
     return gl.zeros([32], gl.int32, lane_layout(warps))
 
 
@@ -46,33 +40,28 @@ def blank_descriptor(warps: gl.constexpr):
 def for_tile(tile):
     descriptor, fields = blank_descriptor(1), tile.seq[:] + tile[1:]
     for i in gl.static_range(len(fields)):
-        descriptor = gl.where(_lanes(descriptor) == i + 2, fields[i], descriptor)
+        descriptor = gl.where(lanes(1) == i + 2, fields[i], descriptor)
     return descriptor
 
 
 @jit
 def for_step(descriptor, flags, block):
-    return gl.where(_lanes(descriptor) == 0, flags, gl.where(_lanes(descriptor) == 1, block, descriptor))
-
-
-@jit
-def field_of(descriptor, lane):
-    return gl.sum(gl.where(_lanes(descriptor) == lane, descriptor, 0), 0)
+    return gl.where(lanes(1) == 0, flags, gl.where(lanes(1) == 1, block, descriptor))
 
 
 @jit
 def flags_of(descriptor):
-    return field_of(descriptor, 0)
+    return from_lane(descriptor, 0)
 
 
 @jit
 def block_of(descriptor):
-    return field_of(descriptor, 1)
+    return from_lane(descriptor, 1)
 
 
 @jit
 def tile_of(descriptor):
     fields = ()
     for lane in gl.static_range(2, 13):
-        fields += (field_of(descriptor, gl.to_tensor(lane)),)
-    return Tile(Sequence(*fields[:6]), *fields[6:])
+        fields += (from_lane(descriptor, gl.to_tensor(lane)),)
+    return FwdSm90Tile(Sequence(*fields[:6]), *fields[6:])

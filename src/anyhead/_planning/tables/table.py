@@ -9,13 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from anyhead._planning.registry import kernel_of
 from anyhead._planning.tables.keys import NeverMatches
 from anyhead._planning.tables.rows import TuningRow, fields_of, parsed, plain
-from anyhead._spec.plan import Config, FwdDecodeConfig, Plan, TableKey
+from anyhead._spec.plan import Config, Plan, TableKey
 from anyhead._spec.target import Gpu
 
 FORMAT_VERSION = 1
-NO_ROW = "the safe rule"
 SHIPPED = Path(__file__).parent
 
 
@@ -24,9 +24,9 @@ class DamagedTable(ValueError):
 
 
 def row_for(plan: Plan, source: str, card: str) -> TuningRow:
-    assert plan.config is not None
-    family = "decoding" if isinstance(plan.config, FwdDecodeConfig) else plan.family
-    return TuningRow(family, dict(plan.key), plan.config, source, card)
+    format = kernel_of(plan).table
+    assert format is not None and plan.config is not None
+    return TuningRow(format.family, dict(plan.key), plan.config, source, card)
 
 
 def user_folder() -> Path:

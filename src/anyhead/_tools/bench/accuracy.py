@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from anyhead._api.checks.options import Options
+from anyhead._spec.options import Options
 
 _CHECKED_QUERIES = 128
 LIMITS = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}

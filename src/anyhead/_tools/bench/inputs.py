@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import anyhead
-from anyhead._api.checks.layouts import dense_call, packed_call
-from anyhead._api.checks.options import Options
+from anyhead._api.checks.call import checked_call
 from anyhead._spec.call import Call, Packing
 from anyhead._spec.chunks import cdiv
+from anyhead._spec.options import from_keywords
 from anyhead._tools.bench.accuracy import Exact
 from anyhead._tools.bench.patterns import RULES, SEQUENCES, WINDOW, visible
 from anyhead._tools.bench.rows import Row
@@ -36,14 +36,17 @@ class Inputs(NamedTuple):
         ]
 
     def calls(self) -> list[Call]:
-        options = Options(**self.options)
+        options = from_keywords(**self.options)
         if self.packing is None:
-            return [dense_call(self.q, k, v, options) for k, v in self.stored]
-        return [packed_call(self.q[0], k[0], v[0], options, self.packing) for k, v in self.stored]
+            return [checked_call(self.q, k, v, options) for k, v in self.stored]
+        return [
+            checked_call(self.q[0], k[0], v[0], options._replace(packing=self.packing))
+            for k, v in self.stored
+        ]
 
     def exact(self) -> Exact:
         """The reference for the first set of K and V."""
-        options = Options(**self.options)
+        options = from_keywords(**self.options)
         mask = options.mask if self.mask is None else self.mask
         return Exact(self.q, *self.plain[0], options._replace(mask=mask))
 

@@ -7,10 +7,10 @@ from functools import cache, partial
 
 import torch
 
-from anyhead._api.checks.options import Options
 from anyhead._api.dispatch import forward
 from anyhead._api.dispatch.modes import batch_invariant
 from anyhead._planning import planner
+from anyhead._spec.options import Options
 from anyhead._spec.problem import describe
 from anyhead._spec.target import Gpu
 from anyhead._tools.bench.accuracy import Exact
@@ -93,9 +93,9 @@ def _invariant(inputs: Inputs, exact: Exact) -> Rivals:
 
 def _untuned(inputs: Inputs, exact: Exact) -> Rivals:
     calls = inputs.calls()
-    family, target = forward.plan_for(calls[0]).family, forward.target_for(inputs.q.device)
+    tuned, target = forward.plan_for(calls[0]), forward.target_for(inputs.q.device)
     if not isinstance(target, Gpu):
         raise ValueError("--against-untuned needs a GPU, and none was found; the cpu family has no tuning")
-    plan = planner.untuned(family, describe(calls[0]), target)
+    plan = planner.replanned(tuned, describe(calls[0]), target, None)
     exact.checked_error(forward.execute(calls[0], plan)[0])
     return {"untuned": [partial(forward.execute, call, plan) for call in calls]}, {}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import anyhead
-from anyhead._api.checks.options import Options
 from anyhead._api.dispatch import forward
+from anyhead._spec.options import Options
 from anyhead._tools.bench.accuracy import Exact, WrongResult
 from anyhead._tools.bench.inputs import make_inputs
 from anyhead._tools.bench.measure import Measurement

@@ -20,9 +20,7 @@ def derived_row(row: Row, dtype: torch.dtype, target: Gpu, family: str | None) -
     plan = planner.plan(problem, target, family)
     for measured in table.read(table.SHIPPED, _MEASURED_ON):
         if measured.serves(plan.family, plan.key):
-            config = planner.plan_on(
-                plan.family, problem, target, "it is being derived", measured.config
-            ).config
+            config = planner.replanned(plan, problem, target, measured.config).config
             assert config is not None
             return TuningRow(plan.family, dict(plan.key), config, "derived", measured.card)
     return None

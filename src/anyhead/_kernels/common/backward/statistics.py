@@ -1,15 +1,13 @@
-"""The numbers for each row that the kernels hand to one another. All are laid out like lse."""
+"""The numbers for each row that the backward kernels pass to one another. All are laid out like lse."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from anyhead._kernels.bwd_portable.blocks import chunks_of, operand
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.arithmetic import flag, sum_rows
-from anyhead._kernels.common.backward.units import guessed_unit, inverse, unit_for
-from anyhead._kernels.common.sequences import divided, given
+from anyhead._kernels.common.arithmetic import flag, given
+from anyhead._kernels.common.backward.units import inverse, unit_for
 from anyhead._kernels.common.softmax import finalize
 
 
@@ -18,47 +16,25 @@ class Statistics(NamedTuple):
     lse_grads: Value
     sinks: Value
     is_part: Value  # lse covers more keys than these, so no sum over them corrects anything
-    shifts: Value  # a weight is exp(score - shift) × factor: lse alone could lose the factor
+    shifts: Value  # a probability is exp(score - shift) × factor: lse alone could lose the factor
     factors: Value
-    deltas: Value  # the mean gradient of a row's weights, less that of its lse
+    deltas: Value  # the mean of a row's dP under P, less the gradient of its lse
     corrections: Value  # how far the rounding of `out` had put the delta off
-    spreads: Value  # the sum of the sizes of the scores' gradients; NaN if Q's gradient must be redone
-    units: Value
+    spreads: Value  # the sum of |dS|; NaN if dQ must be redone
+    units: Value  # see `units`
     key_units: Value  # at the first row of each sequence and KV head
 
 
 class RowSums(NamedTuple):
-    row_sum: Value  # of the weights
-    excess: Value  # of the scores' gradients
+    row_sum: Value  # of P
+    excess: Value  # the sum of dS, which an exact delta would make 0
     spread: Value
-    fault: Value  # NaN if Q's gradient is not finite, and else 0
+    fault: Value  # NaN if dQ is not finite, and else 0
 
 
 @triton.jit
 def row_places(seqs, batch, seq, token, head):
     return (batch * seqs.q_heads + head) * seqs.q_len + seq.q_start + token
-
-
-@triton.jit
-def bwd_preprocess(
-    out, out_grad, statistics, tokens, heads, head: tl.constexpr, block: tl.constexpr, invariant: tl.constexpr
-):
-    """From the result, which spares a pass over the keys."""
-    plane, run = divided(tl.program_id(0), tl.cdiv(tokens, block))
-    number, dots = tl.arange(0, block), tl.full([block], 0, tl.float32)
-    largest = dots
-    left = operand(out, plane // heads, plane % heads, run * block, number, tokens)
-    right = operand(out_grad, plane // heads, plane % heads, run * block, number, tokens)
-    for start in tl.range(0, head.dim, head.edges[-1], num_stages=1):
-        gradients = chunks_of(right, start, head, tl.float32)[0]
-        dots += sum_rows(chunks_of(left, start, head, tl.float32)[0] * gradients, invariant)
-        largest = tl.maximum(largest, tl.max(tl.abs(gradients), 1))
-    places = plane * tokens + run * block + number
-    lse_grad = tl.load(statistics.lse_grads + places, left.ok & given(statistics.lse_grads), other=0.0)
-    is_empty = tl.load(statistics.lses + places, left.ok) == float("-inf")
-    tl.store(statistics.deltas + places, tl.where(is_empty, 0.0, dots - lse_grad), left.ok)
-    tl.store(statistics.units + places, guessed_unit(tl.maximum(largest, tl.abs(lse_grad))), left.ok)
-    tl.store(statistics.key_units + places, 0, left.ok)
 
 
 @triton.jit
@@ -99,7 +75,7 @@ def faults_in(chunk):
 def finish_rows(
     statistics, places, ok, leads, head, max_score, shift, delta, sums, unit, key_unit, dtype: tl.constexpr
 ):
-    """The factor of their sums, which are in this unit. If this program `leads`, it stores what it found."""
+    """The factor for the rows' dQ, which is in this unit. If this program `leads`, it stores their sums."""
     lse = tl.load(statistics.lses + places, ok, other=float("-inf"))
     is_part, is_empty = flag(statistics.is_part != 0), lse == float("-inf")
     factor = tl.where(
@@ -127,7 +103,7 @@ def finish_rows(
 
 @triton.jit
 def load_statistics(statistics, places, ok):
-    """Shift, factor, delta and its correction. A row that does not exist gets no weights."""
+    """Shift, factor, delta and its correction. A row that does not exist gets a P of 0."""
     return (
         tl.load(statistics.shifts + places, ok, other=float("inf")),
         tl.load(statistics.factors + places, ok, other=0.0),

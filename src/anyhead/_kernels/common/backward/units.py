@@ -1,8 +1,8 @@
-"""In fp16, the weights and the scores' gradients are rounded in units that keep them within its range.
+"""In fp16, P and dS are rounded in units that keep them within its range.
 
 Among many keys they would fall below it, and with a scaled loss they can pass it. A unit is a power of two.
-A row's is guessed from the gradient of its result, and raised if its scores' gradients prove larger. K's
-gradient sums over rows, so it takes the largest unit among its sequence's rows for that KV head.
+A row's is guessed from the gradient of its result, and raised if its dS proves larger. dK sums over rows, so
+it takes the largest unit among its sequence's rows for that KV head.
 """
 
 import triton

@@ -1,7 +1,7 @@
-"""Softmax weights at a level that lags behind the maximum.
+"""P in a warpgroup's registers, under a lazy row max.
 
-The row sums are needed anyway, and they show when a weight has grown too large. Only then is the
-maximum taken and the block weighed again.
+The row sums are needed anyway, and they show when a probability has grown too large. Only then is the
+maximum taken, and the block's P computed again.
 """
 
 from anyhead._kernels.common.softmax import max_offset_for, probabilities
@@ -9,19 +9,19 @@ from anyhead._runtime.gluon import gl, jit
 
 
 def lazy_max_offset(dtype: gl.dtype, is_long: bool) -> float:
-    """fp16's range is shared: the room above the maximum spares rescales, and more keys need more below."""
+    """Room above the maximum spares rescales. More keys need more of fp16's range below it."""
     return max_offset_for(dtype, 8.0 if is_long else 5.0)
 
 
 @jit
 def lane_sums(p):
-    """Each thread's share of its rows' sums. The four threads of a row add theirs once, at the end."""
+    """Each thread's part of its rows' sums. The four threads of a row add theirs once, at the end."""
     return gl.sum(gl.sum(p.reshape(64, p.shape[1] // 8, 4, 2), 3), 1)
 
 
 @jit
 def rounded_pairs(x, dtype: gl.constexpr):
-    """Rounded where it stands and kept packed: left to the compiler, a branch would double the registers."""
+    """Rounds and packs at once. Across a branch, the compiler would keep each half in a whole register."""
     kind: gl.constexpr = "f16" if dtype == gl.float16 else "bf16"
     pair = gl.split(x.reshape(64, x.shape[1] // 2, 2))
     return gl.inline_asm_elementwise(
@@ -30,26 +30,20 @@ def rounded_pairs(x, dtype: gl.constexpr):
 
 
 @jit
-def unpaired(pairs, dtype: gl.constexpr):
-    low, high = pairs.to(gl.int16), (pairs >> 16).to(gl.int16)
-    return gl.join(low, high).reshape(64, 2 * pairs.shape[1]).to(dtype, bitcast=True)
-
-
-@jit
-def packed_probabilities(scores, row_max, dtype: gl.constexpr, traits: gl.constexpr):
-    """The weights in pairs of 16 bits, and their sums."""
-    p = probabilities(scores, row_max, not traits.biased)
+def packed_probabilities(scores, row_max, dtype: gl.constexpr, biased: gl.constexpr):
+    """P in pairs of 16 bits, and each thread's part of its row sums."""
+    p = probabilities(scores, row_max, not biased)
     return rounded_pairs(p, dtype), lane_sums(p)
 
 
 @jit
-def exceeds_row_max(row_sum, dtype: gl.constexpr, traits: gl.constexpr):
-    """Whether a weight may be too large: a flag for each warp, so that they need not meet.
+def exceeds_row_max(row_sum, dtype: gl.constexpr, biased: gl.constexpr, block_k: gl.constexpr):
+    """Whether a probability may be too large. Each warp finds its own answer, so that they need not meet.
 
     Triton has no way from a tensor to such a scalar, so one PTX scope spans the two statements.
     """
-    # Of a thread's sum in one step, and so of each weight. A mask of finfo.min gives every key weight 1.
-    limit: gl.constexpr = 65504.0 if dtype == gl.float16 else traits.block_k / 4 if traits.biased else 1.0
+    # It bounds a thread's sum in one step, and so each term. Under a mask of finfo.min every term is 1.
+    limit: gl.constexpr = 65504.0 if dtype == gl.float16 else block_k / 4 if biased else 1.0
     compare: gl.constexpr = (
         "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
     )

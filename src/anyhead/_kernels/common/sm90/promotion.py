@@ -1,6 +1,6 @@
-"""A warpgroup has no registers for a second level of sums, so it parks its earlier stretches in memory.
+"""Two-level accumulation for a warpgroup, whose registers hold only the first level.
 
-Each thread reads only what it wrote itself, which needs no barrier.
+The second lies in scratch space. Each thread reads only what it wrote itself, which needs no barrier.
 """
 
 import torch
@@ -10,7 +10,7 @@ from anyhead._kernels.common.arguments import null
 from anyhead._kernels.common.sm90.wgmma import per_row
 from anyhead._runtime.gluon import gl, jit
 
-# Triton would start all the loads before any sum, and so spill as many registers as there are sums.
+# Triton would start all the loads before any sum, and so spill as many registers as the accumulator has.
 _ADD_PROMOTED = gl.constexpr("""{
     .reg .pred p; .reg .f32 a, b; setp.neu.f32 p, $6, 0f00000000; mov.f32 a, 0f00000000; mov.f32 b, a;
     @p ld.global.v2.f32 {a, b}, [$4]; fma.rn.f32 $0, a, $6, $2; fma.rn.f32 $1, b, $6, $3;
@@ -26,7 +26,7 @@ def promotion_buffer(warpgroups: int, columns: int, device: torch.device) -> Ten
 
 @jit
 def _pointers(promoted, place, acc):
-    """Pointers for each part of the sums."""
+    """Pointers for each part of the accumulator."""
     columns = 0
     for i in gl.static_range(len(acc)):
         columns += acc[i].shape[1]
@@ -42,7 +42,7 @@ def _pointers(promoted, place, acc):
 
 @jit
 def promote(acc, promoted, place):
-    """Gives zeros for the next stretch."""
+    """Stores the accumulator, and gives zeros in its place."""
     places = _pointers(promoted, place, acc)
     for i in gl.static_range(len(acc)):
         gl.store(places[i], acc[i])
@@ -51,7 +51,7 @@ def promote(acc, promoted, place):
 
 @jit
 def with_promoted(acc, factor, promoted, place):
-    """`share` is each row's factor for what is parked, and 0 if nothing is."""
+    """The accumulator plus the second level times each row's `factor`, which is 0 if none was stored."""
     places, whole = _pointers(promoted, place, acc), ()
     for i in gl.static_range(len(acc)):
         operands = (acc[i], places[i].to(gl.int64), per_row(factor, acc[i]))

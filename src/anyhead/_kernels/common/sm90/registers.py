@@ -1,9 +1,9 @@
-"""How a program's registers are shared out, by its count of warpgroups that compute."""
+"""How a CTA's registers are shared out, by its count of consumer warpgroups."""
 
 REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}  # of a consumer's thread, and of the producer's
 
 
 def at_launch(warpgroups: int) -> int:
-    """Of each thread, before the producer hands most of its own over."""
+    """Each thread's registers, before the producer gives most of its own to the consumers."""
     consumer, producer = REGISTERS[warpgroups]
     return (warpgroups * consumer + producer) // (warpgroups + 1)

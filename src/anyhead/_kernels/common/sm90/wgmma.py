@@ -1,5 +1,6 @@
-"""How a warpgroup holds a product in its registers, and Q·K, which runs while it does other work."""
+"""How a warpgroup holds a product in its registers, and how it starts one."""
 
+from anyhead._kernels.common.arithmetic import unpaired
 from anyhead._runtime.gluon import constexpr_function, gl, jit, warpgroup_mma
 
 
@@ -31,8 +32,17 @@ def per_row(vector, matrix):
 
 
 @jit
-def start_qk(q, k, traits: gl.constexpr):
-    scores = zeros(traits.block_k)
-    for i in gl.static_range(len(k)):
-        scores = warpgroup_mma(q[i], k[i].permute([1, 0]), scores, use_acc=i > 0, is_async=True)
-    return scores
+def start_product(left, right):
+    """left · rightᵀ, over the chunks of a head. Both are in shared memory."""
+    product = zeros(right[0].shape[0])
+    for i in gl.static_range(len(right)):
+        product = warpgroup_mma(left[i], right[i].permute([1, 0]), product, use_acc=i > 0, is_async=True)
+    return product
+
+
+@jit
+def start_accumulating(acc, pairs, right):
+    """acc + left · right. `left` is in registers, as pairs of 16 bits, and must not change until it ends."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+    left = gl.convert_layout(unpaired(pairs, right.dtype), layout, assert_trivial=True)
+    return warpgroup_mma(left, right, acc, is_async=True)

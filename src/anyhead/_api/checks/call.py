@@ -1,6 +1,4 @@
-"""Checks the arguments of a batch, or of packed sequences, and describes them as a Call."""
-
-from dataclasses import replace
+"""The one check of a call's arguments, which describes them as a `Call`."""
 
 import torch
 from torch import Tensor
@@ -8,36 +6,28 @@ from torch import Tensor
 from anyhead._api import checks
 from anyhead._api.checks.lengths import check_lengths, is_readable
 from anyhead._api.checks.operands import KeysOrValues, check_agreement, check_queries, source_of
-from anyhead._api.checks.options import Options, build_call
+from anyhead._api.checks.options import build_call
 from anyhead._api.paged import Paged
 from anyhead._spec.call import MAX_ROWS, Call, Packing
+from anyhead._spec.options import Options
 
 
-def checked_call(
-    q: Tensor,
-    k: KeysOrValues,
-    v: KeysOrValues,
-    options: Options,
-    packing: Packing | None,
-    seed: Tensor | None,
-) -> Call:
-    call = dense_call(q, k, v, options) if packing is None else packed_call(q, k, v, options, packing)
-    return (
-        call
-        if call.dropout is None or seed is None
-        else replace(call, dropout=call.dropout._replace(seed=seed))
-    )
+def checked_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Call:
+    call = _dense(q, k, v, options) if options.packing is None else _packed(q, k, v, options, options.packing)
+    if is_readable(call.q):
+        check_lengths(call)
+    return call
 
 
-def dense_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Call:
+def _dense(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Call:
     check_queries(q, "batch", "q_len", "q_heads", "head_dim")
     keys = source_of("k", k, q.device, "batch", "kv_len", "kv_heads", "head_dim")
     values = source_of("v", v, q.device, "batch", "kv_len", "kv_heads", "v_dim")
     check_agreement(q, k, v, q.shape[0])
-    return _with_lengths_checked(build_call(q, keys, values, options))
+    return build_call(q, keys, values, options, None)
 
 
-def packed_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, given: Packing) -> Call:
+def _packed(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, given: Packing) -> Call:
     check_queries(q, "tokens", "q_heads", "head_dim")
     _check_starts("cu_seqlens_q", given.q_starts, q.device)
     planes = len(given.q_starts) * q.shape[1]
@@ -64,13 +54,7 @@ def packed_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, g
     max_q_len = None if given.max_q_len is None else checks.integer("max_q_len", given.max_q_len, 0)
     max_kv_len = None if given.max_kv_len is None else checks.integer("max_kv_len", given.max_kv_len, 0)
     packing = Packing(given.q_starts, kv_starts, max_q_len, max_kv_len)
-    return _with_lengths_checked(build_call(q[None], keys, values, options, packing))
-
-
-def _with_lengths_checked(call: Call) -> Call:
-    if is_readable(call.q):
-        check_lengths(call)
-    return call
+    return build_call(q[None], keys, values, options, packing)
 
 
 def _check_starts(name: str, starts: Tensor, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Which programs share a tile's keys. Each leaves a partial result, and a second kernel joins those."""
+"""Split-KV: several programs share a tile's keys. Each leaves a partial result, for `combine` to add up."""
 
 from typing import NamedTuple
 
@@ -6,17 +6,17 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.arithmetic import uniform
-from anyhead._kernels.common.sequences import clamp, divided, given
+from anyhead._kernels.common.arithmetic import clamp, divided, given, uniform
+from anyhead._kernels.common.block_range import narrowed
 from anyhead._spec import plan
 
 MAX_BALANCED = tl.constexpr(plan.MAX_BALANCED_BATCH)
-_FEWEST_KEYS = tl.constexpr(256)  # of a balanced share
+_FEWEST_KEYS = tl.constexpr(256)  # of a balanced split
 
 
 class Partials(NamedTuple):
-    acc_o: Value  # (places, v_dim): the weighted values
-    stats: Value  # (places, 2): the peak and the total, kept apart since one lse can lose the total
+    acc_o: Value  # (places, v_dim), not normalised
+    stats: Value  # (places, 2): the row max and the row sum. One lse would lose the sum beside a huge max
     splits: Value
     whole_tiles: Value  # the first tiles are not split
     runs: Value  # (batch, 2), if splits follow `kv_lens`: each sequence's first split and their count
@@ -33,7 +33,7 @@ class Split(NamedTuple):
 
 @triton.jit
 def place_of(first, count, rows_per_sequence, row):
-    """Of the first partial result of a sequence's row. The others follow it."""
+    """Where the first partial result of a sequence's row lies. Its others follow."""
     return first.to(tl.int64) * rows_per_sequence + row.to(tl.int64) * count
 
 
@@ -80,8 +80,8 @@ def find_split(
 
 
 @triton.jit
-def blocks_in(split, first, end):
-    """The share's part of a tile's range."""
-    least, spare = divided(end - first, split.count)
-    first += split.number * least + tl.minimum(split.number, spare)
-    return first, first + least + (split.number < spare)
+def blocks_of_split(split, blocks):
+    """The split's part of its tile's range."""
+    least, spare = divided(blocks.end - blocks.first, split.count)
+    first = blocks.first + (split.number * least + tl.minimum(split.number, spare))
+    return narrowed(blocks, first, first + least + (split.number < spare))

@@ -1,11 +1,18 @@
+"""Adds up the partial results of split-KV. A program is one warp, which needs no barrier."""
+
+import torch
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arithmetic import convert, flag
+from anyhead._kernels.common.arguments import Result, null
+from anyhead._kernels.common.arithmetic import convert, flag, given
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
-from anyhead._kernels.common.sequences import given
+from anyhead._kernels.common.scheduler.split_kv import Partials, place_of
 from anyhead._kernels.common.softmax import LOWEST, finalize
-from anyhead._kernels.common.split_kv import place_of
+from anyhead._runtime.compiler import Launch, Stride, pdl_options, stride_type
+from anyhead._spec.call import Call
+from anyhead._spec.chunks import cdiv
+from anyhead._spec.plan import Plan
 
 
 @triton.jit
@@ -42,13 +49,13 @@ def combine_splits(
 
     max_score, row_sum = tl.full([block_rows], LOWEST, tl.float32), tl.full([block_rows], 0, tl.float32)
     out = tl.full([block_rows, block_columns], 0, tl.float32)
-    # Loads that cross the loop's edge all start at once. Within it, the assembler would make some wait.
+    # Loads that cross the loop's edge all start at once. Within the loop, the assembler makes some wait.
     acc_o, max_scores, row_sums = _load_splits(partials, places, count, column, v_dim, 0, block_splits)
     for start in tl.range(0, most, block_splits, num_stages=1):
         top = tl.maximum(max_score, tl.max(max_scores, 1))
-        rescale, shares, max_score = tl.exp(max_score - top), tl.exp(max_scores - top[:, None]), top
-        row_sum = row_sum * rescale + tl.sum(row_sums * shares, 1)
-        out = out * rescale[:, None] + tl.sum(acc_o * shares[:, :, None], 1)
+        rescale, factors, max_score = tl.exp(max_score - top), tl.exp(max_scores - top[:, None]), top
+        row_sum = row_sum * rescale + tl.sum(row_sums * factors, 1)
+        out = out * rescale[:, None] + tl.sum(acc_o * factors[:, :, None], 1)
         if start + block_splits < most:
             acc_o, max_scores, row_sums = _load_splits(
                 partials, places, count, column, v_dim, start + block_splits, block_splits
@@ -60,3 +67,37 @@ def combine_splits(
     tl.store(pointers, out, (row < rows)[:, None] & (column < v_dim)[None, :])
     lse_place = (batch * q_heads + head) * q_len + token
     tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & flag(slab == 0))
+
+
+# A program's rows, splits and columns, for ever more splits.
+_TILES = ((2, 4, 128), (1, 16, 128), (1, 64, 32), (1, 128, 16))
+
+
+def with_combine(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Partials, Launch]:
+    """Room for the partial results of the first rows, and the launch that combines them."""
+    (batch, q_len, q_heads, v_dim), device = result.out.shape, result.out.device
+    runs = (
+        torch.empty(batch, 2, dtype=torch.int32, device=device)
+        if plan.balances
+        else null(torch.int32, device)
+    )
+    partials = Partials(
+        torch.empty(1, rows, plan.splits, v_dim, dtype=torch.float32, device=device),
+        torch.empty(rows, plan.splits, 2, dtype=torch.float32, device=device),
+        plan.splits,
+        plan.whole_tiles,
+        runs,
+        min(call.k.length, call.left + call.right + q_len),
+    )
+    expected = plan.splits * (4 if plan.balances else 1)
+    tile = next((tile for tile in _TILES if expected <= tile[1]), _TILES[-1])
+    block_rows, _, block_columns = tile
+    width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
+    combine = Launch(
+        combine_splits,
+        cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
+        (partials, result, rows, q_len, q_heads, width, *tile, plan.pdl),
+        (("num_warps", 1), *pdl_options(plan.pdl)),
+        scratch=tuple(x for x in (partials.acc_o, partials.stats, runs) if x.numel()),
+    )
+    return partials, combine

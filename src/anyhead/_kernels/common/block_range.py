@@ -1,0 +1,107 @@
+"""Which blocks a tile visits.
+
+A range comes from the window or from a list of keys. A scheduler or a dense mask may then narrow it, and a
+mask's summary lets a kernel skip the empty blocks within it.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from anyhead._kernels.common.arguments import Value, mask_rows
+from anyhead._kernels.common.arithmetic import clamp
+from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
+from anyhead._kernels.common.sequences import visible_keys, visible_queries
+
+
+class BlockRange(NamedTuple):
+    first: Value
+    end: Value
+    inner_first: Value  # the blocks between these two lie wholly within every row's window and its sequence
+    inner_end: Value
+
+
+@triton.jit
+def key_blocks(seq, first_token, last_token, scoring, block_k: tl.constexpr):
+    """The blocks of keys that any of these queries sees."""
+    start, inner_end = visible_keys(seq, first_token, scoring)
+    inner_start, end = visible_keys(seq, last_token, scoring)
+    first = start // block_k
+    return BlockRange(
+        first,
+        tl.where((start < end) & (first_token <= last_token), (end + block_k - 1) // block_k, first),
+        (inner_start + block_k - 1) // block_k,
+        tl.maximum(inner_end, 0) // block_k,
+    )
+
+
+@triton.jit
+def query_blocks(seq, first_key, scoring, block_q: tl.constexpr, block_k: tl.constexpr):
+    """The blocks of queries that see any of a tile's keys. The inner ones may reach past the sequence."""
+    last_key = tl.minimum(first_key + block_k, seq.kv_len) - 1
+    start, inner_end = visible_queries(seq, first_key, scoring)
+    inner_start, end = visible_queries(seq, last_key, scoring)
+    start, end = clamp(start, 0, seq.q_len), clamp(end, 0, seq.q_len)
+    return BlockRange(
+        start // block_q,
+        (tl.where((first_key <= last_key) & (start < end), end, 0) + block_q - 1) // block_q,
+        (tl.maximum(inner_start, 0) + block_q - 1) // block_q,
+        tl.maximum(inner_end, 0) // block_q,
+    )
+
+
+@triton.jit
+def listed_blocks(in_window, length, block_k: tl.constexpr):
+    """The blocks of a list of this many keys, unless the window is empty. Any key may lie outside it."""
+    zero = length * 0
+    return BlockRange(
+        zero, tl.where(in_window.first < in_window.end, (length + block_k - 1) // block_k, 0), zero, zero
+    )
+
+
+@triton.jit
+def narrowed(blocks, first, end):
+    return BlockRange(first, end, blocks.inner_first, blocks.inner_end)
+
+
+@triton.jit
+def is_at_edge(blocks, block):
+    """Whether the window or the sequence's end may hide some of the block's scores."""
+    return (block < blocks.inner_first) | (block >= blocks.inner_end)
+
+
+@triton.jit
+def _summary_rows(mask, seq, token, head):
+    return mask_rows(mask.summary, mask, seq, token // mask.tokens_per_block, head)
+
+
+@triton.jit
+def next_block(mask, seq, token, head, block, end, lane):
+    """The first block from this one on that is not empty, and whether it is partial.
+
+    The tile's rows must share one row of the summary. `lane` counts the blocks that are read at once.
+    """
+    rows, none = _summary_rows(mask, seq, token, head), 2 * lane.shape[0]
+    found = none + block * 0
+    while found == none:
+        kind = tl.load(rows + (block + lane) * mask.summary.column_stride, block + lane < end, other=PARTIAL)
+        found = tl.min(tl.where(kind == EMPTY, none, 2 * lane + (kind == PARTIAL)), 0)
+        block += found >> 1
+    return block, (found & 1 == 1) & (block < end)
+
+
+@triton.jit
+def next_run(mask, seq, token, head, start, end, lane):
+    """The next run of blocks, from `start` on, that are not empty for all of these rows.
+
+    It suits a loop that Triton pipelines, which must know its blocks in advance.
+    """
+    block, rows = start + lane, _summary_rows(mask, seq, token, head)
+    kinds = tl.load(
+        rows[:, None] + block[None, :] * mask.summary.column_stride, block[None, :] < end, other=EMPTY
+    )
+    live = tl.max(kinds.to(tl.int32), 0) != EMPTY
+    horizon = tl.minimum(start + lane.shape[0], end)
+    first = tl.min(tl.where(live, block, horizon), 0)
+    return first, tl.min(tl.where(~live & (block > first), block, horizon), 0)

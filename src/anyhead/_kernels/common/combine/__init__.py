@@ -1,1 +1,0 @@
-"""Joins the partial results of a tile whose keys were split."""

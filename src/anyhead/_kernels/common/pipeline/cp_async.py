@@ -1,0 +1,140 @@
+"""A pipeline that all of a CTA's threads fill with cp.async, and then all read.
+
+Rows are copied as they are stored, with the whole 16-byte lines that they touch, since narrower copies must
+fit the L1 cache. Gluon's buffers cannot have rows of any length. So the stages lie past those buffers, in the
+launch's "own_shared" bytes, and are addressed in bytes.
+
+Every thread commits the same groups of copies, empty ones too, so that a fixed count of them is in flight.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anyhead._kernels.common.arguments import Value
+from anyhead._kernels.common.arithmetic import clamp
+from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
+from anyhead._spec.call import Source
+from anyhead._spec.chunks import binary_edges, lines_of, smem_pitch
+
+
+class CpAsyncPipeline(NamedTuple):
+    start: Value  # the first stage's address in shared memory
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """The rows of K or V. A compile-time constant."""
+
+    dim: int
+    block: int  # elements and bytes in a block of the format; 32 elements, if the format has no blocks
+    block_bytes: int
+    row_bytes: int
+    aligned: bool
+    edges: tuple[int, ...]  # of chunks of 16-byte lines, each copied by neighbouring threads
+    pitch: int  # bytes from row to row in a stage
+    ragged: bool  # the tensor ends within a line
+
+
+def row_layout(source: Source, within: Source) -> RowLayout:
+    """`within` has the rows that are copied: its own, or K's if it is a V that lies in those."""
+    stored, lines, data = source.format, lines_of(within.row_bytes, within.granule), within.data
+    units = max(32 // stored.block, 1)
+    last = sum((size - 1) * stride for size, stride in zip(data.shape, data.stride(), strict=True))
+    return RowLayout(
+        dim=source.dim,
+        block=stored.block * units,
+        block_bytes=stored.block_bytes * units,
+        row_bytes=within.row_bytes,
+        aligned=within.granule == 16,
+        edges=binary_edges(lines),
+        pitch=smem_pitch(lines),
+        ragged=(data.data_ptr() + (last + 1) * data.itemsize) % 16 != 0,
+    )
+
+
+# A copy reads its whole line, however few bytes it keeps. So a tensor's last line is read in pairs of bytes.
+_COPY = gl.constexpr("cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3;")
+_COPY_UNLESS_LAST = gl.constexpr(f"""{{
+    .reg .pred p; .reg .b16 pair; .reg .b32 left, to; .reg .b64 from;
+    setp.ne.u64 p, $2, $4; @p {_COPY.value} @p bra DONE;
+    mov.b32 left, 0; st.shared.v4.b32 [$1], {{left, left, left, left}};
+    mov.b32 left, $3; mov.b32 to, $1; mov.b64 from, $2;
+    NEXT: setp.eq.s32 p, left, 0; @p bra DONE;
+    ld.global.b16 pair, [from]; st.shared.b16 [to], pair;
+    sub.s32 left, left, 2; add.s32 to, to, 2; add.s64 from, from, 2; bra NEXT;
+    DONE:
+}}""")
+
+
+@constexpr_function
+def _awaiting(pending: int) -> str:
+    return f"cp.async.wait_group {pending};"
+
+
+@constexpr_function
+def _copy_layout(lines: int, warps: int):
+    lanes = min(lines, 32)
+    return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [warps, 1], [1, 0])
+
+
+@jit
+def make_cp_async_pipeline(own_shared: gl.constexpr):
+    locate: gl.constexpr = (
+        "{ .reg .b32 at; mov.u32 at, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, at; }"
+    )
+    return CpAsyncPipeline(gl.inline_asm_elementwise(locate, "=r", [], gl.int32, True, 1) - own_shared)
+
+
+@jit
+def stage_before(stage, stages: gl.constexpr):
+    return gl.where(stage == 0, stages, stage) - 1
+
+
+@jit
+def stage_after(stage, stages: gl.constexpr):
+    return gl.where(stage == stages - 1, 0, stage + 1)
+
+
+@jit
+def producer_copy_rows(pipeline, offset, addresses, last_line, rows: gl.constexpr, warps: gl.constexpr):
+    """Starts to copy the rows at `addresses`, a buffer in shared memory. An address of 0 gives zeros."""
+    for i in gl.static_range(len(rows.edges) - 1):
+        _copy_lines(
+            addresses, pipeline.start + offset, last_line, rows.edges[i], rows.edges[i + 1], rows, warps
+        )
+
+
+@jit
+def _copy_lines(
+    addresses, to, last_line, first: gl.constexpr, end: gl.constexpr, rows: gl.constexpr, warps: gl.constexpr
+):
+    layout: gl.constexpr = _copy_layout(end - first, warps)
+    row = addresses.load(gl.SliceLayout(1, layout))[:, None]
+    offset = (first + gl.arange(0, end - first, gl.SliceLayout(0, layout))[None, :]) * 16
+    place = to + gl.arange(0, addresses.shape[0], gl.SliceLayout(1, layout))[:, None] * rows.pitch + offset
+    lead = 0 if rows.aligned else row.to(gl.int32) & 15
+    size = gl.where(row == 0, 0, clamp(lead + rows.row_bytes - offset, 0, 16))
+    line = row - lead + offset
+    if rows.ragged:
+        operands = (place, line, size, last_line)
+        gl.inline_asm_elementwise(_COPY_UNLESS_LAST, "=r,r,l,r,l", operands, gl.int32, False, 1)
+    else:
+        gl.inline_asm_elementwise(_COPY, "=r,r,l,r", [place, line, size], gl.int32, False, 1)
+
+
+@jit
+def producer_commit():
+    gl.inline_asm_elementwise("cp.async.commit_group;", "=r", [], gl.int32, False, 1)
+
+
+@jit
+def await_own_copies(pending: gl.constexpr):
+    """Waits for all of this thread's groups but the last `pending`."""
+    gl.inline_asm_elementwise(_awaiting(pending), "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@jit
+def await_group(pending: gl.constexpr):
+    """The consumers' wait. It also releases what they read before it, since all the threads meet here."""
+    await_own_copies(pending)
+    barrier()

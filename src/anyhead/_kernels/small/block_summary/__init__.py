@@ -1,1 +1,0 @@
-"""Passes over a dense mask that tell the attention kernels what to skip."""

@@ -1,1 +1,0 @@
-"""Writes rows into a cache."""

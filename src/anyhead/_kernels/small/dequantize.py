@@ -1,0 +1,59 @@
+"""Dequantises a segment of a cache into scratch space, where TMA can read it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from anyhead._kernels.common.arguments import Head, optional, strided
+from anyhead._kernels.common.arithmetic import given
+from anyhead._kernels.common.heads import load_head, store_head
+from anyhead._kernels.common.loaders import LOADERS
+from anyhead._runtime.compiler import Launch
+from anyhead._spec.call import Call, Source
+from anyhead._spec.chunks import cdiv, chunk_edges, padded
+
+
+@triton.jit
+def dequantize_rows(
+    source, out, kv_lens, heads, capacity, first, end,
+    head: tl.constexpr, width: tl.constexpr, loader: tl.constexpr, block: tl.constexpr,
+):  # fmt: skip
+    """Tokens `first` to `end` go to `out`, which is (batch, capacity, heads, width)."""
+    programs = tl.cdiv((end - first) * heads, block)
+    batch, row = tl.program_id(0) // programs, tl.program_id(0) % programs * block + tl.arange(0, block)
+    token = first + row // heads
+    ok = token < tl.minimum(tl.load(kv_lens + batch, given(kv_lens), other=end), end)
+    rows = batch * source.batch_stride + token * source.token_stride + row % heads * source.head_stride
+    chunks = load_head(source, source.data + rows, ok, 0, head, loader, out.dtype.element_ty)
+    places = out + (batch.to(tl.int64) * capacity * heads + row) * width
+    store_head(places, ok, 0, chunks, tl.full([block], 1, out.dtype.element_ty), head)
+
+
+_ROWS = 32
+
+
+def buffer_for(call: Call, source: Source, keys: int) -> Tensor:
+    width = padded(source.dim, 32)  # so that no row straddles a sector of the L2 cache
+    return call.q.new_empty(call.batch, keys, source.heads, width, dtype=call.product_dtype)
+
+
+def dequantizing(call: Call, source: Source, first: int, buffer: Tensor) -> Launch:
+    """Fills the buffer with the keys from `first` on."""
+    stored, capacity = source.format, buffer.shape[1]
+    end = min(first + capacity, source.length)
+    arguments = (
+        strided(source.data, use_alignment=stored.block == 1),
+        buffer,
+        optional(call.kv_lens, torch.int32, buffer.device),
+        source.heads,
+        capacity,
+        first,
+        end,
+        Head(source.dim, chunk_edges(source.dim), stored.block, stored.block_bytes // 2),
+        buffer.shape[3],
+        LOADERS[stored.name],
+        _ROWS,
+    )
+    programs = call.batch * cdiv((end - first) * source.heads, _ROWS)
+    return Launch(dequantize_rows, programs, arguments, scratch=() if first else (buffer,))

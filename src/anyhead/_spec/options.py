@@ -1,0 +1,36 @@
+"""A call's options as its caller gave them. `checks.call.checked_call` turns them into a `Call`."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from anyhead._spec.call import Packing
+from anyhead._spec.score_options import ScoreOptions
+
+Window = tuple[int | None, int | None]
+
+
+class Options(NamedTuple):
+    scale: float | Tensor | None = None
+    causal: bool = False
+    window: Window | None = None
+    q_offset: int | Tensor | None = None
+    mask: Tensor | None = None
+    sinks: Tensor | None = None
+    kv_lens: Tensor | None = None
+    kv_indices: Tensor | None = None
+    dropout: float = 0.0
+    return_lse: bool = False
+    score: ScoreOptions = ScoreOptions()
+    packing: Packing | None = None
+    seed: Tensor | None = None  # with dropout, once it has been drawn
+    shard: int | None = None  # of a DTensor, so that dropout differs between shards
+
+
+KEYWORDS = (*Options._fields[: Options._fields.index("score")], *ScoreOptions._fields)
+
+
+def from_keywords(**keywords: Any) -> Options:
+    """From the keyword arguments of `attention`."""
+    score = ScoreOptions(**{name: keywords.pop(name) for name in ScoreOptions._fields if name in keywords})
+    return Options(**keywords, score=score)
