@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from bounds import checked_accesses
+from hypothesis import settings
 from interpreting import speed_up_the_interpreter
 from machine import HAS_GPU, INTERPRETED, device_for, on_family
 from routes import INTERPRETED_ROUTES, ROUTES
@@ -20,6 +21,9 @@ SLOW_TO_INTERPRET = re.compile(
     r"(fp32_accuracy|wide_head\w+|test_head_sizes)\[mma-.*(1024|777|576)|hidden_blocks_and_empty_rows\[mma-False"
     r"|masks_broadcast\[mma-(bhqk-additive|b__k-bool|_h_k-bool|b_q_-additive|qk|k-).*-200-"
 )
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.register_profile("thorough", derandomize=True, database=None, deadline=None, max_examples=5000)
+settings.load_profile("thorough" if "ANYHEAD_TEST_EVERYTHING" in os.environ else "seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -75,9 +79,7 @@ def route(request):
     route = ROUTES[request.param]
     if INTERPRETED and request.param not in INTERPRETED_ROUTES:
         pytest.skip("needs a GPU")
-    if route.config == "FwdDecodeConfig" and (
-        torch.version.hip or torch.cuda.get_device_capability() < (8, 0)
-    ):
+    if route.kernel == "fwd_decode" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
         pytest.skip("needs sm_80 or later")
     device = device_for(route.family)
     with (
@@ -137,3 +139,15 @@ def _memory_given_back():
     yield
     if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def tables(tmp_path, monkeypatch):
+    """The folder of the user's tuning tables, empty at first."""
+    from anyhead._planning import planner
+    from anyhead._planning.tables import table
+
+    monkeypatch.setattr(table, "user_folder", lambda: tmp_path)
+    planner.reread_tables()
+    yield tmp_path
+    planner.reread_tables()

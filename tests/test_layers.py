@@ -1,6 +1,7 @@
 """Imports point one way, and the public surface is what the docs say."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +17,7 @@ MAY_IMPORT = {
     "_spec": set(),
     "_runtime": {"_spec"},
     "_kernels": {"_runtime", "_spec"},
-    "_planning": {"_spec"},
+    "_planning": {"_kernels", "_spec"},
     "_api": {"_planning", "_kernels", "_runtime", "_spec"},
     **dict.fromkeys(
         ["_adapters/sdpa", "_adapters/flash_attn", "_adapters/ggml", "_adapters/distributed"], BELOW_ADAPTERS
@@ -82,20 +83,37 @@ def test_no_modules_import_one_another_in_a_circle():
     assert len([*TopologicalSorter(OWN_IMPORTS).static_order()]) == len(IMPORTS)
 
 
-def test_shared_parts_know_no_kernel():
-    for file in ROOT.glob("_kernels/common/*.py"):
-        folders = {parts_of(other)[1] for other in OWN_IMPORTS[file] if layer_of(other) == "_kernels"}
-        assert folders <= {"common", "small"}, file
+def test_a_kernel_is_built_from_shared_parts_and_from_no_other_kernel():
+    for file in ROOT.glob("_kernels/*/**/*.py"):
+        own = parts_of(file)[1]
+        others = {
+            "/".join(parts_of(x)[1:])
+            for x in OWN_IMPORTS[file]
+            if layer_of(x) == "_kernels" and parts_of(x)[1] not in (own, "common", "small")
+        }
+        # bwd_sm90 takes only the main passes, and leaves the rest of the backward pass to bwd_portable.
+        assert others <= ({"bwd_portable/launch"} if own == "bwd_sm90" else set()), file
 
 
-def test_triton_stays_in_the_gpu_kernels_and_gluon_in_one_module():
+def test_planning_knows_only_a_kernels_config():
+    for file in ROOT.glob("_planning/**/*.py"):
+        assert {x.name for x in OWN_IMPORTS[file] if layer_of(x) == "_kernels"} <= {"config.py"}, file
+
+
+def test_triton_stays_in_the_gpu_kernels_and_its_private_names_in_one_module():
     for file, names in IMPORTS.items():
-        if any(name.startswith("triton.experimental") for name in names):
-            assert parts_of(file) == ("_runtime", "gluon")
-        if any(name.split(".")[0] == "triton" for name in names):
-            assert parts_of(file)[0] in ("_kernels", "_runtime", "_tools") and parts_of(file)[1] != "cpu", (
-                file
-            )
+        parts, tritons = parts_of(file), {name for name in names if name.split(".")[0] == "triton"}
+        if tritons:
+            assert layer_of(file) in ("_kernels", "_runtime", "_tools/bench"), file
+            assert "cpu" not in parts and "config" not in parts, file
+        if parts == ("_runtime", "gluon"):
+            assert all(re.fullmatch(r"triton\.experimental\.gluon(\.[a-z]\w+)*", name) for name in tritons)
+        elif parts != ("_runtime", "compat"):
+            assert tritons <= {"triton", "triton.language"}, file
+            assert not re.search(
+                r"triton\.(knobs|runtime|compile|backends|JITFunction)|\.metadata\.|\.params\b",
+                file.read_text("utf-8"),
+            ), file
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from inputs import ints
+from score_options import SAMPLES
 
 import anyhead
 from anyhead import flash_attn, ggml
@@ -29,8 +30,7 @@ SCORES = {
     "causal": True,
     "window": (1, 1),
     "q_offset": 0,
-    "softcap": 1.0,
-    "alibi_slopes": heads,
+    **{name: sample(1, 2, "cpu") for name, sample in SAMPLES.items()},
 }
 OTHERS = {
     "sinks": heads,

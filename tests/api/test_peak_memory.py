@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from fresh_process import in_a_fresh_process
 from pytorch_sdpa import assert_as_pytorch
 from reference import assert_right
 from torch.profiler import ProfilerActivity, profile
@@ -66,3 +67,17 @@ def test_each_way_round_a_copy_gives_the_same_gradients(k, v, mask, small_copy, 
     found, exact = ([out, *torch.autograd.grad(out.sin().sum(), leaves)] for out in outs)
     torch.testing.assert_close(found, exact, atol=1e-12, rtol=0)
     assert outs[0].is_contiguous()
+
+
+def test_the_cpu_needs_no_triton_and_linear_memory():
+    script = """
+import resource, sys
+sys.modules["triton"] = None
+import torch, anyhead
+x = torch.randn(1, 20_000, 1, 8)
+anyhead.attention(x[:, :600], x[:, :600], x[:, :600], causal=True)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+anyhead.attention(x, x, x), anyhead.attention(x, x, x, causal=True)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+    assert int(in_a_fresh_process(script)) < 100_000  # KiB; the scores would take 1,600,000

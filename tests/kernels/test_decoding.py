@@ -8,9 +8,6 @@ from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, lengths_within, paged,
 from machine import on_family
 from reference import assert_replays_alike, check
 
-from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
-from anyhead._kernels.fwd_latent_sm90.config import FwdLatentSm90Config
-
 
 def growing(k):
     """The level must then rise from block to block."""
@@ -22,7 +19,7 @@ def growing(k):
 def test_every_format_is_decoded_for_the_tensor_cores(cuda, format, dtype):
     q, k, v = qkv(cuda, 2, 3001, 256 if format == "q1_0" else 128, heads=6, kv_heads=2, dtype=dtype)
     k, v = stored_as(growing(k), format), stored_as(v, format)
-    assert isinstance(plan_of(q, k, v).config, FwdDecodeConfig) or torch.version.hip
+    assert plan_of(q, k, v).kernel == "fwd_decode" or torch.version.hip
     assert_replays_alike(q, k, v, causal=True)
 
 
@@ -88,7 +85,7 @@ def hopper():
 def latent(device, q_len, kv_len, dim=576, v_dim=512, **sizes):
     q, k, _ = qkv(device, q_len, kv_len, dim, 8, **{"heads": 20, "kv_heads": 1} | sizes)
     k = amid_nan(growing(k))
-    assert isinstance(plan_of(q, k, k[..., :v_dim]).config, FwdLatentSm90Config)
+    assert plan_of(q, k, k[..., :v_dim]).kernel == "fwd_latent_sm90"
     return amid_nan(q), k, k[..., :v_dim]
 
 
@@ -114,7 +111,7 @@ def test_latent_pages(hopper, page_size):
     assert_replays_alike(q, k, k[..., :512], causal=True, kv_lens=ints(hopper, [2500, 70, 0, 2001]))
 
 
-def test_a_quantised_latent_cache_is_decoded_once_for_many_queries(hopper):
+def test_a_quantised_latent_cache_is_dequantised_once_for_many_queries(hopper):
     q, k, _ = qkv(hopper, 40, 3000, 576, 8, batch=2, heads=20, kv_heads=1)
     k = stored_as(growing(k), "q8_0")
     assert_replays_alike(q, k, k[..., :512], causal=True, kv_lens=ints(hopper, [3000, 1111]))

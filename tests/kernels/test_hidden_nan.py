@@ -52,7 +52,7 @@ def test_values_in_blocks_that_the_result_skips(device, additive):
     ],
     ids=["future keys", "keys before the window", "queries before the keys"],
 )
-def test_rows_outside_every_band(device, spoilt, options):
+def test_rows_outside_every_window(device, spoilt, options):
     check_with_spoilt(spoilt, torch.nan, *qkv(device, 70, 100, 40), **options)
 
 

@@ -14,6 +14,11 @@ from reference import FLOOR, as_dense, assert_right, check, check_gradients
 import anyhead
 
 
+def rounding_of(dtype):
+    """A mean is rounded four times: in decoding V, in P, in the result, and in the expected value."""
+    return 4 * FLOOR[dtype]
+
+
 def equal_scores(route, values, q_len=None):
     """Q = 0, so the result is the mean of the visible values."""
     q, k, v = route.inputs(len(values), q_len)
@@ -24,7 +29,7 @@ def equal_scores(route, values, q_len=None):
 def assert_is(expected, out, route):
     """Exactly, but for the rounding of a block format's scale."""
     expected = torch.as_tensor(expected).to(out)
-    assert (out - expected).abs().max() <= (4 * FLOOR[out.dtype] * expected.max() if route.format else 0)
+    assert (out - expected).abs().max() <= (rounding_of(out.dtype) * expected.max() if route.format else 0)
 
 
 def test_empty_rows(route):
@@ -55,7 +60,7 @@ def test_a_row_of_the_lowest_number_is_not_empty(route, dtype):
     out = route.check(q, k, v, mask=mask)
     if dtype != torch.float16 and not route.format:
         mean = v.double().mean(1)
-        assert (out[:, 0] - mean).abs().max() <= 4 * FLOOR[dtype] * mean.abs().max()
+        assert (out[:, 0] - mean).abs().max() <= rounding_of(dtype) * mean.abs().max()
 
 
 def test_empty_first_blocks(route):
@@ -102,7 +107,7 @@ def test_equal_huge_scores_give_the_mean_of_v(route, score, is_biased):
     options = {"alibi_slopes": torch.zeros(route.heads, device=q.device)} if is_biased else {}
     (out, _), (_, v), _ = route.attend(q, k, v, scale=abs(score) / 2e5, **options)
     mean = as_dense(v)[0].mean(1, keepdim=True)
-    assert (out - mean).abs().max() <= 4 * FLOOR[q.dtype] * mean.abs().max()
+    assert (out - mean).abs().max() <= rounding_of(q.dtype) * mean.abs().max()
 
 
 def test_products_and_sums_beyond_the_range_of_fp16(route):
@@ -141,7 +146,7 @@ def test_window_edges(route, position):
 
 
 def test_packed_sequences_with_an_empty_one_and_rows_of_none(route):
-    route.skip_unless(route.config != "FwdLatentSm90Config" or route.page_size)
+    route.skip_unless(route.kernel != "fwd_latent_sm90" or route.page_size)
     n = route.q_len
     q, k, v = route.inputs(80, batch=3)
     lengths, bounds = ints(q.device, [80, 30, 7]), ints(q.device, [0, n, n, 2 * n - 1])
@@ -197,8 +202,8 @@ def test_the_same_shapes_with_other_strides_and_alignment(planned_device, dim, q
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (20, 1), (71, 1)])
 def test_odd_groups(route, heads, kv_heads):
-    q_len = 1 if route.config == "FwdDecodeConfig" and route.format else min(route.q_len, 3)
-    route.skip_unless(route.config != "FwdDecodeConfig" or route.format or heads // kv_heads * q_len <= 32)
+    q_len = 1 if route.kernel == "fwd_decode" and route.format else min(route.q_len, 3)
+    route.skip_unless(route.kernel != "fwd_decode" or route.format or heads // kv_heads * q_len <= 32)
     route.check(*route.inputs(144, q_len, batch=2, heads=heads, kv_heads=kv_heads), causal=True)
 
 

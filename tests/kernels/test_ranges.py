@@ -25,7 +25,7 @@ def unsplit(monkeypatch, calls):
 
 
 @pytest.fixture
-def short_stretches(monkeypatch, calls):
+def frequent_promotion(monkeypatch, calls):
     monkeypatch.setattr(promotion, "_TERMS", dict.fromkeys(promotion._TERMS, 256))
 
 
@@ -86,7 +86,7 @@ def test_long_sums_do_not_drift(route, unsplit, dtype, gap):
 
 
 @pytest.mark.parametrize("hidden", ["nothing", "the future", "a stretch"])
-def test_sums_in_two_levels(route, unsplit, short_stretches, hidden):
+def test_sums_in_two_levels(route, unsplit, frequent_promotion, hidden):
     q, k, v = route.inputs(800, batch=2)
     k *= torch.linspace(0.5, 1.5, 800, device=k.device)[:, None, None]  # the level keeps rising
     keys = torch.arange(800, device=k.device)
@@ -94,7 +94,7 @@ def test_sums_in_two_levels(route, unsplit, short_stretches, hidden):
     route.check(q, k, v, **options.get(hidden, {}))
 
 
-def test_two_levels_across_hoppers_handovers(cuda, short_stretches, monkeypatch):
+def test_two_levels_across_fixups(cuda, frequent_promotion, monkeypatch):
     monkeypatch.setattr(fwd_sm90_tiles, "_SCRATCH_BYTES", 2**22)
     planner.plan.cache_clear()
     q, k, v = qkv(cuda, 2300, 3000, 96, heads=16)
@@ -103,7 +103,7 @@ def test_two_levels_across_hoppers_handovers(cuda, short_stretches, monkeypatch)
     planner.plan.cache_clear()
 
 
-def test_two_levels_keep_a_row_invariant(general_device, short_stretches):
+def test_two_levels_keep_a_row_invariant(general_device, frequent_promotion):
     q, k, v = qkv(general_device, 40, 600, 40, heads=1)
     with anyhead.batch_invariant():
         together = anyhead.attention(q, k, v, causal=True, q_offset=230)
@@ -114,7 +114,7 @@ def test_two_levels_keep_a_row_invariant(general_device, short_stretches):
 
 
 @pytest.mark.parametrize("dim", [40, 72] if INTERPRETED else [40, 72, 256])
-def test_gradients_in_two_levels(device, short_stretches, dim):
+def test_gradients_in_two_levels(device, frequent_promotion, dim):
     check_gradients(*qkv(device, 150, 330, dim, kv_heads=1), causal=dim == 72)
 
 

@@ -1,4 +1,4 @@
-"""Compiles planned kernels with no GPU and prints what came out, as JSON: python compiling.py TARGET
+"""Compiles planned kernels with no GPU and prints what came out, as JSON: python compiling.py TARGET ...
 
 It runs in a process of its own, since the interpreter and the compiler cannot share one.
 """
@@ -22,7 +22,6 @@ import anyhead
 from anyhead._api.checks.call import checked_call
 from anyhead._api.dispatch import backward
 from anyhead._api.dispatch.forward import plan_for, planned_launches
-from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
 from anyhead._kernels.small import cache_write
 from anyhead._planning import fwd_decode, fwd_portable_fitting
 from anyhead._runtime.compiler import compile_variant
@@ -32,6 +31,7 @@ from anyhead._spec.problem import describe
 from anyhead._spec.target import target_named
 
 INSTRUCTIONS = r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|cp\.async\.bulk\.tensor|HMMA|v_mfma|v_wmma"
+ONE_OF_EACH_KIND = "sm_70 sm_75 sm_86 sm_90 sm_100 gfx1030 gfx1100 gfx942"
 EVERYTHING = "ANYHEAD_TEST_EVERYTHING" in os.environ
 
 
@@ -82,7 +82,7 @@ def shapes():
         "d40 fp32": (call(40, dtype=torch.float32), "sm_80"),
         "selected": (call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)), "sm_80"),
         **{name: (call(128, 1, format=name), "sm_80") for name in ("q5_1", "iq4_nl", "q2_0")},
-        "backward d72": (call(72, causal=True), "every newest-sm_75 newest-sm_90"),
+        "backward d72": (call(72, causal=True), f"{ONE_OF_EACH_KIND} newest-sm_75 newest-sm_90"),
         "backward d256 options": (call(256, dropout=0.1, **bias), "sm_75"),
         "backward d64 long": (call(64, keys=2**16), "sm_90"),
         "backward d1024": (call(1024), ""),
@@ -131,7 +131,7 @@ def machine_code(cubin):
         return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
 
 
-def main(target):
+def report_for(target):
     report, gradients = {}, {}
     for name, checked in calls(target).items():
         if name.startswith("backward"):
@@ -147,7 +147,7 @@ def main(target):
         launches = planned_launches(checked, target, plan)
         built = {launch.kernel.__name__: build(launch, target) for launch in launches}
         estimate = None
-        if isinstance(plan.config, FwdDecodeConfig):
+        if plan.kernel == "fwd_decode":
             estimate = max(fwd_decode.shared_bytes(plan.config, describe(checked)), plan.least_shared + 128)
         elif plan.family != "hopper":
             estimate = max(
@@ -158,11 +158,12 @@ def main(target):
             "family": plan.family,
             "estimated_bytes": estimate,
         }
-    build(*cache_write.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
-    json.dump({"triton": triton.__version__, "kernels": report, "backward": gradients}, sys.stdout)
+    if EVERYTHING or target.name in ("sm_80", "gfx942"):
+        build(*cache_write.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
+    return {"triton": triton.__version__, "kernels": report, "backward": gradients}
 
 
 if __name__ == "__main__":
     # Hashing all of Triton for the cache's key takes seconds.
     triton.runtime.cache.triton_key = lambda: triton.__version__
-    main(target_named(sys.argv[1]))
+    json.dump({name: report_for(target_named(name)) for name in sys.argv[1:]}, sys.stdout)

@@ -68,3 +68,8 @@ def paged(tensors, page_size, format=None):
 def meta(dim=72, q_len=4096, kv_len=4096, batch=1, heads=16, kv_heads=16, dtype=torch.float16):
     shapes = [(batch, q_len, heads, dim)] + [(batch, kv_len, kv_heads, dim)] * 2
     return [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
+
+
+def latent_plan(q_len, target):
+    q, k, _ = meta(576, q_len, 8192, heads=20, kv_heads=1)
+    return plan_of(q, k, k[..., :512], target=target)

@@ -4,18 +4,19 @@ import math
 from functools import partial
 
 import torch
+from score_options import DEFINITIONS
 
 import anyhead
 
-# Added to twice the plain computation's error. In 16 bits it is one rounding of the result. In fp32 it is
-# what the order of a dot product's sum alone does to PyTorch's own attention on these inputs.
+# Added to twice the plain computation's error. In 16 bits it is one rounding of the result. In fp32 a logit's
+# error is larger, and passes into the probabilities as it is. The tests' logits reach 8 to 16, where one
+# rounding is 2^-21, and a logit has four: in the dot product, the scale, the shift and the exponential.
 FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 2**-19, torch.float64: 2**-45}
 
 
 def reference(
     q, k, v, dtype=torch.float64, product_dtype=None, *, scale=None, causal=False, window=None,
-    q_offset=None, mask=None, softcap=None, alibi_slopes=None, sinks=None, kv_lens=None, kv_indices=None,
-    survival=1,
+    q_offset=None, mask=None, sinks=None, kv_lens=None, kv_indices=None, survival=1, **score_options,
 ):  # fmt: skip
     """(out, lse), with the operands and the weights held in `dtype`, and by default the products too."""
     (k, k_exists), (v, v_exists) = as_dense(k), as_dense(v)
@@ -44,10 +45,10 @@ def reference(
     q, k = (x.to(product_dtype or dtype).contiguous() for x in (q, k))  # cuBLAS has 32-bit strides
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k).to(wide)
     scores = scores * (head_dim**-0.5 if scale is None else scale)
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    if alibi_slopes is not None:
-        scores = scores - alibi_slopes.to(wide)[..., None, None] * ahead.abs()
+    assert score_options.keys() <= DEFINITIONS.keys(), score_options
+    for name, definition in DEFINITIONS.items():
+        if score_options.get(name) is not None:
+            scores = definition(scores, score_options[name], ahead)
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask.to(wide)
     scores = (scores + repeats.to(wide).log()).where(repeats > 0, -math.inf)

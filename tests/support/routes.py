@@ -13,7 +13,7 @@ import anyhead
 @dataclass(frozen=True)
 class Route:
     family: str
-    config: str  # the kind that its plans must have
+    kernel: str
     q_len: int
     dim: int = 72
     v_dim: int | None = None  # if set, V lies within K
@@ -37,7 +37,7 @@ class Route:
         return k, k[..., : self.v_dim] if self.v_dim else v
 
     def assert_reached(self, *inputs, **options):
-        assert type(plan_of(*inputs, **options).config).__name__ == self.config
+        assert plan_of(*inputs, **options).kernel == self.kernel
 
     def attend(self, q, k, v, **options):
         """(out, lse), and K, V and the options as they were passed."""
@@ -61,7 +61,7 @@ class Route:
     def takes(self, dtype):
         if self.family == "turing":
             return dtype == torch.float16
-        return dtype != torch.float32 or self.config in ("NoneType", "PortableConfig")
+        return dtype != torch.float32 or self.kernel in ("cpu", "fwd_portable")
 
     @property
     def selects(self):
@@ -79,18 +79,18 @@ class Route:
 
 
 ROUTES = {
-    "cpu": Route("cpu", "NoneType", 40),
-    "cpu invariant": Route("cpu", "NoneType", 5, is_invariant=True),
-    "mma": Route("mma", "PortableConfig", 70, 40),
-    "mma few rows": Route("mma", "PortableConfig", 2, 65),  # rows that the decoding kernel cannot copy
-    "mma invariant": Route("mma", "PortableConfig", 2, is_invariant=True),
-    "turing": Route("turing", "PortableConfig", 9),
-    "tile": Route("tile", "PortableConfig", 9),
-    "decoding": Route("mma", "FwdDecodeConfig", 2, 96, format="q8_0"),
-    "decoding pages": Route("mma", "FwdDecodeConfig", 2, page_size=16),
-    "hopper": Route("hopper", "FwdSm90Config", 200),
-    "hopper staged": Route("hopper", "FwdSm90Config", 200, 96, format="q8_0"),
-    "latent": Route("hopper", "FwdLatentSm90Config", 4, 576, 512, heads=20),
-    "latent pages": Route("hopper", "FwdLatentSm90Config", 4, 576, 512, heads=20, page_size=16),
+    "cpu": Route("cpu", "cpu", 40),
+    "cpu invariant": Route("cpu", "cpu", 5, is_invariant=True),
+    "mma": Route("mma", "fwd_portable", 70, 40),
+    "mma few rows": Route("mma", "fwd_portable", 2, 65),  # rows that the decoding kernel cannot copy
+    "mma invariant": Route("mma", "fwd_portable", 2, is_invariant=True),
+    "turing": Route("turing", "fwd_portable", 9),
+    "tile": Route("tile", "fwd_portable", 9),
+    "decoding": Route("mma", "fwd_decode", 2, 96, format="q8_0"),
+    "decoding pages": Route("mma", "fwd_decode", 2, page_size=16),
+    "hopper": Route("hopper", "fwd_sm90", 200),
+    "hopper from scratch": Route("hopper", "fwd_sm90", 200, 96, format="q8_0"),
+    "latent": Route("hopper", "fwd_latent_sm90", 4, 576, 512, heads=20),
+    "latent pages": Route("hopper", "fwd_latent_sm90", 4, 576, 512, heads=20, page_size=16),
 }
 INTERPRETED_ROUTES = ["cpu", "cpu invariant", "mma", "mma few rows"]

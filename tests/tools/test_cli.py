@@ -132,11 +132,18 @@ def test_mistakes_get_one_line(arguments, message, monkeypatch, capsys):
     assert line.startswith("anyhead: ") and message in line
 
 
-@pytest.mark.parametrize(("target", "kernels"), [("sm_90", "hopper"), ("gfx942", "portable")])
+@pytest.mark.parametrize(("target", "kernels"), [("sm_90", "bwd_sm90"), ("gfx942", "bwd_portable")])
 def test_explain_shows_the_backward_pass_if_asked(target, kernels):
     shape = ["explain", "--head-dim", 72, "--target", target]
     assert "Backward" not in run(*shape).output
-    assert f"Backward on the {kernels} kernels" in run(*shape, "--backward").output
+    assert f"Backward on {kernels}" in run(*shape, "--backward").output
+
+
+def test_version(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["anyhead", "--version"])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    assert (ended.value.code, capsys.readouterr().out) == (0, f"anyhead {anyhead.__version__}\n")
 
 
 def test_bench_times_what_batch_invariance_costs():
@@ -217,3 +224,17 @@ def test_floors_on_an_h100():
         "mla-gqa20-b32": 101,
     }
     assert {name: floors[name] for name in expected} == pytest.approx(expected, rel=0.01)
+
+
+def test_check_tests_each_family_that_can_run():
+    result = run("check")
+    assert result.exit_code == 0, result.output
+    assert f"torch {torch.__version__}" in result.output
+    assert result.output.count("ok, error") >= 4
+
+
+def test_check_fails_on_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(anyhead, "attention", lambda q, k, v, **options: q.new_ones(*q.shape[:3], v.shape[3]))
+    result = run("check")
+    assert result.exit_code == 1
+    assert "FAILED" in result.output

@@ -18,14 +18,14 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
     assert plan.config is not None
     block_q, block_k = plan.config.block_q, plan.config.block_k
     rows_per_token = padded(problem.group, block_q) if problem.selects_per_query else problem.group
-    slots = cdiv(cdiv(problem.tokens, max(problem.batch, 1)) * rows_per_token, block_q)
-    tiles = problem.batch * slots * problem.kv_heads * slices
+    m_tiles = cdiv(cdiv(problem.tokens, max(problem.batch, 1)) * rows_per_token, block_q)
+    tiles = problem.batch * m_tiles * problem.kv_heads * slices
     room = target.processors * per_processor
     if plan.pdl and tiles <= room:
         plan = replace(plan, least_shared=target.shared_bytes // (per_processor + 1) + KB)
     if problem.kv_len < _FEWEST_KEYS_TO_SPLIT or not tiles:
         return plan
-    if _is_worth_balancing(problem, slots):
+    if _is_worth_balancing(problem, m_tiles):
         most = problem.kv_len // _FEWEST_KEYS_TO_SPLIT
         return replace(plan, splits=1 + min(max(_BALANCED_WAVES * room // tiles, 1), most), balances=True)
     has_even_rows = problem.kv_heads == slices == 1 and not problem.packed and not problem.selects_per_query
@@ -36,12 +36,12 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
     return replace(plan, splits=splits, whole_tiles=whole if splits > 1 else 0)
 
 
-def _is_worth_balancing(problem: Problem, slots: int) -> bool:
+def _is_worth_balancing(problem: Problem, m_tiles: int) -> bool:
     return (
         problem.has_lengths
         and not (problem.packed or problem.gathered)
         and 1 < problem.batch <= MAX_BALANCED_BATCH
-        and slots <= 2
+        and m_tiles <= 2
         and _FEWEST_KEYS_TO_BALANCE <= problem.kv_len < 2**31 // problem.batch
     )
 

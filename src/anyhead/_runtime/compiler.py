@@ -34,6 +34,9 @@ _POINTER_TYPES = {
 CompileOptions = tuple[tuple[str, Any], ...]
 
 
+Signature = str | tuple["Signature", ...]  # an argument's type, as Triton spells it
+
+
 class Typed(NamedTuple):
     name: str
     multiple: int = 1
@@ -58,10 +61,10 @@ class Variant(NamedTuple):
     """All that decides a kernel's binary."""
 
     kernel: compat.JitFunction
-    arguments: tuple[Any, ...]  # a Typed, a tuple of them, or a constant
+    arguments: tuple[object, ...]  # a Typed, a tuple of them, or a constant
     options: CompileOptions
 
-    def signature(self) -> dict[str, Any]:
+    def signature(self) -> dict[str, Signature]:
         pairs = zip(compat.parameters(self.kernel).items(), self.arguments, strict=True)
         return {name: "constexpr" if is_constexpr else _signature_of(x) for (name, is_constexpr), x in pairs}
 
@@ -69,7 +72,7 @@ class Variant(NamedTuple):
 class Launch(NamedTuple):
     kernel: compat.JitFunction
     programs: int
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     options: CompileOptions = ()
     scratch: tuple[torch.Tensor, ...] = ()  # memory that a call's launches fill for one another
 
@@ -90,7 +93,7 @@ def compile_variant(variant: Variant, target: Gpu) -> compat.Binary:
     check_target(target, triton.__version__)
     kernel = variant.kernel
     attributes = {}
-    constants: dict[tuple[int, ...], Any] = {}
+    constants: dict[tuple[int, ...], object] = {}
     pairs = zip(compat.parameters(kernel).values(), variant.arguments, strict=True)
     for index, (is_constexpr, argument) in enumerate(pairs):
         if is_constexpr:
@@ -115,7 +118,7 @@ def compile_variant(variant: Variant, target: Gpu) -> compat.Binary:
     return binary
 
 
-def _type_of(value: Any) -> Any:
+def _type_of(value: object) -> object:
     if isinstance(value, tuple):
         return tuple.__new__(type(value), [NUMBER_TYPES.get(type(x)) or _type_of(x) for x in value])
     if isinstance(value, torch.Tensor):  # alignment is worth a variant only for bulk data
@@ -123,7 +126,7 @@ def _type_of(value: Any) -> Any:
     return None if value is None else NUMBER_TYPES.get(type(value)) or Typed(compat.type_name(value))
 
 
-def _signature_of(argument: Any) -> Any:
+def _signature_of(argument: Any) -> Signature:
     if argument is None or isinstance(argument, Typed):
         return "constexpr" if argument is None else argument.name
     return tuple.__new__(type(argument), map(_signature_of, argument))

@@ -6,7 +6,7 @@ from anyhead._runtime.compiler import Launch, Stride
 
 def run(launches: list[Launch]) -> None:
     for launch in launches:
-        launch.kernel[(launch.programs,)](*_typed(launch.arguments))
+        launch.kernel[(launch.programs,)](*map(_typed, launch.arguments))
 
 
 def _typed(value: object) -> object:

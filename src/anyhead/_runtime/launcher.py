@@ -1,6 +1,6 @@
 """Runs compiled kernels. Their arguments are flattened once, with the addresses left open."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from anyhead._runtime import compat
-from anyhead._runtime.compiler import NUMBER_TYPES, Launch, Variant, compile_variant
+from anyhead._runtime.compiler import NUMBER_TYPES, Launch, Signature, Variant, compile_variant
 from anyhead._runtime.releases import CompilerError
 from anyhead._spec.chunks import padded
 from anyhead._spec.target import Gpu, target_of
@@ -125,7 +125,7 @@ def _loaded(variant: Variant, device: torch.device) -> compat.Loaded:
         return compat.loaded(binary, signature)
 
 
-def flat_signature(signature: dict[str, Any]) -> dict[int, str]:
+def flat_signature(signature: dict[str, Signature]) -> dict[int, str]:
     """All pointers are alike, so that kernels share launchers, which Triton 3.6 compiles from C."""
     types = []
     for name in _flattened(signature.values()):
@@ -137,7 +137,7 @@ def flat_signature(signature: dict[str, Any]) -> dict[int, str]:
     return dict(enumerate(types))
 
 
-def _flattened(values: Any) -> list[Any]:
+def _flattened(values: Iterable[object]) -> list[Any]:
     flat = []
     for value in values:
         if isinstance(value, tuple):

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from anyhead._kernels.common.arguments import used_strides
 from anyhead._runtime import compat
 from anyhead._runtime.gluon import TensorDescriptor, gl
 from anyhead._runtime.releases import blamed_on_triton
+from anyhead._spec.call import used_strides
 from anyhead._spec.chunks import MAX_TMA_CHUNKS
 
 _ADDRESSES_KEPT = 128  # PyTorch's allocator hands out the same few, and a model's layers have one each

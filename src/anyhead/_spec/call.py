@@ -166,3 +166,8 @@ def same_start(a: Tensor, b: Tensor | None) -> bool:
 
 def _same_table(a: Tensor | None, b: Tensor | None) -> bool:
     return a is not None and b is not None and a.shape == b.shape and same_start(a, b)
+
+
+def used_strides(tensor: Tensor) -> list[int]:
+    """The strides, with 0 on an axis of size 1: any index into it then broadcasts."""
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]

@@ -1,4 +1,4 @@
-"""Dropout keeps a weight by a hash of the call's seed, the row and the key, so no mask is ever stored."""
+"""Dropout keeps a probability by a hash of the call's seed, the row and the key, so no mask is stored."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _WORD = 2**32 - 1
 
 class Dropout(NamedTuple):
     seed: Tensor  # four int32, on the device, where a CUDA graph can draw them anew
-    threshold: int  # a hash of 31 bits below this drops the weight
+    threshold: int  # a hash of 31 bits below this drops the probability
     gain: float
 
 

@@ -112,13 +112,13 @@ def _score_options(given: ScoreOptions, batch: int, q: Tensor) -> ScoreOptions:
     return ScoreOptions(**checked)
 
 
-def _positive(name: str, value: float) -> float:
+def _positive(name: str, value: Any) -> float:
     if checks.finite_number(name, value) < 1e-20:
         raise ValueError(f"{name}={value} is too small; pass a positive number, or None to do without")
     return float(value)
 
 
-def _per_head(name: str, value: Tensor, batch: int, q: Tensor) -> Tensor:
+def _per_head(name: str, value: Any, batch: int, q: Tensor) -> Tensor:
     heads = q.shape[2]
     checks.tensor(name, value, dtypes=checks.FLOATS, device=q.device)
     checks.shape(name, value, "(q_heads,) or (batch, q_heads)", (heads,), (batch, heads))

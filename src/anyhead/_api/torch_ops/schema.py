@@ -48,7 +48,7 @@ class Schema:
 
 def to_arguments(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Arguments:
     offset, (left, right) = options.q_offset, window_sides(options.window)
-    named = {"q": q, "left": left, "right": right, "q_offset": None, "q_offsets": None}
+    named: Arguments = {"q": q, "left": left, "right": right, "q_offset": None, "q_offsets": None}
     named["q_offsets" if isinstance(offset, Tensor) else "q_offset"] = offset
     named.update(zip(PairParts._fields, PairParts.of(k, v), strict=True))
     named.update(zip(_PACKING, (None,) * 4 if options.packing is None else options.packing, strict=True))

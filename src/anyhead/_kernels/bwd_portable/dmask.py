@@ -41,19 +41,19 @@ def bwd_portable_dmask(inputs, statistics, mask_grad, batches, heads, tokens, tr
     """`mask_grad` is contiguous: (batches, heads, tokens, all the keys)."""
     seqs = inputs.seqs
     index, block = divided(tl.program_id(0), tl.cdiv(seqs.kv_len, traits.block_k))
-    plane, run = divided(index, tl.cdiv(tokens, traits.block_q))
+    batch_head, run = divided(index, tl.cdiv(tokens, traits.block_q))
     origin, first_token = block * traits.block_k, run * traits.block_q
     end_token = tl.where(tokens == 1, seqs.q_len, first_token + 1)
     acc = tl.full([traits.block_q, traits.block_k], 0, tl.float32)
-    for batch in tl.range(plane // heads, seqs.count, batches, num_stages=1):
-        for head in tl.range(plane % heads, seqs.q_heads, heads, num_stages=1):
+    for batch in tl.range(batch_head // heads, seqs.count, batches, num_stages=1):
+        for head in tl.range(batch_head % heads, seqs.q_heads, heads, num_stages=1):
             for start in tl.range(first_token, end_token, traits.block_q, num_stages=1):
                 acc += _score_gradients(inputs, statistics, batch, head, start, origin, traits)
     if tokens == 1:
         acc = tl.zeros_like(acc) + sum_rows(acc.T, traits.invariant)[None, :]
     token = first_token + tl.arange(0, traits.block_q)[:, None]
     key = origin + tl.arange(0, traits.block_k)[None, :]
-    places = (plane.to(tl.int64) * tokens + token) * seqs.kv_len + key
+    places = (batch_head.to(tl.int64) * tokens + token) * seqs.kv_len + key
     tl.store(
         mask_grad + places, convert(acc, mask_grad.dtype.element_ty), (token < tokens) & (key < seqs.kv_len)
     )

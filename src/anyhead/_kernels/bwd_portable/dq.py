@@ -29,7 +29,7 @@ _FEW_KEYS, _FEW_QUERIES = tl.constexpr(32), tl.constexpr(16)
 
 @triton.jit
 def _is_strict(seq, token, scoring, traits: tl.constexpr):
-    """Among few scores, no other rounding hides a delta's. An invariant row must not depend on others."""
+    """Among few scores no other rounding hides a delta's. Invariant rows must not heed others."""
     start, end = visible_keys(seq, token, scoring)
     return (end - start <= _FEW_KEYS) | (seq.q_len <= _FEW_QUERIES) | traits.invariant
 
@@ -38,8 +38,8 @@ def _is_strict(seq, token, scoring, traits: tl.constexpr):
 def bwd_portable_dq(inputs, statistics, q_grad, grid, tolerance, traits: tl.constexpr):
     """With a tolerance it runs a second time, and only redoes the tiles whose deltas were too far off.
 
-    Those are tiles with few logits, and tiles whose rows each give nearly all their probability to one key. It
-    also redoes rows whose unit was too small, and rows that met NaN, which may lie in a hidden key.
+    Those are tiles with few scores, and tiles whose rows each give nearly all their probability to one key.
+    It also redoes rows whose unit was too small, and rows that met NaN, which may lie in a hidden key.
     """
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v

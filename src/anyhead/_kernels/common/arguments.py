@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anyhead._runtime.compiler import Stride, stride_type
-from anyhead._spec.call import Call, Source, is_aligned
+from anyhead._spec.call import Call, Source, is_aligned, used_strides
 
 Value = Any  # a tensor or number on the host; a Triton value in a kernel
 
@@ -84,11 +84,6 @@ def optional(vector: Tensor | None, dtype: torch.dtype, device: torch.device) ->
     return null(dtype, device) if vector is None else vector.contiguous()
 
 
-def used_strides(tensor: Tensor) -> list[int]:
-    """The strides, with 0 on an axis of size 1: any index into it then broadcasts."""
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
 def strided(tensor: Tensor, use_alignment: bool = True) -> Strided:
     if tensor.dtype in (torch.bool, torch.float8_e4m3fn):
         tensor = tensor.view(torch.uint8)
@@ -137,5 +132,5 @@ def columns(tensor, column):
 @triton.jit
 def mask_rows(tensor, mask, seq, token, head):
     """Pointers to these rows in a mask's entries or its summary."""
-    plane = seq.index % mask.batches * tensor.batch_stride + head % mask.heads * tensor.head_stride
-    return tensor.data + plane + token.to(tl.int64) * tensor.token_stride
+    batch_head = seq.index % mask.batches * tensor.batch_stride + head % mask.heads * tensor.head_stride
+    return tensor.data + batch_head + token.to(tl.int64) * tensor.token_stride

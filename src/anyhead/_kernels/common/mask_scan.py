@@ -41,9 +41,8 @@ def scan_mask(
             )
     first = gl.min(low, 0) // block_k
     end = gl.maximum((gl.max(high, 0) + block_k) // block_k, first)
-    return narrowed(blocks, first, end), gl.maximum(
-        gl.minimum(gl.min(first_partial, 0) // block_k, end), first
-    )
+    in_range = gl.maximum(gl.minimum(gl.min(first_partial, 0) // block_k, end), first)
+    return narrowed(blocks, first, end), in_range
 
 
 @jit

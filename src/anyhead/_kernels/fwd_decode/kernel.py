@@ -175,18 +175,8 @@ def _store(state, max_score, tile, seqs, grid, output, traits: gl.constexpr):
     max_score, row_sum = [
         gl.convert_layout(x, number.type.layout) for x in (max_score, gl.sum(state.row_sums, 1))
     ]
-    store_rows(
-        acc_o,
-        places,
-        max_score,
-        row_sum,
-        True,
-        tile,
-        rows_of(tile, seqs, grid, number),
-        seqs,
-        output,
-        traits.v.dim,
-    )
+    rows = rows_of(tile, seqs, grid, number)
+    store_rows(acc_o, places, max_score, row_sum, True, tile, rows, seqs, output, traits.v.dim)
 
 
 @jit
@@ -224,14 +214,9 @@ def fwd_decode(
     first_partial = blocks.first if traits.masked else blocks.end
     if not (traits.masked and traits.gathered):
         if traits.masked:
+            at_once: gl.constexpr = 8 if traits.block_q > 16 else 4
             visible, first_partial = scan_mask(
-                mask,
-                tile,
-                seqs.group,
-                blocks,
-                traits.block_k,
-                traits.warps,
-                8 if traits.block_q > 16 else 4,
+                mask, tile, seqs.group, blocks, traits.block_k, traits.warps, at_once
             )
             # The pipeline already holds the first blocks, so only the second loop can skip those.
             first_partial = gl.where(visible.first > blocks.first, blocks.first, first_partial)

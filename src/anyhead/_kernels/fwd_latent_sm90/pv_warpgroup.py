@@ -21,10 +21,7 @@ from anyhead._runtime.gluon import gl, jit, warpgroup_mma, warpgroup_mma_wait
 def pv_warpgroup(smem, work, output, promoted, half, traits: gl.constexpr):
     width: gl.constexpr = traits.v_dim // 2
     acc_o, number = zeros(width), row_numbers(width)
-    promoted_factor, place = (
-        gl.zeros_like(number, dtype=gl.float32),
-        2 * gl.program_id(0) + half,
-    )
+    promoted_factor, place = gl.zeros_like(number, dtype=gl.float32), 2 * gl.program_id(0) + half
     for block in range(work.blocks.first, work.blocks.end):
         step = block - work.blocks.first
         named_arrive(P_EMPTY, 3)

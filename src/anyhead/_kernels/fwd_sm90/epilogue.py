@@ -50,7 +50,7 @@ def _fixup(params, tile, number, warpgroup, traits: gl.constexpr):
 
 
 @jit
-def _sums_at(fixups, places, like, first: gl.constexpr, traits: gl.constexpr):
+def _acc_at(fixups, places, like, first: gl.constexpr, traits: gl.constexpr):
     return per_row(fixups.acc_o + places * traits.v.dim, like) + _columns(like, first)
 
 
@@ -75,7 +75,7 @@ def begin_tile(like, params, tile, fixup_in, warpgroup, traits: gl.constexpr):
             _await_and_wipe(flag)
         acc_o = ()
         for i in gl.static_range(len(like.acc_o)):
-            pointers = _sums_at(params.fixups, places, like.acc_o[i], traits.acc_edges[i], traits)
+            pointers = _acc_at(params.fixups, places, like.acc_o[i], traits.acc_edges[i], traits)
             acc_o += (gl.load(pointers, per_row(ok, pointers), other=0.0, cache_modifier=".cg"),)
         max_score, row_sum = [
             gl.load(params.fixups.stats + 2 * places + i, ok, other=0.0, cache_modifier=".cg") for i in (0, 1)
@@ -103,7 +103,7 @@ def _store_fixup(acc_o, row_sum, row_max, params, tile, warpgroup, traits: gl.co
         max_score = max_logit_of(row_max, params.scoring.scale, not traits.biased)
     for i in gl.static_range(len(acc_o)):
         gl.store(
-            _sums_at(fixups, places, acc_o[i], traits.acc_edges[i], traits), acc_o[i], per_row(ok, acc_o[i])
+            _acc_at(fixups, places, acc_o[i], traits.acc_edges[i], traits), acc_o[i], per_row(ok, acc_o[i])
         )
     gl.store(fixups.stats + 2 * places, max_score, ok)
     gl.store(fixups.stats + 2 * places + 1, row_sum, ok)

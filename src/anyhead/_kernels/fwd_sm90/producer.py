@@ -121,9 +121,9 @@ def _start_step(sources, smem, step, descriptor, flags, keys, values, traits: gl
 
 @jit
 def _load_mask(sources, smem, stage, full, mask, tile, block, traits: gl.constexpr):
-    plane = (tile.seq.index % mask.batches, tile.head % mask.heads)
+    batch_head = (tile.seq.index % mask.batches, tile.head % mask.heads)
     for i in gl.static_range(gl.constexpr(traits.warpgroups)):
-        origin = plane + (tile.first_token + 64 * i, block * traits.block_k)
+        origin = batch_head + (tile.first_token + 64 * i, block * traits.block_k)
         tma_load(sources.mask[0], origin, full, smem.mask[0].index(stage * traits.warpgroups + i))
 
 

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyhead._kernels.common.arguments import Mask, Strided, columns, null, strided, used_strides
+from anyhead._kernels.common.arguments import Mask, Strided, columns, null, strided
 from anyhead._kernels.common.block_summary import EMPTY, PARTIAL, kinds_of
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._runtime.compiler import Launch, Stride, pdl_options
-from anyhead._spec.call import Call
+from anyhead._spec.call import Call, used_strides
 from anyhead._spec.chunks import cdiv
 
 
@@ -20,9 +20,11 @@ def summarize_blocks(mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.co
     pdl_wait(pdl)
     entries, keys, runs = mask.entries, mask.keys.to(tl.int32), tl.cdiv(tokens, mask.tokens_per_block)
     index = tl.program_id(0)
-    block, run, plane = index % blocks, index // blocks % runs, index // blocks // runs
+    block, run, batch_head = index % blocks, index // blocks % runs, index // blocks // runs
     base = (
-        entries.data + plane // mask.heads * entries.batch_stride + plane % mask.heads * entries.head_stride
+        entries.data
+        + batch_head // mask.heads * entries.batch_stride
+        + batch_head % mask.heads * entries.head_stride
     )
     key = block * block_k + tl.arange(0, block_k)[None, :]
     start = run * mask.tokens_per_block

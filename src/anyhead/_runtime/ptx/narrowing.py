@@ -28,12 +28,12 @@ def narrowed(ptx: str) -> str:
         return ptx
     count, wide, narrow = map(int, requests[0])
 
-    def with_fewer_sums(product: re.Match[str]) -> str:
-        sums = ",".join(product["sums"].split(",")[: narrow // 2])
-        return f"m64n{narrow}k16{product['types']} {{{sums}}}{product['operands']}"
+    def with_narrow_accumulator(product: re.Match[str]) -> str:
+        acc = ",".join(product["acc"].split(",")[: narrow // 2])
+        return f"m64n{narrow}k16{product['types']} {{{acc}}}{product['operands']}"
 
     # Only P·V takes its first operand from registers and ends in 1, which transposes the second.
-    sums = rf"(?P<sums>(?:[^,}}]+,){{{wide // 2 - 1}}}[^,}}]+)"
-    pattern = rf"m64n{wide}k16(?P<types>\.f32\S+) \{{{sums}\}}(?P<operands>, \{{[^;]+, 1;)"
-    changed, matches = re.subn(pattern, with_fewer_sums, ptx)
+    acc = rf"(?P<acc>(?:[^,}}]+,){{{wide // 2 - 1}}}[^,}}]+)"
+    pattern = rf"m64n{wide}k16(?P<types>\.f32\S+) \{{{acc}\}}(?P<operands>, \{{[^;]+, 1;)"
+    changed, matches = re.subn(pattern, with_narrow_accumulator, ptx)
     return changed if matches == count * len(requests) else ptx

@@ -31,9 +31,9 @@ _DEBUGGING = re.compile(r"^\$L__tmp\d+:|^\s*\.loc\s.*", re.MULTILINE)
 _NUMBER = re.compile(r"shfl\.sync\.idx\.b32 (%r\d+), [^;]+; // one of (\d) consumers")
 _OWN_BARRIER = re.compile(r"bar\.sync\s+2, 128;")  # the first worker's
 _ANY_BARRIER = re.compile(r"\bbar(?:rier)?\.(?!warp)[^;]+;")
-_TURN = re.compile(r"bar\.(?:sync|arrive) %r\d+, 256;")
+_PING_PONG = re.compile(r"bar\.(?:sync|arrive) %r\d+, 256;")
 _SCRATCH = re.compile(r"\b(?:st|atom|red)\.shared|stmatrix")  # which the warpgroups would have to share
-_FIRST_OWN_BARRIER = 12  # after those for the turns
+_FIRST_OWN_BARRIER = 12  # after those of the ping-pong
 
 
 @constexpr_function
@@ -104,7 +104,7 @@ def _has_consumers_first(set_up: str, consumers: int) -> bool:
 
 
 def _can_be_shared(code: str) -> bool:
-    barriers = [x for x in _ANY_BARRIER.findall(code) if not (_OWN_BARRIER.match(x) or _TURN.match(x))]
+    barriers = [x for x in _ANY_BARRIER.findall(code) if not (_OWN_BARRIER.match(x) or _PING_PONG.match(x))]
     return (
         len(_NUMBER.findall(code)) == 1
         and len(barriers) == len(re.findall(_MEETING, code)) == 2

@@ -1,4 +1,4 @@
-"""One copy of the weights for all the chunks that they multiply.
+"""One copy of P for all the chunks of V that it multiplies.
 
 From 3.8 on, Triton copies a product's first operand for each product. ptxas 13 keeps all those copies, and
 makes the products wait for one another when it runs out of registers. So the later copies are dropped here,

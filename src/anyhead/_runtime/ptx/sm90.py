@@ -1,4 +1,4 @@
-"""The options that put hopper's rewriters to work, in their order."""
+"""The compile options that apply the warp-specialised kernels' rewriters, in their order."""
 
 from anyhead._runtime.gluon import GluonASTSource
 from anyhead._runtime.ptx.hook import with_rewriters

@@ -1,10 +1,11 @@
 """The `anyhead` command."""
 
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+import anyhead
 from anyhead._tools.cli.bench import bench
 from anyhead._tools.cli.check import check
 from anyhead._tools.cli.demo import demo
@@ -20,6 +21,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"anyhead {anyhead.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(demo)
 app.command()(bench)
 app.command()(explain)

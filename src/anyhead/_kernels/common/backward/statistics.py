@@ -83,9 +83,9 @@ def finish_rows(
     )
     factor = tl.where(is_empty, 0.0, factor)
     # The gradients of a row's scores and of its sink must add up to that of its lse.
-    sink_weight = tl.exp(tl.load(statistics.sinks + head, given(statistics.sinks), other=float("-inf")) - lse)
+    sink_p = tl.exp(tl.load(statistics.sinks + head, given(statistics.sinks), other=float("-inf")) - lse)
     lse_grad = tl.load(statistics.lse_grads + places, ok & given(statistics.lse_grads), other=0.0)
-    correction = sums.excess * unit * factor - sink_weight * delta - lse_grad
+    correction = sums.excess * unit * factor - sink_p * delta - lse_grad
     correction = tl.where(is_empty | is_part | (correction != correction), 0.0, correction)
     spread, fault = sums.spread * unit * factor, sums.fault
     if dtype == tl.float16:

@@ -180,7 +180,7 @@ def test_the_rewriters_are_part_of_the_disk_caches_key():
         ):
             return object.__new__(source).hash()
 
-    names = ("rewriting", "narrowing", "one_copy", "operand_copies", "nothing")
+    names = ("hook", "narrowing", "one_copy", "operand_copies", "nothing")
     keys = {key(lambda module, name=name: name * module.__name__.endswith(name)) for name in names}
     hook._hash_of.cache_clear()
     assert len(keys) == len(names) and all("kernel" in text for text in keys)

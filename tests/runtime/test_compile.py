@@ -32,7 +32,16 @@ MMA_INSTRUCTIONS = {
     **{name: {"v_wmma"} for name in ("gfx1100", "gfx1201")},
     **{name: {"v_mfma"} for name in ("gfx90a", "gfx942", "gfx950")},
 }
-ONE_OF_EACH_KIND = ["sm_70", "sm_75", "sm_80", "sm_90", "sm_110", "gfx906", "gfx1030", "gfx942"]
+# The targets of one string share a process, since starting one takes as long as compiling a kernel.
+EVERY_TARGET = [
+    "sm_90",
+    "sm_80 sm_86 sm_87 sm_89",
+    "sm_70 sm_75",
+    "sm_100 sm_103 sm_110 sm_120 sm_121",
+    "gfx906 gfx1030 gfx1100 gfx1201",
+    "gfx90a gfx942 gfx950",
+]
+ONE_OF_EACH_KIND = ["sm_90", "sm_70 sm_75 sm_80 sm_110 gfx906 gfx1030 gfx942"]
 ON_HOPPER = {"d40", "d72", "d112 bf16", "d160", "d256", "d72 padding", "d128 bias", "d128 long", "192/128"}
 ON_HOPPER |= {"latent", "latent long"}
 
@@ -47,15 +56,15 @@ def expected_family(name, target):
     return "mma" if MMA_INSTRUCTIONS[target] else "tile"
 
 
-def run_script(name, argument, triton, cache):
+def run_script(name, arguments, triton, cache):
     """With a fresh cache, since ptxas's log is not kept in it."""
     search_path = os.pathsep.join(filter(None, [triton, os.environ.get("PYTHONPATH")]))
     changes = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": search_path}
     changes |= {
         "TRITON_DISABLE_LINE_INFO": "1",
-        "DISABLE_PTXAS_OPT": str(int(argument != "sm_90")),
+        "DISABLE_PTXAS_OPT": str(int(arguments != ["sm_90"])),
     }  # quicker
-    command = [sys.executable, ROOT / "tests/support" / name, argument]
+    command = [sys.executable, ROOT / "tests/support" / name, *arguments]
     done = subprocess.run(command, env=os.environ | changes, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr.partition("nanobind:")[0][-4000:]
     return done.stdout
@@ -64,7 +73,7 @@ def run_script(name, argument, triton, cache):
 @pytest.mark.skipif(not INTERPRETED, reason="on a GPU, every check is also replayed")
 @pytest.mark.parametrize("triton", TRITONS, ids=lambda text: Path(text or "installed").name)
 def test_launches_and_replays_match_tritons_own_launcher(triton, tmp_path):
-    run_script("launching.py", tmp_path, triton, tmp_path)
+    run_script("launching.py", [tmp_path], triton, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -101,25 +110,36 @@ def test_each_cards_shared_memory_is_known(targets, kilobytes):
 
 
 def test_every_target_is_compiled():
-    assert {*MMA_INSTRUCTIONS, "cpu"} == {*TARGETS}
+    assert {*MMA_INSTRUCTIONS, "cpu"} == {*" ".join(EVERY_TARGET).split(), "cpu"} == {*TARGETS}
+
+
+def can_compile(target, release):
+    try:
+        check_target(TARGETS[target], release)
+    except RuntimeError:
+        return False
+    return True
 
 
 @pytest.mark.parametrize(
-    ("triton", "target"),
+    ("triton", "targets"),
     [
-        (folder, target)
+        (folder, targets)
         for folder in TRITONS
-        for target in (MMA_INSTRUCTIONS if folder == TRITONS[0] else ONE_OF_EACH_KIND)
+        for targets in (EVERY_TARGET if folder == TRITONS[0] else ONE_OF_EACH_KIND)
     ],
     ids=lambda text: Path(text or "installed").name,
 )
-def test_kernels_compile(triton, target, tmp_path):
+def test_kernels_compile(triton, targets, tmp_path):
     release = next(distributions(name="triton", path=[triton] if triton else sys.path)).version
-    try:
-        check_target(TARGETS[target], release)
-    except RuntimeError as refusal:
-        pytest.skip(str(refusal))
-    report = json.loads(run_script("compiling.py", target, triton, tmp_path))
+    able = [target for target in targets.split() if can_compile(target, release)]
+    reports = json.loads(run_script("compiling.py", able, triton, tmp_path))
+    assert able and [*reports] == able
+    for target, report in reports.items():
+        check_report(target, report, release)
+
+
+def check_report(target, report, release):
     assert release.startswith(report["triton"])
     expected = {"mma.sync", "HMMA"} if target == "sm_75" else MMA_INSTRUCTIONS[target]
     for name, kernel in report["backward"].items():

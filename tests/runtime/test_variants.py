@@ -1,0 +1,77 @@
+"""New lengths compile few kernels, and the disk cache keeps those."""
+
+from ast import literal_eval
+from collections import defaultdict
+from functools import cache
+from itertools import product
+
+import pytest
+import torch
+from fresh_process import in_a_fresh_process
+from inputs import meta
+
+import anyhead
+from anyhead._api.checks.call import checked_call
+from anyhead._api.dispatch import backward
+from anyhead._api.dispatch.forward import planned_launches
+from anyhead._spec.call import Packing
+from anyhead._spec.options import Options
+from anyhead._spec.target import TARGETS
+
+
+def counts_of_variants(step):
+    """Over 200 lengths, for each kind of call. A step of 20 gives only odd lengths, in one size of batch."""
+    target, found = TARGETS["sm_90"], defaultdict(set)
+    for n, is_prefill in product(range(1, 4000, step), (False, True)):
+        batch, q_len = n % 5 + 1, n if is_prefill else 1
+        q, k, v = meta(128, q_len, n, batch, kv_heads=4)
+        wide, latent, _ = meta(576, q_len, n, batch, heads=20, kv_heads=1)
+        cache, starts = (
+            anyhead.Quantized.empty(k.shape, "q8_0", device="meta"),
+            q.new_empty(4, dtype=torch.int32),
+        )
+        calls = {
+            "plain": checked_call(q, k, v, Options(causal=True)),
+            "masked": checked_call(q, k, v, Options(mask=q.new_empty(n, dtype=torch.bool))),
+            "quantised": checked_call(q, cache, cache, Options(causal=True)),
+            "latent": checked_call(wide, latent, latent[..., :512], Options(causal=True)),
+            "packed": checked_call(q[0], k[0], v[0], Options(packing=Packing(starts, starts, None, None))),
+        }
+        for name, call in calls.items():
+            found[name] |= {launch.variant() for launch in planned_launches(call, target)}
+        found["backward"] |= {
+            launch.variant() for launch in backward.planned_launches(calls["plain"], target)
+        }
+    return {name: len(variants) for name, variants in found.items()}
+
+
+@cache
+def counted_afresh(step):
+    return literal_eval(in_a_fresh_process(f"import test_variants as t; print(t.counts_of_variants({step}))"))
+
+
+@pytest.mark.parametrize("step", [19, 20])
+def test_new_lengths_compile_only_a_few_kernels(step):
+    counts = counted_afresh(step)
+    assert max(count for name, count in counts.items() if name != "masked") <= 10, counts
+
+
+@pytest.mark.parametrize("step", [19, 20])
+def test_new_lengths_of_a_mask_compile_only_a_few_kernels(step):
+    assert counted_afresh(step)["masked"] <= 12  # with the passes over the mask
+
+
+def test_the_disk_cache_holds_whatever_the_order_of_use():
+    script = """
+from anyhead._runtime.compiler import Launch
+from anyhead._kernels.fwd_decode.kernel import fwd_decode as decoding
+from anyhead._kernels.fwd_sm90.kernel import fwd_sm90 as hopper
+from anyhead._kernels.fwd_latent_sm90.kernel import fwd_latent_sm90 as latent
+from anyhead._kernels.small.summarize_mask import summarize_blocks
+from anyhead._kernels.fwd_portable.kernel import fwd_portable as mma
+from anyhead._kernels.common.combine import combine_splits
+kernels = [latent, decoding, hopper, mma, summarize_blocks, combine_splits][::{}]
+variants = [Launch(kernel, 1, (None,) * len(kernel.params)).variant() for kernel in kernels]
+print(sorted(variant.kernel.cache_key for variant in set(variants)))
+"""
+    assert in_a_fresh_process(script.format(1)) == in_a_fresh_process(script.format(-1))
