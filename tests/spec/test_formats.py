@@ -1,6 +1,8 @@
 """K/V formats: their bytes, their values, and attention that reads them in place."""
 
+import io
 import struct
+import sys
 from itertools import accumulate
 
 import gguf
@@ -232,3 +234,27 @@ def test_slicing_counts_elements():
         assert torch.equal(stored[index].dequantize(), stored.dequantize()[index])
     assert stored[..., :64].data.data_ptr() == stored.data.data_ptr()
     assert stored[:, :0].dequantize().shape == (2, 0, 3, 128)
+
+
+@pytest.mark.parametrize("is_released", [False, True], ids=["this version", "0.1.0"])
+def test_a_saved_cache_opens(is_released, monkeypatch):
+    """0.1.0 saved the same attributes, under the names of its private modules."""
+    cache = anyhead.Paged(
+        anyhead.quantize(torch.randn(2, 4, 1, 32), "q8_0"), torch.zeros(1, 2, dtype=torch.int32)
+    )
+    names = {
+        kind: f"anyhead._interface.{kind.__name__.lower()}" if is_released else "anyhead"
+        for kind in (anyhead.Quantized, anyhead.Paged)
+    }
+    with monkeypatch.context() as as_released:
+        for kind, module in names.items() if is_released else ():
+            as_released.setattr(kind, "__module__", module)
+            as_released.setitem(sys.modules, module, anyhead)
+        torch.save(cache, file := io.BytesIO())
+    with torch.serialization.safe_globals(
+        [(kind, f"{module}.{kind.__name__}") for kind, module in names.items()]
+    ):
+        loaded = torch.load(io.BytesIO(file.getvalue()))
+    assert torch.equal(loaded.pages.dequantize(), cache.pages.dequantize()) and torch.equal(
+        loaded.table, cache.table
+    )

@@ -16,6 +16,8 @@ class Paged(Container):
     `table` is (batch, pages per sequence) int32. An entry out of range hides the keys of its page.
     """
 
+    __module__ = "anyhead"  # the name under which it is pickled
+
     def __init__(self, pages: Tensor | Quantized, table: Tensor) -> None:
         self.pages, self.table = pages, table
         if is_symbolic(pages, table):

@@ -23,6 +23,8 @@ class Quantized(Container):
     values of "f8_e4m3": a number, or a tensor with one element or one for each KV head (axis -2).
     """
 
+    __module__ = "anyhead"  # the name under which it is pickled
+
     def __init__(self, data: Tensor, format: str, scale: Scale = None) -> None:
         layout = format_named(format)
         if is_symbolic(data, scale):
