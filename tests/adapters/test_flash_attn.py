@@ -241,6 +241,8 @@ def test_a_refusal_leaves_the_generator_as_it_was():
     x, before = torch.ones(1, 3, 2, 8), torch.get_rng_state()
     with pytest.raises((TypeError, ValueError), match="deterministic"):
         flash_attn.flash_attn_func(x, x, x, 0.1, deterministic="yes")
+    with pytest.raises(ValueError, match="alibi_slopes"):
+        flash_attn.flash_attn_func(x, x, x, 0.1, alibi_slopes=torch.ones(5))
     assert torch.equal(torch.get_rng_state(), before)
 
 

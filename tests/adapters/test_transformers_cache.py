@@ -140,11 +140,11 @@ def test_it_can_be_copied_cropped_and_rearranged(format, length):
 
 
 def test_packed_sequences_with_sinks():
-    model, tokens = apply(decoder("gpt-oss", sliding_window=99)), some_tokens(13)
+    model, tokens = decoder("gpt-oss", sliding_window=99), some_tokens(13)
     expected = torch.cat([model(part).logits for part in tokens.split([4, 9], 1)], 1)
     starts = torch.tensor([0, 4, 13], device=DEVICE)
     cache = QuantizedCache(model.config, "q8_0")
-    logits = model(tokens, past_key_values=cache, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits
+    logits = apply(model)(tokens, past_key_values=cache, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits
     assert distance(logits, expected) < ERRORS["q8_0"]
 
 

@@ -65,8 +65,10 @@ def test_a_tower_keeps_its_own_windows(how):
 
 def test_an_encoders_flattened_sequences():
     model, rows = runnable(hf.BertModel, DEVICE)[0], some_rows(4, 9)
-    expected = one_by_one(model, rows)
-    assert distance(apply(model)(**flattened(*rows))[0], expected) < 1e-5
+    expected, batch = one_by_one(model, rows), flattened(*rows)
+    assert distance(apply(model)(**batch)[0], expected) < 1e-5
+    # Given a mask, transformers makes none from the positions, and only the boundaries keep the two apart.
+    assert distance(model(**batch, attention_mask=torch.ones_like(batch["input_ids"]))[0], expected) < 1e-5
 
 
 @pytest.mark.parametrize("lengths", [(20, 20), (16, 18)], ids=["more tokens", "as many tokens as patches"])

@@ -33,9 +33,11 @@ def test_heads_sliced_from_nan(family_device, dim):
 
 
 def test_decoding_with_split_keys(family_device):
-    q, k, v = qkv(family_device, 1, 1100, 128, batch=2, heads=4, kv_heads=2)
+    q, k, v = qkv(family_device, 1, 1100, 128, batch=2, heads=2, kv_heads=1)
     k[1, 70:] = v[1, 70:] = math.nan
-    check(q, k, v, kv_lens=ints(family_device, [1100, 70]), sinks=torch.randn(4, device=family_device))
+    options = {"kv_lens": ints(family_device, [1100, 70]), "sinks": torch.randn(2, device=family_device)}
+    assert anyhead.explain(q, k, v, **options).splits > 1
+    check(q, k, v, **options)
 
 
 def test_score_options(family_device):

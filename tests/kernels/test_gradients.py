@@ -94,9 +94,12 @@ def test_a_row_masked_with_the_lowest_number_keeps_its_sum(general_device, dtype
     torch.testing.assert_close(found["v"], torch.ones_like(v))
 
 
-def test_rows_that_give_all_their_weight_to_one_key(device):
+@pytest.mark.parametrize("lead", [14, 300])
+def test_rows_that_give_all_their_weight_to_one_key(device, lead):
     """Their gradients are far smaller than the rounding of the result would make them."""
-    q, k, v = qkv(device, 4, 9, 40, peak=300)
+    q, k, v = qkv(device, 20, 40, 40, peak=0.3)
+    q[..., 0], k[..., 0] = 40**0.5, 0
+    k[:, 7, :, 0] = lead
     check_gradients(q, k, v, [torch.randn_like(q)])
 
 

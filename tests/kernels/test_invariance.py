@@ -81,7 +81,7 @@ def test_padding_that_a_bool_mask_hides(device):
 
 
 @pytest.mark.parametrize("selects", [False, True])
-def test_decoding_beside_any_number_of_others(device, selects):
+def test_decoding_beside_any_number_of_others(device, selects, calls):
     q, k, v = qkv(device, 1, 700, 40, batch=300 if device == "cuda" else 3, heads=3, kv_heads=1)
     indices = torch.randint(-1, 700, (len(q), 1, 600), dtype=torch.int32, device=device)
 
@@ -93,6 +93,7 @@ def test_decoding_beside_any_number_of_others(device, selects):
 
     assert_same_bits(last(1), last(2))
     assert_same_bits(last(1), last(len(q)))
+    assert all(call.batch_invariant for call in calls)  # a few keys can give the same bits by chance
 
 
 def test_gradients_keep_the_mode_of_their_forward_pass(portable_device):
@@ -125,6 +126,7 @@ def test_the_drop_in_for_sdpa(dtype, calls):
     with anyhead.batch_invariant():
         together = anyhead.scaled_dot_product_attention(q, k, v, mask)
         assert torch.equal(anyhead.scaled_dot_product_attention(q[2:], k[2:], v[2:], mask[2:]), together[2:])
+    assert all(call.batch_invariant for call in calls)
     assert [call.k.heads for call in calls] == [5, 5]  # with some counts of threads, it bears on the bits
 
 
@@ -133,6 +135,7 @@ def test_the_drop_in_takes_the_first_of_three_axes_as_a_batch(calls):
     with anyhead.batch_invariant():
         together = anyhead.scaled_dot_product_attention(q, k, v)
         assert torch.equal(anyhead.scaled_dot_product_attention(q[2:], k[2:], v[2:]), together[2:])
+    assert all(call.batch_invariant for call in calls)
     assert [call.k.heads for call in calls] == [1, 1]
 
 

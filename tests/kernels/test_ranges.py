@@ -71,6 +71,9 @@ def test_huge_values_do_not_overflow_under_rising_scores(route, unsplit, rise):
     q, k, v = with_scores(route, torch.linspace(0, rise, 1024), torch.bfloat16)
     v.fill_(1e35)  # 1024 of them just fit fp32
     assert_within_roundings(*result_and_exact(route, q, k, v), 3)
+    if route.family != "cpu" and not rise:  # the GPU kernels lower P, so that a plain sum need not fit
+        v.fill_(1e37)
+        assert_within_roundings(*result_and_exact(route, q, k, v), 3)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the drift is that of tensor cores")

@@ -108,9 +108,9 @@ def test_write_cache_quantises_and_skips(general_device, format):
     before = torch.randn(4, 8, 2, 128, device=general_device)
     cache, new = anyhead.quantize(before, format), torch.randn(5, 2, 128, device=general_device).half()
     anyhead.write_cache(
-        anyhead.Paged(cache, ints(general_device, [[0]])), new, ints(general_device, [31, -1, 0, 32, 13])
+        anyhead.Paged(cache, ints(general_device, [[0]])), new, ints(general_device, [30, -1, 1, 32, 13])
     )
-    before.view(32, 2, 128)[[31, 0, 13]] = new[[0, 2, 4]].float()
+    before.view(32, 2, 128)[[30, 1, 13]] = new[[0, 2, 4]].float()
     assert torch.equal(cache.data, anyhead.quantize(before, format).data)
 
 
