@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from contextlib import nullcontext
@@ -29,6 +30,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_collection_modifyitems(items):
+    # The longest tests go first, so that the workers end together.
+    items.sort(key=lambda item: item.path.name not in ("test_compile.py", "test_distributed.py"))
+    # Each collection would otherwise walk the millions of objects that torch and transformers import.
+    gc.freeze()
     if INTERPRETED and "ANYHEAD_TEST_EVERYTHING" not in os.environ:
         for item in items:
             if SLOW_TO_INTERPRET.search(item.name):

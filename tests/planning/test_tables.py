@@ -159,6 +159,12 @@ def test_a_row_that_serves_no_call_is_named_and_kept(tables, family, when, cause
     assert json.loads(path.read_bytes())["rows"][1:] == before
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_row_for_a_wide_v_within_k_needs_no_head_dim(tables):
+    typed(tables, ("mma", {"v_in_k": True, "v_dim": 512}))
+    assert latent_plan(512, "sm_86").tuning.startswith("your table")
+
+
 def test_runs_that_add_at_once_keep_each_others_rows(tables):
     rows = [replace(ROW, when={"head_dim": 16 * size}) for size in range(1, 13)]
     with ThreadPoolExecutor(4) as runs:

@@ -2,10 +2,8 @@
 
 from ast import literal_eval
 from collections import defaultdict
-from functools import cache
 from itertools import product
 
-import pytest
 import torch
 from fresh_process import in_a_fresh_process
 from inputs import meta
@@ -45,20 +43,11 @@ def counts_of_variants(step):
     return {name: len(variants) for name, variants in found.items()}
 
 
-@cache
-def counted_afresh(step):
-    return literal_eval(in_a_fresh_process(f"import test_variants as t; print(t.counts_of_variants({step}))"))
-
-
-@pytest.mark.parametrize("step", [19, 20])
-def test_new_lengths_compile_only_a_few_kernels(step):
-    counts = counted_afresh(step)
-    assert max(count for name, count in counts.items() if name != "masked") <= 10, counts
-
-
-@pytest.mark.parametrize("step", [19, 20])
-def test_new_lengths_of_a_mask_compile_only_a_few_kernels(step):
-    assert counted_afresh(step)["masked"] <= 12  # with the passes over the mask
+def test_new_lengths_compile_only_a_few_kernels():
+    script = "import test_variants as t; print([t.counts_of_variants(step) for step in (19, 20)])"
+    for counts in literal_eval(in_a_fresh_process(script)):
+        assert counts.pop("masked") <= 12, counts  # with the passes over the mask
+        assert max(counts.values()) <= 10, counts
 
 
 def test_the_disk_cache_holds_whatever_the_order_of_use():

@@ -4,6 +4,7 @@ It runs in a process of its own, since the interpreter and the compiler cannot s
 """
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -136,6 +137,9 @@ def report_for(target):
     for name, checked in calls(target).items():
         if name.startswith("backward"):
             launches = backward.planned_launches(checked, target)[1:]
+            # Unless bwd_sm90 takes the first pass for dQ, the second nearly repeats it.
+            if not EVERYTHING and target.name != "sm_90":
+                launches = [*{launch.kernel: launch for launch in launches}.values()]
             gradients |= {f"{name} {index}": build(launch, target) for index, launch in enumerate(launches)}
             continue
         usable = (
@@ -164,6 +168,7 @@ def report_for(target):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     # Hashing all of Triton for the cache's key takes seconds.
     triton.runtime.cache.triton_key = lambda: triton.__version__
     json.dump({name: report_for(target_named(name)) for name in sys.argv[1:]}, sys.stdout)

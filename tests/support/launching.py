@@ -3,6 +3,7 @@
 It runs in a process of its own, since the interpreter and the compiler cannot share one.
 """
 
+import gc
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -120,4 +121,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     main(Path(sys.argv[1]))

@@ -71,7 +71,7 @@ def _candidates(plan: Plan, problem: Problem) -> list[Config]:
     return [FwdSm90Config(block_k, plan.config.warpgroups, *stages) for block_k, *stages in choices]
 
 
-_WIDTH = keys.size(sm90.MAX_HEAD_DIM, step=8)
+_WIDTH = keys.size(sm90.WIDEST_HEAD, step=8)
 KERNEL: ForwardKernel = ForwardKernel(
     name="fwd_sm90",
     family="hopper",

@@ -7,7 +7,7 @@ from anyhead._spec.target import Gpu, Nvidia
 
 MERIT = "TMA can address these tensors, and the queries fill its tiles"
 NO_PAGES = "TMA cannot address paged or selected keys"
-MAX_HEAD_DIM = 256
+WIDEST_HEAD = 256
 _FEWEST_ROWS_FOR_SCRATCH = 256
 
 
@@ -38,9 +38,9 @@ def refusal(problem: Problem, target: Gpu, of_layout: str | None) -> str | None:
 
 def layout_refusal(problem: Problem) -> str | None:
     """Of the kernels that have a TMA descriptor for each chunk of a head."""
-    if any(dim % 8 or dim > MAX_HEAD_DIM for dim in (problem.head_dim, problem.v_dim)):
+    if any(dim % 8 or dim > WIDEST_HEAD for dim in (problem.head_dim, problem.v_dim)):
         sizes = f"{problem.head_dim}/{problem.v_dim}"
-        return f"hopper takes head sizes that are multiples of 8 up to {MAX_HEAD_DIM}, not {sizes}"
+        return f"hopper takes head sizes that are multiples of 8 up to {WIDEST_HEAD}, not {sizes}"
     return NO_PAGES if problem.gathered or problem.paged else None
 
 

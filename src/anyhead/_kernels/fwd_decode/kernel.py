@@ -5,12 +5,12 @@ Warp roles
     shared memory just the operands that the tensor cores want from it.
 
 Buffers
-    each stage  a block of K and one of V, as they are stored; and its keys, if they are scattered
+    each stage  a block of K as it is stored; V's, unless that lies within K; its keys, if they are scattered
     one each    Q; P; the addresses of the rows that are copied next
 
 Who waits for whom
-    The warps meet before Q·K and before P·V, each time when that operand's copies have arrived. The same
-    meeting frees the previous stage's copy of it, and publishes the addresses and P.
+    The warps meet when K has arrived, and again for a V of its own. Each meeting frees the previous stage's
+    copy of that operand, and the first publishes the addresses. Triton puts a barrier after P's store.
 """
 
 from dataclasses import dataclass

@@ -6,8 +6,8 @@ from typing import Any
 
 from anyhead._planning.entries import TableFormat
 from anyhead._planning.registry import TABLE_FORMATS
-from anyhead._planning.sm90 import MAX_HEAD_DIM
 from anyhead._planning.tables.keys import NeverMatches, When
+from anyhead._spec.call import MAX_HEAD_DIM
 from anyhead._spec.plan import Config, TableKey
 from anyhead._spec.target import Gpu
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import anyhead
 from anyhead._api.checks.call import checked_call
+from anyhead._api.checks.operands import KeysOrValues
 from anyhead._spec.call import Call, Packing
 from anyhead._spec.chunks import cdiv
 from anyhead._spec.options import from_keywords
@@ -20,7 +21,7 @@ from anyhead._tools.bench.timing import CALLS
 
 class Inputs(NamedTuple):
     q: Tensor
-    stored: list[tuple[Any, Any]]  # sets of K and V in the row's format, enough to overflow the L2 cache
+    stored: list[tuple[KeysOrValues, KeysOrValues]]  # in the row's format; enough to overflow the L2 cache
     plain: list[tuple[Tensor, Tensor]]  # the same values in q's dtype
     options: dict[str, Any]
     mask: Tensor | None  # the row's pattern, in whatever form the options have it
