@@ -17,10 +17,14 @@ import anyhead
 
 # tile shares mma's kernel, so in the slow interpreter it gets only test_families.py.
 EVERY_TEST_ALSO_ON = [] if INTERPRETED else ["tile"]
-# These take minutes in the interpreter. They always run on the CPU family and on a GPU.
+# These are slow in the interpreter, where a neighbouring case takes the same code.
+# They always run on the CPU family and on a GPU.
 SLOW_TO_INTERPRET = re.compile(
-    r"(fp32_accuracy|wide_head\w+|test_head_sizes)\[mma-.*(1024|777|576)|hidden_blocks_and_empty_rows\[mma-False"
+    r"(fp32_accuracy|wide_head\w+|test_head_sizes|in_different_formats)\[mma-.*(1024|777|576)"
+    r"|hidden_blocks_and_empty_rows\[mma-False"
     r"|masks_broadcast\[mma-(bhqk-additive|b__k-bool|_h_k-bool|b_q_-additive|qk|k-).*-200-"
+    r"|kv_indices\[mma-(40-5|2-1)|test_alibi\[mma-shape0-200|groups_and_a_narrower_v\[mma-dtype1"
+    r"|prefill_and_decode\[mma-by (sequence-padded|token-paged)|past_the_range_of_q\[mma-\d+-q[45]_1"
 )
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.register_profile("thorough", derandomize=True, database=None, deadline=None, max_examples=5000)

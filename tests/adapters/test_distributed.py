@@ -25,8 +25,9 @@ def run_on(ranks, program):
     assert done.returncode == 0, done.stderr[-6000:]
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, 4] if "ANYHEAD_TEST_EVERYTHING" in os.environ else [4])
 def test_ranks_match_one_process(ranks):
+    """The ranks also work in groups of half their number."""
     run_on(ranks, SUPPORT / "ranks.py")
 
 

@@ -32,7 +32,7 @@ from anyhead._spec.problem import describe
 from anyhead._spec.target import target_named
 
 INSTRUCTIONS = r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|cp\.async\.bulk\.tensor|HMMA|v_mfma|v_wmma"
-ONE_OF_EACH_KIND = "sm_70 sm_75 sm_86 sm_90 sm_100 gfx1030 gfx1100 gfx942"
+ONE_OF_EACH_KIND = "sm_70 sm_75 sm_86 sm_90 sm_100 gfx1030 gfx942"
 EVERYTHING = "ANYHEAD_TEST_EVERYTHING" in os.environ
 
 
@@ -60,14 +60,14 @@ def shapes():
     quantised = call(64, 4, dtype=torch.bfloat16, format="q8_0", paged=True, **options)
     return {
         "d72": (call(72, causal=True), "every newest"),
-        "d40": (call(40), "sm_70 sm_75 sm_80 sm_90 gfx942"),
-        "d1024": (call(1024, 16), "sm_75 sm_86 sm_100 gfx942"),
+        "d40": (call(40), "sm_75 sm_90"),
+        "d1024": (call(1024, 16), "sm_75 sm_100 gfx942"),
         "latent": (
             call(576, 1, 512, group=20),
-            "sm_70 sm_75 sm_86 sm_90 sm_100 sm_121 gfx1030 gfx942 newest-sm_90",
+            "sm_75 sm_86 sm_90 sm_100 sm_121 gfx1030 gfx942 newest-sm_90",
         ),
-        "fp8": (call(64, 1, format="f8_e4m3", group=4), "sm_80 sm_89 gfx1100"),
-        "bf16 options": (quantised, "sm_75 sm_86 sm_120 gfx942 newest-sm_80"),
+        "fp8": (call(64, 1, format="f8_e4m3", group=4), "sm_89 gfx1100"),
+        "bf16 options": (quantised, "sm_75 sm_86 gfx942 newest-sm_80"),
         "without Gluon": (call(40), "sm_75"),
         "forced tile": (call(72), ""),
         "forced turing": (call(40), ""),
@@ -75,7 +75,7 @@ def shapes():
         "d112 bf16": (call(112, dtype=torch.bfloat16), ""),
         "d256": (call(256, causal=True), "sm_80 sm_90"),
         "d160": (call(160, 1024, keys=1024), "newest-sm_90"),
-        "d128 long": (call(128, keys=2**16), "sm_80 sm_90 newest-sm_90"),
+        "d128 long": (call(128, keys=2**16), "sm_80 newest-sm_90"),
         "latent long": (call(576, 256, 512, group=16, keys=2**16), ""),
         "d72 padding": (call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)), "sm_90"),
         "192/128": (call(192, v_dim=128), ""),

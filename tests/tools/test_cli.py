@@ -171,7 +171,9 @@ def test_bench_charts_several_head_sizes_as_a_curve(tmp_path):
 
 
 @no_gpu
-def test_bench_runs_every_row_on_the_cpu_and_says_so():
+def test_bench_runs_every_row_on_the_cpu_and_says_so(monkeypatch):
+    """Each call runs once. Its timed repeats are left to the tests of single shapes."""
+    monkeypatch.setattr("anyhead._tools.bench.timing.wall_microseconds", lambda *_: 1.0)
     result = run("bench")
     assert "No GPU found" in result.output
     assert all(row.name in result.output for row in scoreboard())
