@@ -1,14 +1,17 @@
+"""Makes Triton's interpreter quicker, without changing what it computes."""
+
 from dataclasses import replace
 from functools import cache
 
 
 @cache
 def speed_up_the_interpreter():
-    """It patches the language at each helper's call, rebuilds its table of dtypes, and checks sums twice."""
+    """At each operation it would patch the language, build its types anew, and check for overflow."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
     patched_for = set()
-    numpy_dtypes = {}
+    numpy_dtypes, attributes = {}, {}
 
     def call(self, *args, patching=interpreter.InterpretedFunction.__call__, **kwargs):
         module = self.fn.__module__
@@ -23,6 +26,19 @@ def speed_up_the_interpreter():
             numpy_dtypes[name] = look_up(dtype)
         return numpy_dtypes[name]
 
+    def make_block_type(self, element_ty, shape, usual=tl.block_type.__init__):
+        if (key := (element_ty.name, *map(int, shape))) not in attributes:
+            usual(self, element_ty, shape)
+            attributes[key] = vars(self).copy()
+        vars(self).update(attributes[key])
+
+    def make_tensor(self, handle, type, usual=tl.tensor.__init__):
+        if type.name not in attributes:
+            usual(self, None, type)
+            attributes[type.name] = vars(self).copy()
+        vars(self).update(attributes[type.name], handle=handle, type=type)
+
+    tl.block_type.__init__, tl.tensor.__init__ = make_block_type, make_tensor
     interpreter.InterpretedFunction.__call__ = call
     interpreter._get_np_dtype = numpy_dtype
     builder = interpreter.interpreter_builder
