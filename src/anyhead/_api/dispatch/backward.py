@@ -32,9 +32,11 @@ def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Option
     """Raises if it needs one that cannot be given."""
     if not torch.is_grad_enabled():
         return False
-    stored = [x.pages if isinstance(x, Paged) else x for x in (k, v)]
-    given = (q, *stored, options.mask, options.sinks, *options.score)
-    if not any(isinstance(x, Tensor) and x.requires_grad for x in given):
+    for given in (q, k, v, options.mask, options.sinks, *options.score):  # a loop is quicker than `any`
+        x = given.pages if isinstance(given, Paged) else given
+        if x is not None and isinstance(x, Tensor) and x.requires_grad:
+            break
+    else:
         return False
     checks.no_gradient(**{name: getattr(options.score, name) for name in PER_HEAD})
     check_differentiable(k, v, options)

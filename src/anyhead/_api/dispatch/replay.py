@@ -98,10 +98,9 @@ def _memory_of(tensors: list[Tensor]) -> list[tuple[int, int]]:
 def _describe(values: Iterable[Any], look: list[Any], addresses: list[int]) -> None:
     """Adds to `look` all that the checks, the plan and the launches can depend on, but the addresses."""
     for value in values:
-        kind = type(value)
-        if value is None:
-            look.append(None)
-        elif kind is Tensor or kind is Parameter:
+        if value is None or value is False:  # most options are off
+            look.append(value)
+        elif (kind := type(value)) is Tensor or kind is Parameter:
             addresses.append(address := value.data_ptr())
             if value.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError("autograd must see the call")
