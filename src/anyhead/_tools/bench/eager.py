@@ -71,7 +71,7 @@ def _model(name: str, dtype: torch.dtype, device: torch.device) -> Figures:
 
 def _host(shape: Row, drop_in: bool, dtype: torch.dtype, device: torch.device) -> Figures:
     inputs = make_inputs(shape, dtype, device)
-    q, (k, v) = inputs.q, inputs.stored[0]
+    q, (k, v) = inputs.q, inputs.plain[0]
     heads_first, grouped = (
         (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)),
         shape.q_heads != shape.kv_heads,
