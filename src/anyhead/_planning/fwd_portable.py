@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from anyhead._planning import sm90
 from anyhead._planning.entries import ForwardKernel, Pick
 from anyhead._planning.fwd_portable_fitting import fitted, sliced
 from anyhead._planning.fwd_portable_tuning import MANY_ROWS, candidates, key_for, storage_of, table_format
@@ -61,7 +62,7 @@ def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -
 
 def _drops_fences(family: str, config: PortableConfig, target: Gpu) -> bool:
     """If Gluon has failed, the cause may be the PTX hook. So the last resort does without that too."""
-    may_rewrite = isinstance(target, Nvidia) and target.capability == 90 and target.runs_gluon
+    may_rewrite = sm90.is_sm90(target) and target.runs_gluon
     return may_rewrite and family == "mma" and config.block_q >= 64
 
 

@@ -1,5 +1,7 @@
 """What all the kernels that load through TMA require of a call."""
 
+from typing import TypeGuard
+
 import torch
 
 from anyhead._spec.problem import Problem
@@ -11,7 +13,7 @@ WIDEST_HEAD = 256
 _FEWEST_ROWS_FOR_SCRATCH = 256
 
 
-def is_sm90(target: Gpu) -> bool:
+def is_sm90(target: Gpu) -> TypeGuard[Nvidia]:
     return isinstance(target, Nvidia) and target.capability == 90
 
 
@@ -19,7 +21,7 @@ def refusal(problem: Problem, target: Gpu, of_layout: str | None) -> str | None:
     """`of_layout` is the kernel's own objection to the head sizes or the pages."""
     if not is_sm90(target):
         return f"hopper needs sm_90, not {target.name}"
-    if not (isinstance(target, Nvidia) and target.runs_gluon):
+    if not target.runs_gluon:
         return "hopper needs Gluon, which fails with this Triton"
     if problem.batch_invariant:
         return "under batch_invariant(), hopper would let a row's neighbours bear on its bits"

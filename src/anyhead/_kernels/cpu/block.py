@@ -128,7 +128,7 @@ def logits(
 ) -> Tensor:
     """Applies the score options to (batch, tokens, KV heads, group, keys), in place."""
     x = scores.flatten(2, 3).mul_(call.scale)
-    if any(option is not None for option in call.score):
+    if call.biased:
         x = apply_score_options(x, call.score, queries.batch[:, 0], queries.position - key)
     visible = (stored & (key >= queries.window_start) & (key < queries.window_end))[:, :, None]
     if entries is not None:
