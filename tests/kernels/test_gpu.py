@@ -110,5 +110,5 @@ def test_scratch_space_stays_bounded_as_the_keys_grow_tenfold(cuda, format, q_le
         k = stored_as(torch.randn(1, kv_len, 8, 128, dtype=torch.float16, device=cuda), format)
         return extra_bytes(lambda: anyhead.attention(q, k, k))
 
-    # Both are long enough for sums in two levels, which take a fixed amount. Only the splits may differ.
-    assert scratch_for(409_600) <= scratch_for(40_960) + unfinished_bytes(16 * MAX_SPLITS, 128)
+    # Even in two splits, both need sums in two levels, which take a fixed amount. Only the splits may differ.
+    assert scratch_for(819_200) <= scratch_for(81_920) + unfinished_bytes(16 * MAX_SPLITS, 128)

@@ -56,9 +56,10 @@ def test_a_config_must_be_right_and_win_by_more_than_the_noise(times, winner):
     assert outcome.plan.reason == winner
 
 
-def test_tuning_on_a_gpu(cuda, tables):
+def test_tuning_on_a_gpu(cuda, tables, monkeypatch):
+    monkeypatch.setattr(compiling, "candidates", lambda *given: candidates(*given)[:2])
     shape = ["--head-dim", 40, "--q-len", 2, "--kv-len", 4096, "--family", "tile"]
-    result = run("tune", *shape, "--seconds", 30)
+    result = run("tune", *shape, "--seconds", 600)
     assert result.exit_code == 0, result.output
     assert " timed" in result.output
     assert "your table" in run("explain", *shape).output

@@ -109,6 +109,7 @@ class BackwardPlan:
     queries: PortableConfig  # these two are for the passes that always run on `bwd_portable`
     mask: PortableConfig
     multiply: Multiply
+    processors: int
 
     @property
     def needs_gluon(self) -> bool:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Result, null
-from anyhead._kernels.common.arithmetic import convert, flag, given
+from anyhead._kernels.common.arithmetic import convert, divided, flag, given
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.scheduler.split_kv import Partials, place_of
 from anyhead._kernels.common.softmax import LOWEST, finalize
@@ -18,12 +18,14 @@ from anyhead._spec.plan import Plan
 @triton.jit
 def _load_splits(partials, places, count, column, v_dim, start, block_splits: tl.constexpr):
     split = start + tl.arange(0, block_splits)[None, :]
-    used, place = split < count[:, None], places[:, None] + split
-    pointers = partials.acc_o + place[:, :, None] * v_dim + column[None, None, :]
+    used, stats = split < count[:, None], (partials.stats + places * 2)[:, None] + split * 2
+    # Offsets from a row's first split fit 32 bits. Wider ones take several instructions for each load.
+    offsets = split[:, :, None] * v_dim.to(tl.int32) + column[None, None, :]
+    pointers = (partials.acc_o + places * v_dim)[:, None, None] + offsets
     return (
         tl.load(pointers, used[:, :, None] & (column < v_dim)[None, None, :], other=0.0),
-        tl.load(partials.stats + place * 2, used, other=float("-inf")),
-        tl.load(partials.stats + place * 2 + 1, used, other=0.0),
+        tl.load(stats, used, other=float("-inf")),
+        tl.load(stats + 1, used, other=0.0),
     )
 
 
@@ -34,18 +36,17 @@ def combine_splits(
 ):  # fmt: skip
     """A row's splits are always added in the same order."""
     pdl_launch_dependents(pdl)
-    slabs = tl.cdiv(v_dim.to(tl.int32), block_columns)
-    first_row, slab = tl.program_id(0) // slabs * block_rows, tl.program_id(0) % slabs
-    row = first_row + tl.arange(0, block_rows)
+    first_row, slab = divided(tl.program_id(0), tl.cdiv(v_dim.to(tl.int32), block_columns))
+    row = first_row * block_rows + tl.arange(0, block_rows)
     column = slab * block_columns + tl.arange(0, block_columns)
-    batch, token, head = row // q_heads // q_len, row // q_heads % q_len, row % q_heads
-    first, count, most = batch * partials.splits, tl.where(row < rows, partials.splits, 0), partials.splits
+    count, most = tl.where(row < rows, partials.splits, 0), partials.splits
+    places = row.to(tl.int64) * partials.splits
     pdl_wait(pdl)
     if given(partials.runs):
-        first = tl.load(partials.runs + 2 * batch, row < rows, other=0)
-        count = tl.load(partials.runs + 2 * batch + 1, row < rows, other=0)
-        most = tl.max(count)
-    places = place_of(first, count, q_len * q_heads, token * q_heads + head)
+        sequence, own_row = divided(row, q_len * q_heads)
+        first = tl.load(partials.runs + 2 * sequence, row < rows, other=0)
+        count = tl.load(partials.runs + 2 * sequence + 1, row < rows, other=0)
+        places, most = place_of(first, count, q_len * q_heads, own_row), tl.max(count)
 
     max_score, row_sum = tl.full([block_rows], LOWEST, tl.float32), tl.full([block_rows], 0, tl.float32)
     out = tl.full([block_rows, block_columns], 0, tl.float32)
@@ -61,12 +62,16 @@ def combine_splits(
                 partials, places, count, column, v_dim, start + block_splits, block_splits
             )
 
-    factor, lse = finalize(max_score, row_sum, result.sinks, head)
+    factor = 1 / tl.where(row_sum == 0, 1.0, row_sum)
+    if given(result.sinks) | given(result.lse):
+        query, head = divided(row, q_heads)
+        batch, token = divided(query, q_len)
+        factor, lse = finalize(max_score, row_sum, result.sinks, head)
+        lse_place = (batch * q_heads + head) * q_len + token
+        tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & flag(slab == 0))
     pointers = result.out + row.to(tl.int64)[:, None] * v_dim + column[None, :]
     out = convert(out * (factor * result.gain)[:, None], result.out.dtype.element_ty)
     tl.store(pointers, out, (row < rows)[:, None] & (column < v_dim)[None, :])
-    lse_place = (batch * q_heads + head) * q_len + token
-    tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & flag(slab == 0))
 
 
 # A program's rows, splits and columns, for ever more splits.

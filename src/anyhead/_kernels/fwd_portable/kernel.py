@@ -31,7 +31,6 @@ from anyhead._kernels.common.score_options import Coords, apply_score_options, l
 from anyhead._kernels.common.softmax import (
     init_row_max,
     max_logit_of,
-    max_offset_for,
     probabilities,
     rescale_between,
     update_row_max,
@@ -54,6 +53,7 @@ class FwdPortableTraits:
     masked: bool  # Triton 3.6 cannot compare a tuple that holds None with None
     drops: bool
     invariant: bool
+    max_offset: float
     promote_every: int  # in blocks; 0 for sums in one level
 
 
@@ -139,9 +139,7 @@ def _mainloop(
             scores, tile.scale, scoring, at, traits.biased,
             (inputs.mask, key_ok), traits.masked, read_mask, scattered or is_at_edge(blocks, block),
         )  # fmt: skip
-        row_max, rescale = update_row_max(
-            scores, row_max, tile.scale, not traits.biased, max_offset_for(traits.dtype)
-        )
+        row_max, rescale = update_row_max(scores, row_max, tile.scale, not traits.biased, traits.max_offset)
         p = probabilities(scores, row_max, not traits.biased)
         row_sum = row_sum * rescale + sum_rows(p, traits.invariant)
         if traits.drops:

@@ -8,6 +8,7 @@ from anyhead._kernels.common.arguments import DTYPES, Head, strided
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.common.portable_options import compiler_options
 from anyhead._kernels.common.score_options import scoring_of
+from anyhead._kernels.common.softmax import max_offset_for
 from anyhead._kernels.fwd_portable.kernel import FwdPortableTraits, fwd_portable
 from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary, without_summary
 from anyhead._runtime import compat
@@ -89,5 +90,6 @@ def _traits(call: Call, plan: Plan, config: PortableConfig) -> FwdPortableTraits
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
         pdl=plan.pdl,
         invariant=call.batch_invariant,
+        max_offset=max_offset_for(DTYPES[call.product_dtype]),  # `tile` too must keep bf16's range
         promote_every=promotion_interval(call.most_keys // plan.fewest_splits, config.block_k, dtype),
     )

@@ -7,7 +7,7 @@ from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import DTYPES, Head, null
 from anyhead._kernels.common.combine import with_combine
 from anyhead._kernels.common.scheduler.persistent import Scheduler, scheduler_for
-from anyhead._kernels.common.scheduler.tiles import TileGrid, query_grid, tile_count
+from anyhead._kernels.common.scheduler.tiles import TileGrid, in_sections, query_grid, tile_count
 from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.sm90.probabilities import lazy_max_offset
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
@@ -25,7 +25,6 @@ from anyhead._spec.chunks import binary_edges, cdiv, tma_edges, tma_value_edges
 from anyhead._spec.plan import Plan
 from anyhead._spec.promotion import promotion_interval
 
-_SECTION_BYTES = 24 * 2**20  # of K and V in use at a time: about half the L2 cache
 _OPTIONS = (*REWRITTEN, ("num_warps", 4), ("launch_pdl", True))
 
 
@@ -111,11 +110,9 @@ def _grid(call: Call, plan: Plan, config: FwdSm90Config, keys: int) -> TileGrid:
     grid = query_grid(call, call.q.shape[2] // plan.pack, plan.pack, config.block_q)
     if call.right == UNBOUNDED and not has_many_rows(call) and call.packing is None:
         return grid._replace(section=1)
-    # Tiles of one length run side by side, for as many heads as the L2 cache holds. They share a mask too.
+    # Heads that run side by side also share a mask's rows.
     keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
-    most = max(_SECTION_BYTES // (keys * (call.k.dim + call.v.dim) * 2), 1) * call.group // plan.pack
-    heads = grid.heads * grid.batches
-    return grid._replace(section=cdiv(heads, cdiv(heads, most)))  # a small last one would start too late
+    return in_sections(grid, 2 * keys * (call.k.dim + call.v.dim), call.group // plan.pack)
 
 
 def _fixups(

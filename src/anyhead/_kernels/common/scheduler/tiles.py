@@ -15,6 +15,8 @@ from anyhead._kernels.common.sequences import packed_start, sequence_of
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
 
+_SECTION_BYTES = 24 * 2**20  # that stream past at a time: about half the L2 cache
+
 
 class TileGrid(NamedTuple):
     """An index counts a head's tiles first, then the slices of its columns, the heads and the batch."""
@@ -23,9 +25,7 @@ class TileGrid(NamedTuple):
     slices: Value  # None if a head is not sliced
     heads: Value
     batches: Value
-    section: (
-        Value  # if not None, this many heads advance together, so that their K and V stay in the L2 cache
-    )
+    section: Value  # if not None, this many heads advance together
 
 
 class TileCoords(NamedTuple):
@@ -46,6 +46,15 @@ def key_grid(call: Call, block_k: int, slices: int = 1) -> TileGrid:
     is_packed = call.packing is not None and call.packing.kv_starts is not None
     tiles = _packed_tiles(keys, call.batch, block_k) if is_packed else cdiv(keys, block_k)
     return TileGrid(tiles, slices if slices > 1 else None, heads, batches, None)
+
+
+def in_sections(grid: TileGrid, streamed_bytes: int, sharers: int, least: int = 1) -> TileGrid:
+    """Tiles of one length run side by side, so that no long one starts late.
+
+    A section has as many heads as the L2 cache holds, where each `sharers` of them read the same bytes.
+    """
+    most, heads = max(max(_SECTION_BYTES // streamed_bytes, 1) * sharers, least), grid.heads * grid.batches
+    return grid._replace(section=cdiv(heads, cdiv(heads, most)))  # a small last one would start too late
 
 
 def tile_count(grid: TileGrid) -> int:
