@@ -321,6 +321,12 @@ def test_large_gradients_are_right_and_the_same_every_time(cuda, dims, dtype):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("kv_heads", [38, 19])
+def test_causal_heads_in_uneven_sections(cuda, monkeypatch, kv_heads):
+    monkeypatch.setattr("anyhead._kernels.common.scheduler.tiles._SECTION_BYTES", 1)
+    check_gradients(*qkv(cuda, 700, 900, 72, batch=7, heads=38, kv_heads=kv_heads), causal=True)
+
+
 def test_the_backward_pass_stores_no_scores(cuda):
     q, k, v = (x.requires_grad_() for x in qkv(cuda, 16384, 16384, 72, heads=4))
     out = anyhead.attention(q, k, v)

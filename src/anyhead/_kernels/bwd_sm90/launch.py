@@ -19,6 +19,8 @@ from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan
 from anyhead._spec.promotion import promotion_interval, terms_of
 
+_WAVES_OF_A_SECTION = 4  # at least: a causal head's longest tile is twice the mean, and must not end alone
+
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
     return launches_around(_main_pass, call, plan, upstream, wanted)
@@ -64,6 +66,7 @@ def _main_pass(
         promote_every=promotion_interval(terms_of(call, which), config.block_k, call.product_dtype),
         ping_pongs_mma=which == "q" or (not ping_pongs_exp and max(call.k.dim, call.v.dim) <= 96),
         ping_pongs_exp=ping_pongs_exp,
+        k_in_registers=which == "kv" and config.warpgroups == 2 and max(call.k.dim, call.v.dim) <= 96,
     )
     columns = sum(heads[name == "v"].edges[-1] for name in which)
     promoted = promotion_buffer(
@@ -91,6 +94,5 @@ def _grid(call: Call, plan: BackwardPlan, which: str) -> TileGrid:
         grid, streamed, sharers = key_grid(call, rows), call.group * call.q.shape[1], 1
     if call.right == UNBOUNDED or call.packing is not None:
         return grid._replace(section=1)
-    # A causal head's longest tile is twice its mean. So a section needs two waves, or that tile ends alone.
-    least = cdiv(2 * plan.processors, grid.tiles)
+    least = cdiv(_WAVES_OF_A_SECTION * plan.processors, grid.tiles)
     return in_sections(grid, 2 * streamed * (call.k.dim + call.v.dim), sharers, least)
