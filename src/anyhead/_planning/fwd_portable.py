@@ -104,8 +104,11 @@ def _safe_config(family: str, problem: Problem) -> PortableConfig:
     if rows > MANY_ROWS and width <= 128 and family == "mma":
         return PortableConfig(128, 64, 4 if width <= 80 and not problem.biased else 8, 3)
     warps = 8 if block_q * problem.v_dim > 64 * 256 else 4
-    # A step with few bytes is bound by its latency, which a second program hides.
-    resident = 2 if (block_q == 16 and width <= 256) or (rows <= 64 and width <= 80) else 1
+    # A step with few bytes is bound by its latency. A second program hides that, if each has a few steps.
+    is_latency_bound = (
+        rows <= 64 and width <= 80 and problem.batch * problem.kv_heads * problem.kv_len > 2**15
+    )
+    resident = 2 if (block_q == 16 and width <= 256) or is_latency_bound else 1
     return PortableConfig(block_q, 64 if width <= 128 else 32, warps, 3, programs_per_processor=resident)
 
 

@@ -25,7 +25,6 @@ from anyhead._kernels.common.sm90.promotion import promote, with_promoted
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.sm90.wgmma import (
     column_parts,
-    in_registers,
     per_row,
     product_layout,
     row_numbers,
@@ -176,16 +175,13 @@ def _for_keys(smem, work, seqs, scoring, statistics, gradients, promoted, warpgr
     k_unit = key_unit(statistics, seqs, work.streamed.batch, work.seq, work.streamed.head, dtype)
     gain = inverse(k_unit * (1 / p_unit(dtype)))
     consumer_wait(smem.held_pipeline, 0, work.steps.first < work.steps.end)
-    k = matrices(smem.held.k, warpgroup)
-    if traits.k_in_registers:
-        k = in_registers(k, traits.step)
     for _ in range(work.heads):
         for step in range(work.steps.first, work.steps.end):
             stage = consumer_wait(smem.pipeline, count)
             q, out_grad = matrices(smem.streamed.k, stage), matrices(smem.streamed.v, stage)
             if traits.ping_pongs_mma:
                 ping_pong_wait(warpgroup)
-            pending_s = start_product(k, q)
+            pending_s = start_product(matrices(smem.held.k, warpgroup), q)
             if traits.of_k:
                 dp = start_product(matrices(smem.held.v, warpgroup), out_grad)
             if traits.ping_pongs_mma:

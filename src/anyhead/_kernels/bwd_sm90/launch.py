@@ -66,7 +66,6 @@ def _main_pass(
         promote_every=promotion_interval(terms_of(call, which), config.block_k, call.product_dtype),
         ping_pongs_mma=which == "q" or (not ping_pongs_exp and max(call.k.dim, call.v.dim) <= 96),
         ping_pongs_exp=ping_pongs_exp,
-        k_in_registers=which == "kv" and config.warpgroups == 2 and max(call.k.dim, call.v.dim) <= 96,
     )
     columns = sum(heads[name == "v"].edges[-1] for name in which)
     promoted = promotion_buffer(

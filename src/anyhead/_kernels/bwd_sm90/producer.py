@@ -30,7 +30,6 @@ class BwdSm90Traits:
     promote_every: int  # in steps; 0 for sums in one level
     ping_pongs_mma: bool  # with either, one warpgroup's products overlap the others' exponentials
     ping_pongs_exp: bool
-    k_in_registers: bool  # a product of two operands in shared memory takes all of its bandwidth
 
 
 class Pair(NamedTuple):

@@ -32,14 +32,8 @@ def per_row(vector, matrix):
 
 
 @jit
-def in_registers(left, columns: gl.constexpr):
-    """The chunks of a left operand, for a product of this many columns."""
-    return [chunk.load(gl.DotOperandLayout(0, product_layout(columns), 2)) for chunk in left]
-
-
-@jit
 def start_product(left, right):
-    """left · rightᵀ, over the chunks of a head. Both are in shared memory, or `left` is `in_registers`."""
+    """left · rightᵀ, over the chunks of a head. Both are in shared memory."""
     product = zeros(right[0].shape[0])
     for i in gl.static_range(len(right)):
         product = warpgroup_mma(left[i], right[i].permute([1, 0]), product, use_acc=i > 0, is_async=True)
