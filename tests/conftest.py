@@ -108,6 +108,11 @@ def gpu(request):
 
 
 @pytest.fixture
+def hopper():
+    yield from on_family("hopper")
+
+
+@pytest.fixture
 def cuda():
     """A GPU, with the planner left to choose."""
     if INTERPRETED:

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, lengths_within, paged, plan_of, qkv, stored_as
-from machine import on_family
 from reference import assert_replays_alike, check
 
 
@@ -75,11 +74,6 @@ def test_hidden_runs_of_a_mask_are_skipped_and_nothing_else(cuda, dtype, batch, 
     check(
         q, stored_as(k, "q8_0"), stored_as(v, "q8_0"), mask=gapped_mask((1, mask_heads, 3, 9000), dtype, cuda)
     )
-
-
-@pytest.fixture
-def hopper():
-    yield from on_family("hopper")
 
 
 def latent(device, q_len, kv_len, dim=576, v_dim=512, **sizes):

@@ -321,6 +321,12 @@ def test_large_gradients_are_right_and_the_same_every_time(cuda, dims, dtype):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("dim", range(16, 257, 16))
+def test_every_width_of_the_sm90_backward_pass(hopper, dim):
+    """Each is a binary of its own, and the assembler has failed on a single one."""
+    check_gradients(*qkv(hopper, 300, 400, dim), causal=dim % 32 == 0)
+
+
 @pytest.mark.parametrize("kv_heads", [38, 19])
 def test_causal_heads_in_uneven_sections(cuda, monkeypatch, kv_heads):
     monkeypatch.setattr("anyhead._kernels.common.scheduler.tiles._SECTION_BYTES", 1)

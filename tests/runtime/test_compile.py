@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from machine import INTERPRETED
 from programs import ROOT
+from register_operands import kept_operands
 
 from anyhead._runtime.releases import check_target
 from anyhead._spec.target import TARGETS, target_named
@@ -109,6 +110,25 @@ def test_each_cards_shared_memory_is_known(targets, kilobytes):
     assert {target_named(name).shared_bytes for name in targets.split()} == {kilobytes * 1024}
 
 
+@pytest.mark.parametrize(
+    ("step", "is_kept"),
+    [
+        (["product"], True),
+        (["product", "round", "product"], True),  # as ptxas miscompiles the first
+        (["round", "product", "product"], False),
+        (["product", "round"], False),
+    ],
+)
+def test_an_operand_that_stays_in_registers_is_found(step, is_kept):
+    code = {
+        "product": "HGMMA.64x64x16.F32 R24, R8, gdesc[UR8], R24",
+        "round": "F2FP.F16.F32.PACK_AB R8, R1, R2",
+    }
+    lines = [*map(code.get, step), "@P0 BRA `(.L_x_0)", "EXIT"]
+    assembly = ".L_x_0:\n" + "".join(f"    /*0000*/    {line} ;\n" for line in lines)
+    assert bool(kept_operands(assembly)) == is_kept
+
+
 def test_every_target_is_compiled():
     assert {*MMA_INSTRUCTIONS, "cpu"} == {*" ".join(EVERY_TARGET).split(), "cpu"} == {*TARGETS}
 
@@ -142,6 +162,8 @@ def test_kernels_compile(triton, targets, tmp_path):
 def check_report(target, report, release):
     assert release.startswith(report["triton"])
     expected = {"mma.sync", "HMMA"} if target == "sm_75" else MMA_INSTRUCTIONS[target]
+    for name, kernel in (report["backward"] | report["kernels"]).items():
+        assert not kernel["kept_operands"], name
     for name, kernel in report["backward"].items():
         assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes, name
         assert bool(expected & {*kernel["instructions"]}) == bool(expected) or "fp32" in name, name

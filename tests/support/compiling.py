@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 import triton
+from register_operands import kept_operands
 from triton.backends.nvidia import driver
 
 import anyhead
@@ -123,6 +124,7 @@ def build(launch, target):
         "product_widths": sorted({int(width) for width in re.findall(r"\.m64n(\d+)k16", assembly)}),
         "has_one_copy": "bar.sync %own_barrier" in assembly,
         "serialised": "wgmma.mma_async instructions are serialized" in log.getvalue(),
+        "kept_operands": kept_operands(machine_code(binary.asm["cubin"])) if "wgmma" in assembly else [],
     }
 
 
