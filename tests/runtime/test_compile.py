@@ -111,22 +111,20 @@ def test_each_cards_shared_memory_is_known(targets, kilobytes):
 
 
 @pytest.mark.parametrize(
-    ("step", "is_kept"),
+    ("step", "is_found"),
     [
-        (["product"], True),
-        (["product", "round", "product"], True),  # as ptxas miscompiles the first
-        (["round", "product", "product"], False),
-        (["product", "round"], False),
+        ("product 8, round 12, product 12", True),
+        ("product 8, round 8, product 8", True),  # as ptxas miscompiles the first
+        ("product 8", False),
+        ("round 8, product 8, product 8", False),
+        ("product 8, round 12, product 12, round 8", False),
     ],
 )
-def test_an_operand_that_stays_in_registers_is_found(step, is_kept):
-    code = {
-        "product": "HGMMA.64x64x16.F32 R24, R8, gdesc[UR8], R24",
-        "round": "F2FP.F16.F32.PACK_AB R8, R1, R2",
-    }
-    lines = [*map(code.get, step), "@P0 BRA `(.L_x_0)", "EXIT"]
-    assembly = ".L_x_0:\n" + "".join(f"    /*0000*/    {line} ;\n" for line in lines)
-    assert bool(kept_operands(assembly)) == is_kept
+def test_an_operand_that_stays_in_registers_is_found(step, is_found):
+    code = {"product": "HGMMA.64x64x16.F32 R24, R{}, gdesc[UR8], R24", "round": "F2FP.F16.F32 R{}, R1, R2"}
+    lines = [code[kind].format(register) for kind, register in map(str.split, step.split(", "))]
+    body = "".join(f"    /*0000*/    {line} ;\n" for line in (*lines, "@P0 BRA `(.L_x_0)", "EXIT"))
+    assert bool(kept_operands(".L_x_0:\n" + body)) == is_found
 
 
 def test_every_target_is_compiled():

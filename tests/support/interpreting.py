@@ -1,7 +1,20 @@
-"""Makes Triton's interpreter quicker, without changing what it computes."""
+"""Makes Triton's interpreter quicker, and its products alike on every CPU."""
 
 from dataclasses import replace
 from functools import cache
+
+
+@cache
+def make_products_symmetric():
+    """On a GPU a·bᵀ and b·aᵀ have the same bits, as the backward pass needs. In a BLAS they may not."""
+    import numpy as np
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def create_dot(self, a, b, acc, *precision):
+        product = np.matmul(a.data, b.data, dtype=np.float64).astype(acc.data.dtype)
+        return TensorHandle(product + acc.data, acc.dtype.scalar)
+
+    InterpreterBuilder.create_dot = create_dot
 
 
 @cache

@@ -1,6 +1,6 @@
 """Finds wgmma instructions whose left operand stays in registers from one step of a loop to the next.
 
-ptxas may give such registers to a later product of the same step, and the result is then wrong.
+If the step computes another product's operand, ptxas may give it those registers, and the result is wrong.
 """
 
 import re
@@ -43,12 +43,16 @@ def _is_kept(register, rest_of_step):
 
 
 def kept_operands(assembly):
+    """Those in loops that compute another operand."""
     found = set()
     for step in _loops(assembly):
-        fresh = set()
+        fresh, kept, others = set(), set(), set()
         for index, instruction in enumerate(step):
-            if not (product := _PRODUCT.match(instruction)):
+            if product := _PRODUCT.match(instruction):
+                register = int(product[1])
+                is_kept = register not in fresh and _is_kept(register, step[index:])
+                (kept if is_kept else others).add(instruction)
+            else:
                 fresh.update(_written(instruction))
-            elif int(product[1]) not in fresh and _is_kept(int(product[1]), step[index:]):
-                found.add(instruction)
+        found |= kept if others else set()
     return sorted(found)
