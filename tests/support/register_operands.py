@@ -43,16 +43,16 @@ def _is_kept(register, rest_of_step):
 
 
 def kept_operands(assembly):
-    """Those in loops that compute another operand."""
+    """Those in loops that compute another operand. One that is only copied or reloaded is neither."""
     found = set()
     for step in _loops(assembly):
-        fresh, kept, others = set(), set(), set()
+        writers, kept, computes = {}, set(), False
         for index, instruction in enumerate(step):
-            if product := _PRODUCT.match(instruction):
-                register = int(product[1])
-                is_kept = register not in fresh and _is_kept(register, step[index:])
-                (kept if is_kept else others).add(instruction)
+            if not (product := _PRODUCT.match(instruction)):
+                writers |= dict.fromkeys(_written(instruction), instruction)
+            elif (register := int(product[1])) not in writers and _is_kept(register, step[index:]):
+                kept.add(instruction)
             else:
-                fresh.update(_written(instruction))
-        found |= kept if others else set()
+                computes |= not writers.get(register, "").startswith(("LDL", "MOV", "IMAD.MOV"))
+        found |= kept if computes else set()
     return sorted(found)
