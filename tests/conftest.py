@@ -9,7 +9,7 @@ import pytest
 import torch
 from bounds import checked_accesses
 from hypothesis import settings
-from interpreting import make_products_symmetric, speed_up_the_interpreter
+from interpreting import prepare_the_interpreter
 from machine import HAS_GPU, INTERPRETED, device_for, on_family
 from routes import INTERPRETED_ROUTES, ROUTES
 
@@ -47,8 +47,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _prepared_interpreter():
     if INTERPRETED and find_spec("triton"):
-        speed_up_the_interpreter()
-        make_products_symmetric()
+        prepare_the_interpreter()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,7 +9,7 @@ from reference import assert_replays_alike, check
 
 
 def growing(k):
-    """The level must then rise from block to block."""
+    """The row max must then rise from block to block."""
     return k * torch.linspace(0.1, 2, k.shape[1], device=k.device).to(k.dtype)[:, None, None]
 
 

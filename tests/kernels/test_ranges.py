@@ -91,7 +91,7 @@ def test_long_sums_do_not_drift(route, unsplit, dtype, gap):
 @pytest.mark.parametrize("hidden", ["nothing", "the future", "a stretch"])
 def test_sums_in_two_levels(route, unsplit, frequent_promotion, hidden):
     q, k, v = route.inputs(800, batch=2)
-    k *= torch.linspace(0.5, 1.5, 800, device=k.device)[:, None, None]  # the level keeps rising
+    k *= torch.linspace(0.5, 1.5, 800, device=k.device)[:, None, None]  # the row max keeps rising
     keys = torch.arange(800, device=k.device)
     options = {"the future": {"causal": True}, "a stretch": {"mask": (keys < 200) | (keys > 530)}}
     route.check(q, k, v, **options.get(hidden, {}))

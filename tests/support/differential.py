@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 from bounds import checked_accesses, poisoned_allocations
-from interpreting import make_products_symmetric, speed_up_the_interpreter
+from interpreting import prepare_the_interpreter
 from random_calls import CASES_OF_A_KIND, Case, check_case
 
 import anyhead
@@ -58,8 +58,7 @@ def failures_of(numbers, family=None):
         if family:
             stack.enter_context(anyhead.use_kernel(family))
         if is_interpreted:
-            speed_up_the_interpreter()
-            make_products_symmetric()
+            prepare_the_interpreter()
             stack.enter_context(checked_accesses())
         for number in numbers:
             case = Case(number, device, MOST_SCORES["interpreter" if is_interpreted else device])

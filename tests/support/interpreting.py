@@ -5,7 +5,12 @@ from functools import cache
 
 
 @cache
-def make_products_symmetric():
+def prepare_the_interpreter():
+    _speed_up()
+    _make_products_symmetric()
+
+
+def _make_products_symmetric():
     """On a GPU a·bᵀ and b·aᵀ have the same bits, as the backward pass needs. In a BLAS they may not."""
     import numpy as np
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -17,8 +22,7 @@ def make_products_symmetric():
     InterpreterBuilder.create_dot = create_dot
 
 
-@cache
-def speed_up_the_interpreter():
+def _speed_up():
     """At each operation it would patch the language, build its types anew, and check for overflow."""
     import triton.language as tl
     from triton.runtime import interpreter

@@ -19,20 +19,28 @@ _NAME = "fwd_portable"
 
 
 def refusal(family: str, problem: Problem, target: Gpu) -> str | None:
+    if (objection := _hardware_refusal(family, target)) or family != "turing":
+        return objection
+    assert isinstance(target, Nvidia)
+    if not target.runs_gluon:
+        return "turing needs Gluon, which fails with this Triton"
+    return None if problem.dtype == torch.float16 else f"turing multiplies in float16, not {problem.dtype}"
+
+
+def _hardware_refusal(family: str, target: Gpu) -> str | None:
     if family == "mma":
         has_them = target.capability >= 80 if isinstance(target, Nvidia) else target.has_matrix_units
         return None if has_them else f"mma has no matrix instructions on {target.name}"
     if family == "turing":
-        if not (isinstance(target, Nvidia) and target.capability >= 75):
-            return f"turing needs the tensor cores of sm_75 or later, not {target.name}"
-        if not target.runs_gluon:
-            return "turing needs Gluon, which fails with this Triton"
-        return (
-            None if problem.dtype == torch.float16 else f"turing multiplies in float16, not {problem.dtype}"
-        )
+        has_them = isinstance(target, Nvidia) and target.capability >= 75
+        return None if has_them else f"turing needs the tensor cores of sm_75 or later, not {target.name}"
     if isinstance(target, Amd) and target.architecture == "cdna":
         return f"Triton makes matrix instructions of every product on {target.name}, so tile is mma there"
     return None
+
+
+def _runs_on(family: str, target: Gpu) -> bool:
+    return _hardware_refusal(family, target) is None
 
 
 def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
@@ -119,7 +127,7 @@ KERNELS = tuple(
         plan=partial(_plan, family),
         refusal=partial(refusal, family),
         candidates=candidates,
-        table=table_format(family),
+        table=table_format(family, partial(_runs_on, family)),
     )
     for family in FAMILIES
 )

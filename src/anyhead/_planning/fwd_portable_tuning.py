@@ -1,5 +1,6 @@
 """`fwd_portable`'s rows in a tuning table, and the configs that the tuner tries."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -10,7 +11,7 @@ from anyhead._planning.tables import keys
 from anyhead._spec.chunks import padded, power_of_two_above
 from anyhead._spec.plan import Config, Multiply, Plan, PortableConfig, TableKey
 from anyhead._spec.problem import Problem
-from anyhead._spec.target import Gpu, Nvidia
+from anyhead._spec.target import Gpu
 
 MANY_ROWS = 1024
 _SLICES = (0, 16, 32, 64, 128, 256)
@@ -37,7 +38,7 @@ def storage_of(problem: Problem) -> str:
     return "native" if problem.dtype == problem.k_format.dtype == problem.v_format.dtype else "converted"
 
 
-def table_format(family: str) -> TableFormat:
+def table_format(family: str, runs_on: Callable[[Gpu], bool]) -> TableFormat:
     storage = keys.one_of("native", "converted", "blocks", "wide blocks")
     return TableFormat(
         family=family,
@@ -59,15 +60,9 @@ def table_format(family: str) -> TableFormat:
             "storage": lambda value: storage(str(value).replace("_", " ")),
             "rows": partial(keys.rows, _row_limits(family)),
         },
-        runs_on=partial(_runs_on, family),
+        runs_on=runs_on,
         check=partial(_check_storage, family),
     )
-
-
-def _runs_on(family: str, target: Gpu) -> bool:
-    if isinstance(target, Nvidia):
-        return target.capability >= {"tile": 0, "turing": 75, "mma": 80}[family]
-    return target.has_matrix_units if family == "mma" else family == "tile" and target.architecture != "cdna"
 
 
 def _check_storage(family: str, when: keys.When) -> None:

@@ -8,6 +8,7 @@ second one.
 import torch
 
 from anyhead._spec.call import Call
+from anyhead._spec.plan import Plan
 
 _TERMS = {torch.float16: 2**15, torch.bfloat16: 2**17, torch.float32: 2**13}
 
@@ -15,6 +16,12 @@ _TERMS = {torch.float16: 2**15, torch.bfloat16: 2**17, torch.float32: 2**13}
 def promotion_interval(terms: int, block: int, dtype: torch.dtype) -> int:
     """The blocks between two promotions, or 0 if this many terms need none."""
     return _TERMS[dtype] // block if terms > _TERMS[dtype] else 0
+
+
+def forward_interval(call: Call, plan: Plan, dtype: torch.dtype) -> int:
+    """The `promotion_interval` of a forward kernel, whose splits share a row's keys."""
+    assert plan.config is not None
+    return promotion_interval(call.most_keys // plan.fewest_splits, plan.config.block_k, dtype)
 
 
 def terms_of(call: Call, which: str) -> int:

@@ -30,6 +30,7 @@ from anyhead._kernels.common.sm90.wgmma import (
     row_numbers,
     start_accumulating,
     start_product,
+    zero_parts,
     zeros,
 )
 from anyhead._kernels.common.softmax import LOG2_E, probabilities, row_max_with
@@ -56,14 +57,6 @@ def _within_window(scores, work, row, step, scoring, traits: gl.constexpr):
     return apply_score_options(
         scores, None, scoring, at, False, None, False, None, is_at_edge(work.steps, step), not traits.of_q
     )
-
-
-@jit
-def _zero_accumulator(head: gl.constexpr, wanted: gl.constexpr):
-    acc = ()
-    for i in gl.static_range(gl.constexpr(len(head.edges) - 1 if wanted else 0)):
-        acc += (zeros(head.edges[i + 1] - head.edges[i]),)
-    return acc
 
 
 @jit
@@ -107,7 +100,7 @@ def _for_queries(smem, work, seqs, scoring, statistics, gradients, promoted, war
     token = work.first_row + 64 * warpgroup + row_numbers(traits.step)
     places, ok = row_places(seqs, work.held.batch, work.seq, token, work.held.head), token < work.seq.q_len
     lse, delta = begin_rows(statistics, places, ok)
-    row_max, acc = row_max_with(lse * LOG2_E, scoring.scale), _zero_accumulator(gl.constexpr(traits.k), True)
+    row_max, acc = row_max_with(lse * LOG2_E, scoring.scale), zero_parts(gl.constexpr(traits.k.edges))
     unit = row_units(statistics, places, ok, dtype)
     gain, offset = inverse(unit)[:, None], (delta * inverse(unit))[:, None]
     row_sum = lane_sums(zeros(traits.step))
@@ -168,10 +161,8 @@ def _has_factors(smem, stage, traits: gl.constexpr):
 def _for_keys(smem, work, seqs, scoring, statistics, gradients, promoted, warpgroup, traits: gl.constexpr):
     dtype: gl.constexpr = smem.held.k[0].dtype
     key, count = work.first_row + 64 * warpgroup + row_numbers(traits.step), work.steps.first * 0
-    acc_dk, acc_dv = (
-        _zero_accumulator(gl.constexpr(traits.k), traits.of_k),
-        _zero_accumulator(gl.constexpr(traits.v), traits.of_v),
-    )
+    acc_dk = zero_parts(gl.constexpr(traits.k.edges)) if traits.of_k else ()
+    acc_dv = zero_parts(gl.constexpr(traits.v.edges)) if traits.of_v else ()
     k_unit = key_unit(statistics, seqs, work.streamed.batch, work.seq, work.streamed.head, dtype)
     gain = inverse(k_unit * (1 / p_unit(dtype)))
     consumer_wait(smem.held_pipeline, 0, work.steps.first < work.steps.end)

@@ -36,8 +36,8 @@ def combine_splits(
 ):  # fmt: skip
     """A row's splits are always added in the same order."""
     pdl_launch_dependents(pdl)
-    first_row, slab = divided(tl.program_id(0), tl.cdiv(v_dim.to(tl.int32), block_columns))
-    row = first_row * block_rows + tl.arange(0, block_rows)
+    row_block, slab = divided(tl.program_id(0), tl.cdiv(v_dim.to(tl.int32), block_columns))
+    row = row_block * block_rows + tl.arange(0, block_rows)
     column = slab * block_columns + tl.arange(0, block_columns)
     count, most = tl.where(row < rows, partials.splits, 0), partials.splits
     places = row.to(tl.int64) * partials.splits

@@ -17,7 +17,7 @@ BOTH = tl.constexpr(0x10001)  # times a number, puts it in both halves of a uint
 Q8_0, IQ4_NL, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0 = (
     tl.constexpr(SHIFTS[name]) for name in ("q8_0", "iq4_nl", "q5_1", "q5_0", "q4_1", "q4_0", "q2_0")
 )
-_IQ4_BYTES = bytes(row_max + 128 for row_max in codecs.IQ4_LEVELS)
+_IQ4_BYTES = bytes(level + 128 for level in codecs.IQ4_LEVELS)
 IQ4_WORDS = tl.constexpr(tuple(int.from_bytes(_IQ4_BYTES[i : i + 4], "little") for i in range(0, 16, 4)))
 
 
@@ -176,8 +176,8 @@ def _iq4_levels(units):
             shr.u32 place, $1, 1; lop3.b32 place, place, 0x4444, 0x3210, 0xEA;
             prmt.b32 $0, low, high, place; }"""
         given = [word_at(units, 1 + units.pair), IQ4_WORDS[0], IQ4_WORDS[1], IQ4_WORDS[2], IQ4_WORDS[3]]
-        stats = tl.inline_asm_elementwise(look_up, "=r,r,r,r,r,r", given, tl.uint32, True, 1)
-        return in_order(stats & 255 * BOTH, stats >> 8 & 255 * BOTH)
+        levels = tl.inline_asm_elementwise(look_up, "=r,r,r,r,r,r", given, tl.uint32, True, 1)
+        return in_order(levels & 255 * BOTH, levels >> 8 & 255 * BOTH)
 
 
 @triton.jit

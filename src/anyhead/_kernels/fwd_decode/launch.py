@@ -15,7 +15,7 @@ from anyhead._runtime.compiler import Launch
 from anyhead._runtime.gluon import GluonASTSource
 from anyhead._spec.call import Call
 from anyhead._spec.plan import Plan
-from anyhead._spec.promotion import promotion_interval
+from anyhead._spec.promotion import forward_interval
 
 _OVERHANG = 128  # bytes past the last stage, since its last row is read in whole units
 
@@ -55,7 +55,6 @@ def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
     k, v = row_layout(call.k, call.k), row_layout(call.v, call.k if v_in_k else call.v)
     v_start = 0 if v_in_k else config.block_k * k.pitch
     stage_bytes = v_start + config.block_k * v.pitch
-    keys = call.most_keys // plan.fewest_splits
     return FwdDecodeTraits(
         k=k,
         v=v,
@@ -73,5 +72,5 @@ def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
         pdl=plan.pdl,
         biased=call.biased_without_mask,
         masked=call.mask is not None,
-        two_levels=promotion_interval(keys, config.block_k, call.product_dtype) > 0,
+        two_levels=forward_interval(call, plan, call.product_dtype) > 0,
     )

@@ -17,7 +17,7 @@ from anyhead._runtime.compiler import Launch, Stride, pdl_options
 from anyhead._runtime.gluon import GluonASTSource
 from anyhead._spec.call import Call
 from anyhead._spec.plan import LEAST_PAGE, Plan
-from anyhead._spec.promotion import promotion_interval
+from anyhead._spec.promotion import forward_interval
 
 _OPTIONS = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168), *pdl_options(True))
 
@@ -32,9 +32,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         buffer = buffer_for(call, call.k, plan.scratch_keys)
         data, before = buffer[..., : call.k.dim], [dequantizing(call, call.k, 0, buffer)]
     run = config.block_k if not paged or data.shape[1] % config.block_k == 0 else LEAST_PAGE
-    promote_every = promotion_interval(
-        call.most_keys // plan.fewest_splits, config.block_k, call.product_dtype
-    )
+    promote_every = forward_interval(call, plan, call.product_dtype)
     promoted = promotion_buffer(2 * ctas if promote_every else 0, call.v.dim // 2, data.device)
     given = (
         arguments.strided(call.q),

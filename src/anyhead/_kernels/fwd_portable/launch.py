@@ -18,7 +18,7 @@ from anyhead._runtime.ptx.hook import with_rewriters
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv, chunk_edges
 from anyhead._spec.plan import Multiply, Plan, PortableConfig
-from anyhead._spec.promotion import promotion_interval
+from anyhead._spec.promotion import forward_interval
 
 _TOKENS_PER_SUMMARY_BLOCK = 16
 _FEWER_FENCES = with_rewriters(compat.TRITON_SOURCE, (without_repeated_fences,))
@@ -91,5 +91,5 @@ def _traits(call: Call, plan: Plan, config: PortableConfig) -> FwdPortableTraits
         pdl=plan.pdl,
         invariant=call.batch_invariant,
         max_offset=max_offset_for(DTYPES[call.product_dtype]),  # `tile` too must keep bf16's range
-        promote_every=promotion_interval(call.most_keys // plan.fewest_splits, config.block_k, dtype),
+        promote_every=forward_interval(call, plan, dtype),
     )

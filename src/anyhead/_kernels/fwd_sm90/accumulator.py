@@ -1,6 +1,6 @@
 """P·V's accumulator. It is kept in parts that add up to V's real width, and multiplied a chunk at a time."""
 
-from anyhead._kernels.common.sm90.wgmma import product_layout, start_accumulating, zeros
+from anyhead._kernels.common.sm90.wgmma import product_layout, start_accumulating, zero_parts, zeros
 from anyhead._runtime.gluon import gl, jit, warpgroup_mma_wait
 from anyhead._runtime.ptx.narrowing import ask_to_narrow
 
@@ -41,10 +41,7 @@ def _parted(whole, columns: gl.constexpr):
 def zero_accumulator(traits: gl.constexpr):
     wide: gl.constexpr = traits.v.edges[-1] - traits.v.edges[-2]
     ask_to_narrow(traits.block_k // 16, wide, traits.v.dim - traits.v.edges[-2])
-    acc_o = ()
-    for i in gl.static_range(len(traits.acc_edges) - 1):
-        acc_o += (zeros(traits.acc_edges[i + 1] - traits.acc_edges[i]),)
-    return acc_o
+    return zero_parts(gl.constexpr(traits.acc_edges))
 
 
 @jit

@@ -18,14 +18,14 @@ from anyhead._kernels.fwd_sm90.layout import Fixups, FwdSm90Params, FwdSm90Trait
 from anyhead._kernels.small.dequantize import buffer_for, dequantizing
 from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary
 from anyhead._runtime import tma
-from anyhead._runtime.compiler import Launch
+from anyhead._runtime.compiler import Launch, pdl_options
 from anyhead._runtime.ptx.sm90 import REWRITTEN
 from anyhead._spec.call import UNBOUNDED, Call
 from anyhead._spec.chunks import binary_edges, cdiv, tma_edges, tma_value_edges
 from anyhead._spec.plan import Plan
-from anyhead._spec.promotion import promotion_interval
+from anyhead._spec.promotion import forward_interval
 
-_OPTIONS = (*REWRITTEN, ("num_warps", 4), ("launch_pdl", True))
+_OPTIONS = (*REWRITTEN, ("num_warps", 4), *pdl_options(True))
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
@@ -86,9 +86,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
 
 def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
     registers, producer_registers = REGISTERS[config.warpgroups]
-    promote_every = promotion_interval(
-        call.most_keys // plan.fewest_splits, config.block_k, call.product_dtype
-    )
+    promote_every = forward_interval(call, plan, call.product_dtype)
     return FwdSm90Traits(
         k=Head(call.k.dim, tma_edges(call.k.dim)),
         v=Head(call.v.dim, tma_value_edges(call.v.dim)),

@@ -15,6 +15,15 @@ def zeros(columns: gl.constexpr):
 
 
 @jit
+def zero_parts(edges: gl.constexpr):
+    """An accumulator with a part between each two edges."""
+    parts = ()
+    for i in gl.static_range(len(edges) - 1):
+        parts += (zeros(edges[i + 1] - edges[i]),)
+    return parts
+
+
+@jit
 def row_numbers(columns: gl.constexpr):
     return gl.arange(0, 64, gl.SliceLayout(1, product_layout(columns)))
 
