@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "__main__": {"_tools/cli"},
 }
 PUBLIC = {
-    "anyhead": "Paged Quantized attention batch_invariant explain merge override_sdpa quantize "
+    "anyhead": "Paged Quantized attention batch_invariant explain merge override_sdpa precompile quantize "
     "scaled_dot_product_attention use_kernel varlen_attention write_cache",
     "anyhead.distributed": "ring_attention shard sharded_attention unshard",
     "anyhead.ggml": "flash_attn_ext",

@@ -11,6 +11,7 @@ from anyhead._api.dispatch.modes import batch_invariant, use_kernel
 from anyhead._api.explanation import explain
 from anyhead._api.merge import merge
 from anyhead._api.paged import Paged
+from anyhead._api.precompiling import precompile
 from anyhead._api.quantized import Quantized, quantize
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "merge",
     "override_sdpa",
+    "precompile",
     "quantize",
     "scaled_dot_product_attention",
     "use_kernel",

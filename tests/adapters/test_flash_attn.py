@@ -99,38 +99,40 @@ def turned(x, first_positions, step, angles, interleaved):
 @pytest.mark.parametrize(
     ("rotary", "causal"), [(None, True), ("interleaved", True), ("halves", True), ("halves", False)]
 )
-def test_appending_to_a_cache(layout, rotary, causal):
-    q, k, v = qkv(DEVICE, 3, 3, 40, batch=2, heads=4, kv_heads=2)
-    _, old_k, old_v = qkv(DEVICE, 1, 32, 40, batch=2)
+def test_appending_to_a_cache(planned_device, layout, rotary, causal):
+    q, k, v = qkv(planned_device, 3, 3, 40, batch=2, heads=4, kv_heads=2)
+    _, old_k, old_v = qkv(planned_device, 1, 32, 40, batch=2)
     lengths, given, hidden = [29, 14], {}, {}
     old_k[1, 14:] = old_v[1, 14:] = math.nan
     caches, read = [old_k.clone(), old_v.clone()], lambda cache: cache
     if layout == "batch index":
         caches = [torch.stack([x[1], x[0] * math.nan, x[0]]) for x in caches]
-        given["cache_batch_idx"], read = ints(DEVICE, [2, 0]), lambda cache: cache[[2, 0]]
+        given["cache_batch_idx"], read = ints(planned_device, [2, 0]), lambda cache: cache[[2, 0]]
     elif layout == "pages":
         pools = paged(caches, 16)
         caches, given["block_table"] = [pool.pages for pool in pools], pools[0].table
         read = lambda cache: cache[pools[0].table].flatten(1, 2)  # noqa: E731
     elif layout == "left padding":
-        given["cache_leftpad"] = ints(DEVICE, [5, 0])
-        hidden["mask"] = torch.ones(2, 1, 1, 32, dtype=torch.bool, device=DEVICE)
+        given["cache_leftpad"] = ints(planned_device, [5, 0])
+        hidden["mask"] = torch.ones(2, 1, 1, 32, dtype=torch.bool, device=planned_device)
         hidden["mask"][0, ..., :5] = False
     seen_q, seen_k = q, k
     if rotary:
-        angles = torch.randn(32, 16, dtype=torch.float64, device=DEVICE)
+        angles = torch.randn(32, 16, dtype=torch.float64, device=planned_device)
         given |= {"rotary_cos": angles.cos().float(), "rotary_sin": angles.sin().float()}
         given["rotary_interleaved"] = interleaved = rotary == "interleaved"
         seen_q = turned(q, lengths, causal, angles, interleaved).half()
         seen_k = turned(k, lengths, 1, angles, interleaved).half()
 
     out = flash_attn_with_kvcache(
-        q, *caches, k, v, cache_seqlens=ints(DEVICE, lengths), causal=causal, **given
+        q, *caches, k, v, cache_seqlens=ints(planned_device, lengths), causal=causal, **given
     )
     for batch, length in enumerate(lengths):
         old_k[batch, length : length + 3], old_v[batch, length : length + 3] = seen_k[batch], v[batch]
     torch.testing.assert_close([read(cache) for cache in caches], [old_k, old_v], equal_nan=True)
-    assert_right(out, None, seen_q, old_k, old_v, causal=causal, kv_lens=ints(DEVICE, lengths) + 3, **hidden)
+    assert_right(
+        out, None, seen_q, old_k, old_v, causal=causal, kv_lens=ints(planned_device, lengths) + 3, **hidden
+    )
 
 
 @pytest.mark.parametrize("length", [None, 7])

@@ -44,9 +44,13 @@ STARTS = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], ints("cpu", [0, 2]))
 FLASH = {"softmax_scale": 1.0, "causal": True, "window_size": (1, 1), "softcap": 1.0, "alibi_slopes": heads}
 TRAINING = {"dropout_p": 0.0, "deterministic": False, "return_attn_probs": False}
 CALLS = {
-    anyhead.attention: QKV | SCORES | OTHERS | {"mask": heads},
+    anyhead.attention: QKV | SCORES | OTHERS | {"mask": heads, "out": x.clone()},
     anyhead.explain: QKV | SCORES | OTHERS | {"mask": heads, "target": "sm_90"},
-    anyhead.varlen_attention: PACKED | STARTS | SCORES | OTHERS | {"max_q_len": 2, "max_kv_len": 2},
+    anyhead.varlen_attention: PACKED
+    | STARTS
+    | SCORES
+    | OTHERS
+    | {"max_q_len": 2, "max_kv_len": 2, "mask": heads, "out": x[0].clone()},
     anyhead.merge: {"outs": [x], "lses": [x[..., 0]]},
     anyhead.quantize: {"x": x, "format": "f8_e4m3", "scale": 1.0},
     anyhead.Quantized: {"data": x.byte(), "format": "f8_e4m3", "scale": 1.0},
@@ -54,7 +58,9 @@ CALLS = {
     anyhead.quantize(x, "q8_0").dequantize: {"dtype": torch.float16},
     anyhead.quantize(x, "q8_0").to: {"device": "cpu"},
     anyhead.Paged: {"pages": x, "table": ints("cpu", [[0]])},
-    anyhead.write_cache: {"cache": x.clone(), "new": x[0], "slots": ints("cpu", [0, 1])},
+    anyhead.write_cache: {"cache": x.clone(), "new": x[0], "slots": ints("cpu", [0, 1])}
+    | dict.fromkeys(["rotary_cos", "rotary_sin"], x[0, 0, :, :4])
+    | {"positions": ints("cpu", [0, 1]), "rotary_interleaved": True},
     anyhead.scaled_dot_product_attention: dict.fromkeys(["query", "key", "value"], x)
     | {"attn_mask": heads, "dropout_p": 0.0, "is_causal": False, "scale": 1.0, "enable_gqa": False},
     ggml.flash_attn_ext: QKV

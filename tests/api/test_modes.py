@@ -190,7 +190,8 @@ def test_a_block_keeps_no_tensor_alive(block):
 
 def test_a_compiled_function_is_guarded_on_a_generators_mode():
     def backend(graph, examples):
-        (told,) = (node.args[-1] for node in graph.graph.nodes if "anyhead" in str(node.target))
+        (node,) = (node for node in graph.graph.nodes if "anyhead" in str(node.target))
+        told = node.args[[x.name for x in node.target._schema.arguments].index("batch_invariant")]
         return lambda *tensors: seen.append(told) or graph(*tensors)
 
     def steps():

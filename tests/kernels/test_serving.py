@@ -1,12 +1,12 @@
-"""Packed sequences, pages and cache writes."""
+"""Packed sequences and pages."""
 
 import math
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
-from inputs import FORMATS, ints, paged, qkv
-from reference import assert_right, check
+from inputs import ints, paged, qkv
+from reference import assert_gradients_right, assert_right, check, check_gradients, reference
 
 import anyhead
 
@@ -103,22 +103,66 @@ def test_selected_keys_of_a_paged_latent_cache(general_device):
     check(q, cache, cache[..., :512], kv_indices=indices, causal=True)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_write_cache_quantises_and_skips(general_device, format):
-    before = torch.randn(4, 8, 2, 128, device=general_device)
-    cache, new = anyhead.quantize(before, format), torch.randn(5, 2, 128, device=general_device).half()
-    anyhead.write_cache(
-        anyhead.Paged(cache, ints(general_device, [[0]])), new, ints(general_device, [30, -1, 1, 32, 13])
-    )
-    before.view(32, 2, 128)[[30, 1, 13]] = new[[0, 2, 4]].float()
-    assert torch.equal(cache.data, anyhead.quantize(before, format).data)
+@pytest.mark.parametrize("window", [None, (20, 9)], ids=str)
+def test_causal_for_each_sequence(route, window):
+    route.skip_unless(window is None or route.takes_short_windows)
+    q, k, v = route.inputs(230, batch=3)
+    causal = torch.tensor([True, False, True], device=q.device)
+    route.check(q, k, v, causal=causal, window=window)
+    if route.has_gradients and window is None:
+        check_gradients(q[:, :40], k[:, :50], v[:, :50], causal=causal)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float8_e4m3fn])
-def test_write_cache_into_a_strided_tensor(general_device, dtype):
-    whole = torch.zeros(2, 3, 10, 80, device=general_device).to(dtype)
-    new = torch.randn(2, 3, 72, device=general_device).half()
-    anyhead.write_cache(whole.transpose(1, 2)[..., :72], new, torch.tensor([12, 3], device=general_device))
-    expected = torch.zeros(2, 3, 10, 80, device=general_device)
-    expected[[1, 0], :, [2, 3], :72] = new.to(dtype).float()
-    assert torch.equal(whole.float(), expected)
+def packed_over(route, q_lens, kv_lens):
+    """Packed queries, and a cache with a batch axis."""
+    q = route.inputs(1, sum(q_lens) + 2)[0][0]
+    _, k, v = route.inputs(max(kv_lens) + 9, batch=len(q_lens))
+    return q, *route.store(k, v), starts(q.device, q_lens, first=1), ints(q.device, kv_lens)
+
+
+def own_keys(x, index):
+    if isinstance(x, anyhead.Paged):
+        return anyhead.Paged(x.pages, x.table[index : index + 1])
+    return x[index : index + 1]
+
+
+@pytest.mark.parametrize("rows", ["by token", "by sequence", "shared"])
+@pytest.mark.parametrize("kind", ["bool", "additive"])
+def test_a_mask_within_packed_sequences(route, rows, kind):
+    route.skip_unless(route.page_size or not route.v_dim)
+    q_lens = [route.q_len, 0, 1, route.q_len // 2 + 1]
+    q, k, v, q_starts, kv_lens = packed_over(route, q_lens, [160, 9, 77, 140])
+    shape = {"by token": (len(q),), "by sequence": (4, route.heads, route.q_len), "shared": (1, 1, 1)}[rows]
+    mask = torch.rand(*shape, 160, device=q.device) < 0.7
+    mask[..., 64:128], mask[..., :64] = False, mask[..., :64] | (rows == "by token")  # whole blocks
+    if kind == "additive":
+        mask = torch.randn(mask.shape).to(q).masked_fill(~mask, -math.inf)
+    options = {"kv_lens": kv_lens, "mask": mask, "max_q_len": route.q_len}
+    route.assert_reached(q, k, v, q_starts, **options)
+    out, lse = anyhead.varlen_attention(q, k, v, q_starts, return_lse=True, **options)
+
+    def inputs_of(i):
+        tokens = slice(*q_starts[i : i + 2].tolist())
+        own = mask[tokens] if rows == "by token" else mask[i % len(mask), :, : max(q_lens[i], 1)]
+        wide = torch.nn.functional.pad(own, (0, k.shape[1] - 160))
+        return own_keys(k, i), own_keys(v, i), {"kv_lens": kv_lens[i : i + 1], "mask": wide}
+
+    assert_each_sequence_right(out, lse, q, q_starts, inputs_of)
+
+
+def test_gradients_through_a_packed_mask_and_causal_flags(device):
+    q, k, v = (x[0] for x in qkv(device, 90, 90, 32))
+    bounds, causal = [0, 50, 90], torch.tensor([False, True], device=device)
+    mask = (torch.rand(90, 50, device=device) < 0.7) | (torch.arange(50, device=device) == 0)
+
+    def plainly(q, k, v, dtype):
+        parts = [
+            reference(*(x[None, a:b] for x in (q, k, v)), dtype, mask=mask[a:b, : b - a], causal=i == 1)[0][0]
+            for i, (a, b) in enumerate(pairwise(bounds))
+        ]
+        return [torch.cat(parts)]
+
+    def ours(q, k, v):
+        return [anyhead.varlen_attention(q, k, v, ints(device, bounds), mask=mask, causal=causal)]
+
+    assert_gradients_right(ours, plainly, {"q": q, "k": k, "v": v}, [torch.randn_like(q)])

@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from inputs import BLOCK_FORMATS, DTYPES, FORMATS, qkv, stored_as
+from inputs import BLOCK_FORMATS, DTYPES, FORMATS, FP8_FORMATS, awkward_rows, qkv, stored_as
 from machine import INTERPRETED
-from reference import check
+from reference import assert_right, check
 
 import anyhead
 
@@ -27,14 +27,6 @@ def place(request):
 
 def gguf_type(format):
     return gguf.GGMLQuantizationType[format.upper()]
-
-
-def awkward_rows():
-    rows = torch.randn(4000, 128) * torch.logspace(-6, 3, 4000)[:, None]
-    rows[0], rows[1], rows[2] = 0, 1.5, -2
-    rows[3:40] = torch.randint(-8, 9, (37, 128)) / 2  # ties for the extreme, and for rounding
-    rows[40] = torch.tensor([127, 0.5, -0.5, 1.5, 2.5, -2.5, 0.49999997, 0]).repeat(16)
-    return rows
 
 
 @pytest.mark.parametrize("format", GGUF_WRITES)
@@ -147,11 +139,11 @@ def test_quantize_needs_little_memory_on_a_cpu(format, shape):
     assert torch.equal(stored.dequantize().flatten()[-256:], end.dequantize())
 
 
-@pytest.mark.parametrize("format", [*BLOCK_FORMATS, "f8_e4m3"])
+@pytest.mark.parametrize("format", [*BLOCK_FORMATS, *FP8_FORMATS])
 def test_kernels_decode_arbitrary_bytes(general_device, format):
     """With one key, the result is that key's V."""
     data = torch.randint_like(anyhead.Quantized.empty((16, 1, 1, 256), format).data, 256)
-    if format == "f8_e4m3":
+    if format in FP8_FORMATS:
         data[0, 0, 0] = torch.arange(256)
     v = anyhead.Quantized(data.to(general_device), format)
     q = torch.zeros(16, 1, 1, 16, device=general_device)
@@ -212,6 +204,51 @@ def test_f8_with_a_head_of_zeros_and_so_a_scale_of_zero(general_device):
     stored = [anyhead.quantize(x, "f8_e4m3", x.abs().amax((0, 1, 3)).float() / 448) for x in (k, v)]
     assert not stored[0].dequantize()[:, :, 0].any()
     check(q, *stored, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    zip(FP8_FORMATS, (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2), strict=True),
+)
+def test_each_fp8_format_has_the_bytes_of_its_dtype_and_fits_any_range(place, format, dtype):
+    x, info = torch.randn(3, 2, 64, device=place), torch.finfo(dtype)
+    assert torch.equal(anyhead.quantize(x, format).data, x.to(dtype).view(torch.uint8))
+    for scale in (None, "token"):
+        for factor in (1e-9, 1e9):
+            error = anyhead.quantize(x * factor, format, scale).dequantize() / factor - x
+            assert error.abs().max() <= info.eps / 2 * x.abs().max()
+
+
+@pytest.mark.parametrize("heads", [2, 1], ids=["and head", "alone"])
+def test_a_scale_for_each_token(general_device, heads):
+    q, k, v = qkv(general_device, 3, 150, 64, batch=2, heads=4, kv_heads=2)
+    sizes = torch.logspace(-3, 0, 150, device=general_device)[:, None, None]
+    stored = []
+    for x in (k * sizes, v * sizes.flip(0)):
+        scale = x.abs().amax(-1, keepdim=True).amax(2, keepdim=True) / 448 if heads == 1 else "token"
+        stored.append(anyhead.quantize(x, "f8_e4m3", scale))
+        assert stored[-1].scale.shape == (2, 150, heads)
+        assert ((stored[-1].dequantize() - x).norm(dim=-1) < 0.05 * x.norm(dim=-1)).all()
+    check(q, *stored, causal=True)
+    check(q[1:, :, 2:], *(x[1:, 7:, 1:] for x in stored))
+    assert torch.equal(stored[0][1:, 7:, 1:].dequantize(), stored[0].dequantize()[1:, 7:, 1:])
+
+
+def test_v_within_ks_bytes_keeps_its_own_scales(general_device):
+    q, k, _ = qkv(general_device, 3, 70, 64)
+    keys = anyhead.quantize(k, "f8_e4m3", "token")
+    check(q, keys, keys[..., :32])
+    check(q, keys, anyhead.Quantized(keys.data[..., :32], "f8_e4m3", keys.scale.flip(1)))
+
+
+@pytest.mark.parametrize("scale", [None, 0.25, "token"])
+def test_fp8_queries(planned_device, scale):
+    q, k, v = qkv(planned_device, 5, 70, 64, dtype=torch.bfloat16)
+    small = anyhead.quantize(q, "f8_e4m3", scale)
+    given = small if scale else small.data.view(torch.float8_e4m3fn)
+    assert_right(anyhead.attention(given, k, v), None, small.dequantize(torch.bfloat16), k, v)
+    k, v, out = k.half(), v.half(), torch.empty_like(q, dtype=torch.float16)
+    assert_right(anyhead.attention(given, k, v, out=out), None, small.dequantize(torch.float16), k, v)
 
 
 def test_plain_tensors_of_other_dtypes(general_device):

@@ -28,9 +28,11 @@ from anyhead._kernels.small import cache_write
 from anyhead._planning import fwd_decode, fwd_portable_fitting
 from anyhead._runtime.compiler import compile_variant
 from anyhead._runtime.launcher import flat_signature
+from anyhead._spec.formats import FORMATS
 from anyhead._spec.options import from_keywords
 from anyhead._spec.problem import describe
 from anyhead._spec.target import target_named
+from anyhead._spec.writes import Rotary, Write
 
 INSTRUCTIONS = r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|cp\.async\.bulk\.tensor|HMMA|v_mfma|v_wmma"
 ONE_OF_EACH_KIND = "sm_70 sm_75 sm_86 sm_90 sm_100 gfx1030 gfx942"
@@ -134,6 +136,24 @@ def machine_code(cubin):
         return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
 
 
+def cache_writes():
+    """Each format, with a rotation; and a decoding step."""
+    new, slots, rotary = (
+        meta(1, 3, 8, 128),
+        meta(3, dtype=torch.int32),
+        Rotary(meta(9, 32), meta(9, 32), False),
+    )
+    names = [*FORMATS] if EVERYTHING else ["q5_0", "f8_e4m3"]
+    for pair in zip(names, reversed(names), strict=True):
+        k, v = (call(128, format=name).k for name in pair)
+        yield cache_write.to_slots([Write(k, new, rotary), Write(v, new)], slots, slots, False)
+        if not EVERYTHING:
+            break
+    step = replace(call(128, 3, paged=True), kv_lens=slots[:1], lost=meta(1, dtype=torch.bool))
+    writes = [Write(step.k, new, rotary), Write(step.v, new), Write(call(128).k, new, rotary)]
+    yield cache_write.appending(writes, slots[:1], step, False)
+
+
 def report_for(target):
     report, gradients = {}, {}
     for name, checked in calls(target).items():
@@ -165,7 +185,8 @@ def report_for(target):
             "estimated_bytes": estimate,
         }
     if EVERYTHING or target.name in ("sm_80", "gfx942"):
-        build(*cache_write.launches(meta(4, 16, 2, 72), meta(3, 2, 72), meta(3, dtype=torch.int32)), target)
+        for launch in cache_writes():
+            build(launch, target)
     return {"triton": triton.__version__, "kernels": report, "backward": gradients}
 
 

@@ -10,7 +10,8 @@ from anyhead._api.checks.lengths import is_readable
 HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [*HALVES, torch.float32]
 BLOCK_FORMATS = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "q1_0", "q2_0"]
-FORMATS = [*BLOCK_FORMATS, "f8_e4m3", "f16", "bf16", "f32"]
+FP8_FORMATS = ["f8_e4m3", "f8_e4m3fnuz", "f8_e5m2"]
+FORMATS = [*BLOCK_FORMATS, *FP8_FORMATS, "f16", "bf16", "f32"]
 
 
 def qkv(
@@ -45,7 +46,17 @@ def amid_nan(x, margins=(1, 3, 1, 8)):
 
 
 def stored_as(x, format):
-    return x if format is None else anyhead.quantize(x, format)
+    """An fp8 format may be followed by " by token"."""
+    name, _, scale = (format or "").partition(" by ")
+    return x if format is None else anyhead.quantize(x, name, scale or None)
+
+
+def awkward_rows(count=4000):
+    rows = torch.randn(count, 128) * torch.logspace(-6, 3, count)[:, None]
+    rows[0], rows[1], rows[2] = 0, 1.5, -2
+    rows[3:40] = torch.randint(-8, 9, (37, 128)) / 2  # ties for the extreme, and for rounding
+    rows[40] = torch.tensor([127, 0.5, -0.5, 1.5, 2.5, -2.5, 0.49999997, 0]).repeat(16)
+    return rows
 
 
 def paged(tensors, page_size, format=None):

@@ -34,8 +34,8 @@ def reference(
         repeats = repeats * (kv_indices[..., None] == key).sum(2)[:, None]
     in_use = (repeats > 0).any(2)[:, 0, :, None, None]
     left, right = window or (None, None)
-    if causal:
-        repeats = repeats * (ahead <= 0)
+    if causal is not False:
+        repeats = repeats * ((ahead <= 0) | ~torch.as_tensor(causal, device=device).bool().view(-1, 1, 1, 1))
     if left is not None:
         repeats = repeats * (ahead >= -left)
     if right is not None:

@@ -5,29 +5,32 @@ from typing import Any, Literal, overload
 from torch import Tensor
 
 from anyhead._api.checks.operands import KeysOrValues
-from anyhead._api.entry import attend
+from anyhead._api.entry import attend_into
+from anyhead._api.quantized import Quantized
 from anyhead._api.torch_ops.symbolic import fx_leaf
 from anyhead._spec.call import Packing
 from anyhead._spec.options import Options, Window
 from anyhead._spec.score_options import ScoreOptions
 
+Queries = Tensor | Quantized
+
 
 @overload
 def attention(
-    q: Tensor, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[False] = False, **options: Any
+    q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[False] = False, **options: Any
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[True], **options: Any
+    q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
 @fx_leaf  # type: ignore[misc]
 def attention(
-    q: Tensor,
+    q: Queries,
     k: KeysOrValues,
     v: KeysOrValues,
     *,
     scale: float | Tensor | None = None,
-    causal: bool = False,
+    causal: bool | Tensor = False,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,
     mask: Tensor | None = None,
@@ -38,15 +41,17 @@ def attention(
     kv_indices: Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale · Q·Kᵀ) · V, fused, at any head size from 1 to 1024.
 
     Args:
-        q: (batch, q_len, q_heads, head_dim). Its dtype is the precision of the products.
+        q: (batch, q_len, q_heads, head_dim). Its dtype is the precision of the products. In fp8 or as a
+            `Quantized`, it counts as having the dtype of `out`, and by default bf16.
         k: (batch, kv_len, kv_heads, head_dim); `q_heads` is any multiple of `kv_heads`.
         v: (batch, kv_len, kv_heads, v_dim). If it is `k[..., :v_dim]`, the data is read once.
         scale: by default `head_dim ** -0.5`. A tensor of one element gets its gradient.
-        causal: a query sees the keys up to its position.
+        causal: a query sees the keys up to its position. A (batch,) bool tensor says so for each sequence.
         window: a query sees (left, right) keys either side of its position; None is unbounded.
         q_offset: the first query's position among the keys, an int or (batch,) int32.
             By default the last query is on the last key.
@@ -58,6 +63,7 @@ def attention(
         kv_indices: (batch, q_len or 1, n) int32; the only keys that each query sees. -1 is padding.
         dropout: the share of the probabilities to drop, by PyTorch's generator. `lse` is that of them all.
         return_lse: also return each row's log-sum-exp, (batch, q_heads, q_len) in fp32.
+        out: where to write the result, at any strides. It must share no memory with an input.
 
     Returns:
         (batch, q_len, q_heads, v_dim) in `q`'s dtype. A row that sees no key is 0, and its lse -inf.
@@ -66,23 +72,23 @@ def attention(
         scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
         ScoreOptions(softcap, alibi_slopes),
     )  # fmt: skip
-    out, lse = attend(q, k, v, options)
+    out, lse = attend_into(out, q, k, v, options)
     return out if lse is None else (out, lse)
 
 
 @overload
 def varlen_attention(
-    q: Tensor, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
+    q: Queries, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
     *, return_lse: Literal[False] = False, **options: Any,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def varlen_attention(
-    q: Tensor, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
+    q: Queries, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
     *, return_lse: Literal[True], **options: Any,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @fx_leaf  # type: ignore[misc]
 def varlen_attention(
-    q: Tensor,
+    q: Queries,
     k: KeysOrValues,
     v: KeysOrValues,
     cu_seqlens_q: Tensor,
@@ -91,9 +97,10 @@ def varlen_attention(
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
     scale: float | Tensor | None = None,
-    causal: bool = False,
+    causal: bool | Tensor = False,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,
+    mask: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -101,6 +108,7 @@ def varlen_attention(
     kv_indices: Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` for packed sequences, with no host sync. Positions count within each sequence.
 
@@ -110,14 +118,16 @@ def varlen_attention(
         cu_seqlens_q: (batch + 1,) int32, ascending; sequence b owns tokens [b] to [b + 1].
         cu_seqlens_k: likewise for packed K and V; by default `cu_seqlens_q`.
         max_q_len, max_kv_len: the longest lengths. They choose the plan and never change the result.
+        mask: broadcasts to (q_heads, tokens, longest kv_len); or with four axes, to
+            (batch, q_heads, longest q_len, longest kv_len). Column j is key j of the row's own sequence.
         kv_indices: (tokens, n), or (batch, longest q_len or 1, n).
 
     Returns:
         (tokens, q_heads, v_dim), and with `return_lse` (q_heads, tokens). A token of no sequence sees no key.
     """
     options = Options(
-        scale, causal, window, q_offset, None, sinks, kv_lens, kv_indices, dropout, return_lse,
+        scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
         ScoreOptions(softcap, alibi_slopes), Packing(cu_seqlens_q, cu_seqlens_k, max_q_len, max_kv_len),
     )  # fmt: skip
-    out, lse = attend(q, k, v, options)
-    return out[0] if lse is None else (out[0], lse[0])
+    out, lse = attend_into(out, q, k, v, options)
+    return out if lse is None else (out, lse)

@@ -10,19 +10,23 @@ from anyhead._api import checks
 from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.checks.options import window_sides
+from anyhead._api.checks.out import check_apart, check_like_result
 from anyhead._api.dispatch.backward import needs_gradients
 from anyhead._api.dispatch.replay import replayed_untraced
 from anyhead._api.dtensor import BY_HEAD, BY_TOKEN, Axes, Sharding, grouped, is_dtensor
+from anyhead._api.quantized import Quantized
 from anyhead._api.scales import with_scale_in_q
 from anyhead._api.torch_ops.attention import run, through_op
 from anyhead._api.torch_ops.library import is_traced, is_traced_size
 from anyhead._spec.dropout import MULTIPLIERS, draw_seed
+from anyhead._spec.formats import FP8_DTYPES
 from anyhead._spec.options import Options
 from anyhead._spec.score_options import PER_HEAD, ScoreOptions
 
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
 _OPTION_AXES: dict[str, Axes] = {
     "scale": (),
+    "causal": ("batch",),
     "q_offset": ("batch",),
     "mask": BY_HEAD,
     "sinks": ("head",),
@@ -32,7 +36,7 @@ _OPTION_AXES: dict[str, Axes] = {
 
 
 def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tuple[Tensor, Tensor | None]:
-    """Packed results have a batch axis of 1."""
+    """Packed results have a batch axis of 1. Where `options.out` is given, the first result is void."""
     q, k, v = autocast(q, k, v)
     if (traced := is_traced(q)) and is_dtensor(q):
         return _attend_on_shards(q, k, v, options)
@@ -61,6 +65,35 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
     for_op = options._replace(return_lse=True) if keeps_lse else options
     out, lse = through_op(q, k, v, for_op)
     return out, lse if options.return_lse else None
+
+
+def attend_into(
+    out: Tensor | None, q: Tensor | Quantized, k: KeysOrValues, v: KeysOrValues, options: Options
+) -> tuple[Tensor, Tensor | None]:
+    """With the queries that only the public functions take. Packed results have no batch axis."""
+    queries = widened(q, out)
+    if out is None or is_traced(queries):
+        result, lse = attend(queries, k, v, options)
+        result = result if options.packing is None else result[0]
+        if out is not None:  # the op is functional, and no tracer sees an address
+            needs_gradients(queries, k, v, options._replace(out=out))
+            check_like_result(out, result.dtype, None if is_dtensor(result) else result.device, result.shape)
+            result = out.copy_(result)
+    else:
+        copies = queries is not q or isinstance(options.scale, Tensor) or torch._C._is_any_autocast_enabled()
+        if copies and isinstance(out, Tensor):  # the other checks see only the copies
+            check_apart(out, q, k, v, options)
+        result, lse = out, attend(queries, k, v, options._replace(out=out))[1]
+        torch.autograd.graph.increment_version(out)
+    return result, lse if lse is None or options.packing is None else lse[0]
+
+
+def widened(q: Tensor | Quantized, out: Tensor | None) -> Tensor:
+    """Queries in fp8 or another format are multiplied in the dtype of `out`, and by default in bf16."""
+    if not (isinstance(q, Quantized) or (isinstance(q, Tensor) and q.dtype in FP8_DTYPES)):
+        return q
+    dtype = out.dtype if isinstance(out, Tensor) and out.dtype in checks.FLOATS else torch.bfloat16
+    return q.dequantize(dtype) if isinstance(q, Quantized) else q.to(dtype)
 
 
 def _attend_on_shards(

@@ -7,9 +7,11 @@ from torch import Tensor
 from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.dispatch.forward import plan_for
-from anyhead._api.entry import autocast
+from anyhead._api.entry import autocast, widened
+from anyhead._api.quantized import Quantized
 from anyhead._api.scales import with_scale_in_q
-from anyhead._spec.options import KEYWORDS, from_keywords
+from anyhead._spec.call import Call
+from anyhead._spec.options import from_keywords
 from anyhead._spec.plan import Plan, in_words
 from anyhead._spec.target import target_named
 
@@ -38,15 +40,28 @@ class Explanation:
 
 
 def explain(
-    q: Tensor, k: KeysOrValues, v: KeysOrValues, *, target: str | None = None, **options: Any
+    q: Tensor | Quantized,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    target: str | None = None,
+    **options: Any,
 ) -> Explanation:
-    """The plan that `attention` would run with these arguments: its `family`, `config` and `reason`.
+    """The plan that `attention` would run with these arguments, or with `cu_seqlens_q`, `varlen_attention`.
 
     With meta tensors and a `target` such as "sm_90" or "gfx942", it needs no GPU.
     """
-    for name in options.keys() - KEYWORDS:
-        raise TypeError(f"{name}={options[name]!r} is not an option; use one of {', '.join(KEYWORDS)}")
-    q, k, v = autocast(q, k, v)
-    q, scored = with_scale_in_q(q, from_keywords(**options))
-    call = checked_call(q, k, v, scored)
+    call = call_of(q, k, v, True, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **options)
     return Explanation(plan_for(call, None if target is None else target_named(target)))
+
+
+def call_of(
+    q: Tensor | Quantized, k: KeysOrValues, v: KeysOrValues, reads_lengths: bool, **keywords: Any
+) -> Call:
+    """What the kernels would be given."""
+    options = from_keywords(**keywords)
+    queries, k, v = autocast(widened(q, options.out), k, v)
+    queries, options = with_scale_in_q(queries, options)
+    return checked_call(queries, k, v, options, reads_lengths)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,16 +11,18 @@ from anyhead._api import checks
 from anyhead._api.pieces import pieces
 from anyhead._api.torch_ops.library import is_traced, torch_op
 from anyhead._api.torch_ops.symbolic import Container, fx_leaf, is_symbolic
-from anyhead._spec.formats import F8_MAX, FORMATS, Format
+from anyhead._spec.formats import FORMATS, FP8_FORMATS, Format
 
 Scale = float | Tensor | None
+ChosenScale = Scale | Literal["token"]
 
 
 class Quantized(Container):
     """Rows of ggml blocks, byte for byte, which the kernels read in place.
 
     `data` is uint8, (..., bytes per row). `shape` and slicing count elements. `scale` multiplies the
-    values of "f8_e4m3": a number, or a tensor with one element or one for each KV head (axis -2).
+    values of an fp8 format: a number, or a tensor with one element, one for each KV head (axis -2), or one
+    for each token: (..., tokens, kv_heads or 1).
     """
 
     __module__ = "anyhead"  # the name under which it is pickled
@@ -48,14 +50,17 @@ class Quantized(Container):
         format: str,
         *,
         device: torch.device | str | None = None,
-        scale: Scale = None,
+        scale: ChosenScale = None,
     ) -> "Quantized":
-        """Uninitialised storage for `shape` elements."""
+        """Uninitialised storage for `shape` elements; with `scale="token"`, for each row's scale too."""
         if not isinstance(shape, tuple | list):
             raise TypeError(f"shape={shape!r} is a {type(shape).__name__}; pass a tuple of sizes")
         shape = [checks.integer("shape", size, 0) for size in shape]
         row_bytes = _row_bytes("shape", shape, format)
         device = None if device is None else checks.device(device)
+        if isinstance(scale, str):
+            _check_by_token(scale, format, shape)
+            scale = torch.empty(shape[:-1], dtype=torch.float32, device=device)
         return cls(torch.empty(*shape[:-1], row_bytes, dtype=torch.uint8, device=device), format, scale)
 
     @property
@@ -78,7 +83,7 @@ class Quantized(Container):
         if not self.data.numel():
             return torch.empty(self.shape, dtype=dtype, device=self.device)
         layout, words = FORMATS[self.format], stored_words(self)
-        scales = None if self.scale is None else _along_heads(self.scale).expand(self.shape)
+        scales = None if self.scale is None else _along_rows(self.scale).expand(self.shape)
 
         def decoded(piece: tuple[slice, ...]) -> Tensor:
             values = layout.decode(words[_counted_in(layout.dtype.itemsize, piece, layout)])
@@ -103,7 +108,9 @@ class Quantized(Container):
             )
         row = slice(start // layout.block * layout.block_bytes, stop // layout.block * layout.block_bytes)
         scale = self.scale
-        if scale is not None and scale.numel() > 1:
+        if scale is not None and scale.ndim > 1:
+            scale = scale.expand(self.data.shape[:-1])[(*leading,)]
+        elif scale is not None and scale.numel() > 1:
             if not isinstance(leading[-1], slice | int):
                 raise ValueError(f"index {leading[-1]} cannot follow the scale of each head; use a slice")
             scale = scale[leading[-1]]
@@ -114,17 +121,23 @@ class Quantized(Container):
 
 
 @fx_leaf
-def quantize(x: Tensor, format: str, scale: Scale = None) -> Quantized:
+def quantize(x: Tensor, format: str, scale: ChosenScale = None) -> Quantized:
     """Encodes the last axis of `x`, on its device.
 
-    "f8_e4m3" stores x / scale. With no `scale` it chooses a power of two, which is 1 where the values fit.
+    An fp8 format stores x / scale. With no `scale` it chooses a power of two, which is 1 where the values
+    fit. With `scale="token"` it chooses one for each token and head.
     """
     checks.tensor("x", x, dtypes=checks.FLOATS)
     checks.no_gradient(x=x)
     _row_bytes("x", x.shape, format)
+    if isinstance(scale, str):
+        _check_by_token(scale, format, x.shape)
+        scale = token_scales(x, format)
+    elif isinstance(scale, Tensor) and scale.dtype in checks.FLOATS:
+        scale = scale.float()
     scale = _checked_scale(scale, format, x)
-    if scale is None and format == "f8_e4m3":
-        scale = (_f8_scale_op if is_traced(x) else _f8_scale)(x)
+    if scale is None and format in FP8_FORMATS:
+        scale = (_f8_scale_op if is_traced(x) else _f8_scale)(x, format)
     return Quantized(encoded(x, format, scale), format, scale)
 
 
@@ -145,16 +158,25 @@ def scale_to_fit(peak: Tensor, limit: float) -> Tensor:
     return power.where(mantissa <= fraction, 2 * power)
 
 
-def _f8_scale(x: Tensor) -> Tensor:
-    peak = _room_for_scale(x).zero_()
+def token_scales(x: Tensor, format: str) -> Tensor:
+    """For each row, the scale that takes its largest finite magnitude to the format's."""
+    peaks = x.new_zeros(x.shape[:-1], dtype=torch.float32)
+    for piece in [(...,)] if is_traced(x) else pieces(x.shape, x.device) if x.numel() else ():
+        rows = piece[:-1] or (...,)
+        peaks[rows] = peaks[rows].maximum(finite_magnitudes(x[piece]).amax(-1))
+    return peaks * (1 / FP8_FORMATS[format].largest)
+
+
+def _f8_scale(x: Tensor, format: str = "f8_e4m3") -> Tensor:
+    layout, peak = FP8_FORMATS[format], _room_for_scale(x).zero_()
     for piece in pieces(x.shape, x.device) if x.numel() else ():
         peak = peak.maximum(finite_magnitudes(x[piece]).amax())
     # Below the normal numbers, most values would round to 0.
-    too_small = (peak > 1e-30) & (peak < torch.finfo(torch.float8_e4m3fn).smallest_normal)
-    return scale_to_fit(peak, F8_MAX).where(too_small | (peak > F8_MAX), 1)
+    too_small = (peak > 1e-30) & (peak < layout.smallest_normal)
+    return scale_to_fit(peak, layout.largest).where(too_small | (peak > layout.largest), 1)
 
 
-def _room_for_scale(x: Tensor) -> Tensor:
+def _room_for_scale(x: Tensor, format: str = "") -> Tensor:
     return x.new_empty(1, dtype=torch.float32)
 
 
@@ -163,7 +185,7 @@ def _encode(x: Tensor, format: str, scale: Tensor | None) -> Tensor:
         return _room_for(x, format, scale)
     layout = FORMATS[format]
     # A head of zeros may have a scale of 0.
-    scales = None if scale is None else _along_heads(scale.where(scale != 0, 1)).expand(x.shape)
+    scales = None if scale is None else _along_rows(scale.where(scale != 0, 1)).expand(x.shape)
 
     def bytes_of(piece: tuple[slice, ...]) -> Tensor:
         return layout.encode(x[piece] if scales is None else x[piece].float() / scales[piece])
@@ -192,7 +214,7 @@ def _room_for(x: Tensor, format: str, scale: Tensor | None) -> Tensor:
 
 # Opaque, since a compiler that fused the arithmetic would round to other bytes.
 _encode_op = torch_op("quantize(Tensor x, str format, Tensor? scale) -> Tensor", _encode, _room_for)
-_f8_scale_op = torch_op("f8_scale(Tensor x) -> Tensor", _f8_scale, _room_for_scale)
+_f8_scale_op = torch_op("f8_scale(Tensor x, str format='f8_e4m3') -> Tensor", _f8_scale, _room_for_scale)
 
 
 def format_named(name: str) -> Format:
@@ -237,27 +259,50 @@ def _row_bytes(name: str, shape: Sequence[int], format: str) -> int:
     return shape[-1] // layout.block * layout.block_bytes
 
 
+def _check_takes_scale(scale: object, format: str) -> None:
+    if format not in FP8_FORMATS:
+        raise ValueError(f"scale={scale} is only for {', '.join(FP8_FORMATS)}, not {format!r}; leave it out")
+
+
+def _check_by_token(scale: str, format: str, shape: Sequence[int]) -> None:
+    if scale != "token":
+        raise TypeError(f"scale={scale!r} is unknown; pass a number, a tensor or 'token'")
+    _check_takes_scale(scale, format)
+    if len(shape) < 3:
+        raise ValueError(f"scale='token' finds no tokens in {tuple(shape)}; use (..., tokens, kv_heads, dim)")
+
+
 def _checked_scale(scale: Scale, format: str, data: Tensor) -> Tensor | None:
+    """It has one axis, unless it has an entry for each token."""
     if scale is None:
         return None
-    if format != "f8_e4m3":
-        raise ValueError(f"scale={scale} is only for 'f8_e4m3', not {format!r}; leave it out")
+    _check_takes_scale(scale, format)
     if not isinstance(scale, Tensor):
         if (scale := checks.finite_number("scale", scale)) == 0:
-            raise ValueError("scale=0 would make every value 0; pass the largest magnitude / 448")
+            largest = FP8_FORMATS[format].largest
+            raise ValueError(f"scale=0 would make every value 0; pass the largest magnitude / {largest:g}")
         return torch.full((1,), scale, dtype=torch.float32, device=data.device)
     checks.tensor("scale", scale, dtypes=checks.FLOATS, device=data.device)
     checks.no_gradient(scale=scale)
     heads = data.shape[-2] if data.ndim > 1 else 1
+    rows = scale[..., 0] if scale.ndim == data.ndim and scale.shape[-1] == 1 else scale
+    if (
+        rows.ndim > 1
+        and rows.shape[:-1] == data.shape[:-2]
+        and (rows.shape[-1] == heads or rows.shape[-1] == 1)
+    ):
+        checks.tensor("scale", rows, dtypes=(torch.float32,))  # `write_cache` must not fill a copy
+        return rows
     if scale.numel() != 1 and scale.shape != (heads,):
         raise ValueError(
-            f"scale has shape {tuple(scale.shape)}; give one number, or one for each head: ({heads},)"
+            f"scale has shape {tuple(scale.shape)}; give one number, one for each head: ({heads},), "
+            f"or one for each token: {tuple(data.shape[:-1])}"
         )
     return scale.float().flatten()
 
 
-def _along_heads(scale: Tensor) -> Tensor:
-    return scale[:, None] if scale.numel() > 1 else scale
+def _along_rows(scale: Tensor) -> Tensor:
+    return scale if scale.shape == (1,) else scale[..., None]
 
 
 def _one_entry_an_axis(index: Any, ndim: int) -> list[Any]:

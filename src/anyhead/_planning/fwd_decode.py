@@ -111,7 +111,12 @@ def shared_bytes(config: FwdDecodeConfig, problem: Problem) -> int:
     """An upper estimate, which the compile tests hold against the compiler's figure."""
     per_key = _bytes_per_key(problem)
     queries = 2 * config.block_q * padded(problem.head_dim, 32)
-    return config.block_k * (config.stages * (per_key + 4) + 2 * config.block_q + 16) + queries + 2048
+    return (
+        config.block_k
+        * (config.stages * (per_key + 4 + 8 * problem.has_row_scales) + 2 * config.block_q + 16)
+        + queries
+        + 2048
+    )
 
 
 def _candidates(plan: Plan, problem: Problem) -> list[Config]:

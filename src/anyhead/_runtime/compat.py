@@ -61,6 +61,11 @@ def parameters(kernel: JitFunction) -> dict[str, bool]:
     return {parameter.name: parameter.is_constexpr for parameter in kernel.params}
 
 
+def qualified_name(value: object) -> str | None:
+    """Where a kernel or a device function is defined. None for any other value."""
+    return f"{value.fn.__module__}:{value.__name__}" if isinstance(value, triton.JITFunction) else None
+
+
 def type_name(value: object) -> str:
     return str(mangle_type(value))
 
@@ -160,6 +165,8 @@ def relabelling_source(capability: int, old: str, new: str, any_dot_size: bool =
     """
 
     class Relabelled(gluon_source()):  # type: ignore[misc]
+        made_by = relabelling_source, (capability, old, new, any_dot_size)
+
         def hash(self) -> str:
             return f"{capability}-{old}-{new}-{super().hash()}"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,13 @@ from torch import Tensor
 
 from anyhead._runtime import compat
 from anyhead._runtime.compiler import NUMBER_TYPES, Launch, Signature, Variant, compile_variant
+from anyhead._runtime.parallel import compile_all
 from anyhead._runtime.releases import CompilerError
 from anyhead._spec.chunks import padded
 from anyhead._spec.target import Gpu, target_of
 
 _SCRATCH_ALIGNMENT = 512
+_LOADED: dict[tuple[Variant, torch.device], compat.Loaded] = {}
 
 
 class Step(NamedTuple):
@@ -59,6 +61,20 @@ def run(launches: list[Launch], device: torch.device, addresses: Sequence[int] =
     for tensor in scratch:
         starts.append(starts[-1] + padded(tensor.nbytes, _SCRATCH_ALIGNMENT))
     return Replay(steps, device, starts[:-1], starts[-1]) if len(known) == expected else None
+
+
+def load_all(variants: list[Variant], device: torch.device) -> None:
+    """Compiles them side by side. One that fails is left to the call that needs it."""
+    target = target_of(device)
+    assert isinstance(target, Gpu)
+    missing = [variant for variant in variants if (variant, device) not in _LOADED]
+    with ThreadPoolExecutor() as meanwhile:
+        for types in {tuple(flat_signature(variant.signature()).values()) for variant in missing}:
+            meanwhile.submit(compat.build_launcher, dict(enumerate(types)))
+        compile_all(missing, target)
+    for variant in missing:
+        with suppress(CompilerError):
+            _loaded(variant, device)
 
 
 def spills(launches: list[Launch], device: torch.device) -> bool:
@@ -108,8 +124,12 @@ def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
     return step
 
 
-@cache
 def _loaded(variant: Variant, device: torch.device) -> compat.Loaded:
+    key = variant, device
+    return _LOADED.get(key) or _LOADED.setdefault(key, _load(variant, device))
+
+
+def _load(variant: Variant, device: torch.device) -> compat.Loaded:
     target = target_of(device)
     assert isinstance(target, Gpu)
     signature = flat_signature(variant.signature())

@@ -30,6 +30,7 @@ class Source:
     dim: int
     table: Tensor | None = None  # (batch, pages per sequence), when the first axis is pages
     scale: Tensor | None = None  # (heads,) fp32
+    row_scales: Tensor | None = None  # (batch or pages, tokens, heads) fp32, which apply as rows are loaded
 
     @property
     def heads(self) -> int:
@@ -61,7 +62,8 @@ class Source:
             and self.format is other.format
             and same_start(self.data, other.data)
             and self.data.shape[:3] == other.data.shape[:3]
-            and (self.table is other.table or _same_table(self.table, other.table))
+            and _is_same(self.table, other.table)
+            and _is_same(self.row_scales, other.row_scales)
         )
 
 
@@ -83,8 +85,10 @@ class Call:
     scale: float
     left: int = UNBOUNDED  # keys visible before and after a query's position; causal is right = 0
     right: int = UNBOUNDED
+    causal: Tensor | None = None  # (batch,) bool: the sequences for which `right` is 0
     q_offset: int | Tensor | None = None
     mask: Tensor | None = None  # 4-D; the batch and the head index it modulo its size
+    mask_by_token: bool = False  # its rows are the packed tokens, and not each sequence's queries
     mask_gains: Tensor | None = None  # (q_heads,) fp32 multiplier of an additive mask
     max_visible: int = 0  # if positive, the keys that a row of the mask is expected to leave at most
     score: ScoreOptions = ScoreOptions()  # noqa: RUF009
@@ -96,6 +100,8 @@ class Call:
     first_row: int = 0  # for dropout, if these rows are a part of a larger call's
     return_lse: bool = False
     batch_invariant: bool = False
+    out: Tensor | None = None  # the caller's, with four axes
+    lost: Tensor | None = None  # (batch,) bool: the sequences whose results a GPU kernel makes NaN
 
     @property
     def batch(self) -> int:
@@ -117,6 +123,17 @@ class Call:
             or any(option is not None for option in self.score)
             or self.k.scale is not None
         )
+
+    @property
+    def has_window(self) -> bool:
+        """Whether a key's position may hide it. That includes causal attention."""
+        return min(self.left, self.right) < UNBOUNDED or self.causal is not None
+
+    @property
+    def mask_keys(self) -> int:
+        """A packed call's mask may have fewer keys than K has. It hides the others."""
+        is_narrow = self.packing is not None and self.mask is not None and self.mask.shape[3] != 1
+        return self.mask.shape[3] if is_narrow and self.mask is not None else self.k.length
 
     @property
     def gathered(self) -> bool:
@@ -141,7 +158,13 @@ class Call:
     @property
     def sees_no_key(self) -> bool:
         no_indices = self.kv_indices is not None and self.kv_indices.numel() == 0
-        return no_indices or 0 in (self.batch, self.k.length, self.k.data.numel(), self.v.data.numel())
+        return no_indices or 0 in (
+            self.batch,
+            self.mask_keys,
+            self.k.length,
+            self.k.data.numel(),
+            self.v.data.numel(),
+        )
 
 
 def is_aligned(tensor: Tensor) -> bool:
@@ -164,8 +187,8 @@ def same_start(a: Tensor, b: Tensor | None) -> bool:
     )
 
 
-def _same_table(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is not None and b is not None and a.shape == b.shape and same_start(a, b)
+def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b or (a is not None and b is not None and a.shape == b.shape and same_start(a, b))
 
 
 def used_strides(tensor: Tensor) -> list[int]:

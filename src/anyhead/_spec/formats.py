@@ -1,5 +1,6 @@
 """The storage formats of K and V."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,8 +9,6 @@ import torch
 from torch import Tensor
 
 from anyhead._spec import codecs
-
-F8_MAX = 448
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,35 @@ class ElementFormat:
         return self.dtype.itemsize
 
     def encode(self, x: Tensor) -> Tensor:
-        if self.dtype == torch.float8_e4m3fn:  # it has no infinity, and one must not pass for a number
-            x = x.clamp(-F8_MAX, F8_MAX).masked_fill_(x.isinf(), torch.nan)
         return x.to(self.dtype, memory_format=torch.contiguous_format, copy=True).view(torch.uint8)
 
     def decode(self, rows: Tensor) -> Tensor:
         return rows.view(self.dtype).float()
+
+
+@dataclass(frozen=True)
+class Fp8Format(ElementFormat):
+    """One byte, times a scale that is kept apart."""
+
+    mantissa_bits: int
+    bias: int
+    largest: float
+    nan: int  # as a byte
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def rounds_to_largest(self) -> float:
+        """Half a step past the largest value."""
+        return self.largest + 2.0 ** (math.floor(math.log2(self.largest)) - self.mantissa_bits - 1)
+
+    def encode(self, x: Tensor) -> Tensor:
+        """An infinity must not pass for a number, so it becomes NaN."""
+        return ElementFormat.encode(
+            self, x.clamp(-self.largest, self.largest).masked_fill_(x.isinf(), torch.nan)
+        )
 
 
 @dataclass(frozen=True)
@@ -67,7 +89,9 @@ _STORED: tuple[Format, ...] = (
     ElementFormat("f32", torch.float32),
     ElementFormat("f16", torch.float16),
     ElementFormat("bf16", torch.bfloat16),
-    ElementFormat("f8_e4m3", torch.float8_e4m3fn),
+    Fp8Format("f8_e4m3", torch.float8_e4m3fn, 3, 7, 448.0, 0x7F),
+    Fp8Format("f8_e4m3fnuz", torch.float8_e4m3fnuz, 3, 8, 240.0, 0x80),
+    Fp8Format("f8_e5m2", torch.float8_e5m2, 2, 15, 57344.0, 0x7F),
     BlockFormat("q8_0", 32, 34, codecs.encode_q8_0, codecs.decode_q8_0),
     _nibble_format("q4_0", 18, bits=4, ranged=False),
     _nibble_format("q4_1", 20, bits=4, ranged=True),
@@ -78,5 +102,7 @@ _STORED: tuple[Format, ...] = (
     BlockFormat("q2_0", 64, 18, codecs.encode_q2_0, codecs.decode_q2_0),
 )
 FORMATS = {format.name: format for format in _STORED}
+FP8_FORMATS = {format.name: format for format in _STORED if isinstance(format, Fp8Format)}
+FP8_DTYPES = tuple(format.dtype for format in FP8_FORMATS.values())
 FORMAT_OF_DTYPE = {format.dtype: format for format in _STORED if isinstance(format, ElementFormat)}
 FORMAT_OF_DTYPE[torch.float64] = ElementFormat("f64", torch.float64)  # plain tensors on the CPU only

@@ -12,7 +12,7 @@ Window = tuple[int | None, int | None]
 
 class Options(NamedTuple):
     scale: float | Tensor | None = None
-    causal: bool = False
+    causal: bool | Tensor = False
     window: Window | None = None
     q_offset: int | Tensor | None = None
     mask: Tensor | None = None
@@ -25,12 +25,24 @@ class Options(NamedTuple):
     packing: Packing | None = None
     seed: Tensor | None = None  # with dropout, once it has been drawn
     shard: int | None = None  # of a DTensor, so that dropout differs between shards
+    out: Tensor | None = None
 
 
-KEYWORDS = (*Options._fields[: Options._fields.index("score")], *ScoreOptions._fields)
+PACKING_KEYWORDS = ("cu_seqlens_q", "cu_seqlens_k", "max_q_len", "max_kv_len")
+KEYWORDS = (
+    *Options._fields[: Options._fields.index("score")],
+    *ScoreOptions._fields,
+    "out",
+    *PACKING_KEYWORDS,
+)
 
 
 def from_keywords(**keywords: Any) -> Options:
-    """From the keyword arguments of `attention`."""
+    """From the keyword arguments of `attention`, or with `cu_seqlens_q` from those of `varlen_attention`."""
+    for name in keywords.keys() - KEYWORDS:
+        raise TypeError(f"{name}={keywords[name]!r} is not an option; use one of {', '.join(KEYWORDS)}")
+    packed = [keywords.pop(name, None) for name in PACKING_KEYWORDS]
+    if any(value is not None for value in packed):
+        keywords["packing"] = Packing(*packed)
     score = ScoreOptions(**{name: keywords.pop(name) for name in ScoreOptions._fields if name in keywords})
     return Options(**keywords, score=score)

@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     dtype: torch.dtype  # of the products
     k_format: Format
     v_format: Format
+    has_row_scales: bool
     v_in_k: bool
     aligned: bool
     granule: int  # see `Source.granule`
@@ -70,7 +71,7 @@ def describe(call: Call) -> Problem:
         kv_len = min(packing.max_kv_len or even_share, kv_len)
     selected = call.max_visible if call.kv_indices is None else call.kv_indices.shape[-1]
     gathered = call.gathered
-    hides_keys = min(call.left, call.right) < UNBOUNDED or call.mask is not None or call.kv_lens is not None
+    hides_keys = call.has_window or call.mask is not None or call.kv_lens is not None
     return Problem(
         batch=batch,
         tokens=tokens,
@@ -84,6 +85,7 @@ def describe(call: Call) -> Problem:
         dtype=call.product_dtype,
         k_format=call.k.format,
         v_format=call.v.format,
+        has_row_scales=call.k.row_scales is not None or call.v.row_scales is not None,
         v_in_k=call.v.is_prefix_of(call.k),
         aligned=is_aligned(call.k.data) and is_aligned(call.v.data) and _has_aligned_queries(call),
         granule=min(call.k.granule, call.v.granule),
@@ -100,7 +102,7 @@ def describe(call: Call) -> Problem:
         biased=call.biased,
         drops=call.dropout is not None,
         suits_scratch=_suits_scratch(call),
-        causal=call.right < UNBOUNDED == call.left,
+        causal=call.has_window and call.left == UNBOUNDED,
         windowed=call.left < UNBOUNDED,
         uneven=hides_keys or packing is not None,
         evenly_packed=not hides_keys and _has_alike_sequences(call),
@@ -140,7 +142,7 @@ def _suits_scratch(call: Call) -> bool:
     sources = (call.k, call.v)
     return (
         any(source.format.block > 1 or _straddles_sectors(source, call) for source in sources)
-        and all(source.scale is None for source in sources)
+        and all(source.scale is None and source.row_scales is None for source in sources)
         and (call.packing is None or call.packing.kv_starts is None)
         and 2 * (call.left + call.q.shape[1]) >= call.k.length
         and _has_aligned_queries(call)

@@ -63,6 +63,7 @@ def sharded_attention(
     def describe() -> tuple[dict[str, Any], int]:
         nonlocal q, options
         checks.no_gradient(scale=scale)
+        checks.flag("causal", causal)
         q, options = with_scale_in_q(q, options)
         checked_call(q, k, v, options._replace(return_lse=return_lse))
         checks.no_gradient(

@@ -8,7 +8,7 @@ from anyhead._spec.score_options import PER_HEAD
 
 def needs_positions(options: Options) -> bool:
     return (
-        options.causal
+        bool(options.causal)
         or window_sides(options.window) != (None, None)
         or options.score.alibi_slopes is not None
     )

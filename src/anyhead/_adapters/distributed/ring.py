@@ -100,6 +100,7 @@ def ring_attention(
 
     def describe() -> tuple[dict[str, Any], tuple[int, int]]:
         nonlocal q, options
+        checks.flag("causal", causal)
         q, options = with_scale_in_q(q, options)
         tensors = {"q": q, "k": k, "v": v}
         for name, x in tensors.items():

@@ -18,7 +18,7 @@ class Places(NamedTuple):
     lost: Tensor | None  # (batch,) bool; None if the host has seen that all fit
 
 
-def places_in(cache: KeysOrValues, lengths: Tensor, known: int | None, count: int, table_name: str) -> Places:
+def check_room(cache: KeysOrValues, lengths: Tensor, known: int | None, count: int) -> None:
     """Raises where the host can tell that `count` more tokens do not fit. `known` is every length."""
     room, is_read = cache.shape[1], is_readable(lengths)
     if count > room:
@@ -29,7 +29,11 @@ def places_in(cache: KeysOrValues, lengths: Tensor, known: int | None, count: in
                 f"cache_seqlens has {length}, so {count} new tokens would lie outside the cache's {room}; "
                 f"use 0 to {room - count}, or a longer cache"
             )
-    starts, lost = lengths, None
+
+
+def places_in(cache: KeysOrValues, lengths: Tensor, known: int | None, count: int, table_name: str) -> Places:
+    """After `check_room`."""
+    room, is_read, starts, lost = cache.shape[1], is_readable(lengths), lengths, None
     if known is None and not is_read:
         starts = lengths.clamp(0, room - count)
         lost = starts != lengths

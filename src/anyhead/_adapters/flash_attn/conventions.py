@@ -33,7 +33,7 @@ def score_options(
         raise ValueError(f"softcap={softcap} is negative; pass 0.0 for no cap, or a positive number")
     return {
         "scale": softmax_scale,
-        "causal": causal,
+        "causal": checks.flag("causal", causal),
         "window": flash_window(window_size),
         "softcap": softcap or None,
         "alibi_slopes": slopes,

@@ -7,23 +7,27 @@ import torch
 from torch import Tensor
 from torch.fx.node import has_side_effect
 
-from anyhead._adapters.flash_attn import rotary
-from anyhead._adapters.flash_attn.appending import places_in, spoilt
+from anyhead._adapters.flash_attn.appending import check_room, places_in, spoilt
 from anyhead._adapters.flash_attn.conventions import NAMES, WindowSize, in_pages, score_options
 from anyhead._api import checks
 from anyhead._api.attention import attention
-from anyhead._api.cache import checked_target, write_cache
+from anyhead._api.cache import write_cache
 from anyhead._api.checks.lengths import check_within, is_readable
 from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.checks.options import per_sequence
+from anyhead._api.checks.writes import checked_target
 from anyhead._api.dispatch.backward import needs_gradients
+from anyhead._api.dispatch.replay import replayed
 from anyhead._api.dtensor import BY_TOKEN, Axes, Sharding, grouped, is_dtensor
 from anyhead._api.explanation import explain
 from anyhead._api.renaming import with_names
+from anyhead._api.rotary import checked_rotary, rotated
 from anyhead._api.scales import with_scale_in_q
+from anyhead._api.step import append_and_attend, can_step
 from anyhead._api.torch_ops.library import is_traced, is_traced_size
 from anyhead._api.torch_ops.symbolic import fx_leaf
 from anyhead._spec.options import from_keywords
+from anyhead._spec.writes import Rotary
 
 _NAMES = NAMES | {
     "k": "k_cache",
@@ -97,15 +101,20 @@ def flash_attn_with_kvcache(
         return with_names(_NAMES, attention, q, keys, values, **options)
 
     k, v, lengths = _checked_new_tokens(q, k, v, lengths)
-    checks.no_gradient(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    checks.no_gradient(k=k, v=v)
     known = None if isinstance(cache_seqlens, Tensor) else cache_seqlens
+    check_room(keys, lengths, known, k.shape[1])
+    rotary = checked_rotary(rotary_cos, rotary_sin, rotary_interleaved, q, keys.shape[1]) if rotates else None
+    q_advances, given = checks.flag("causal", causal) or bool(options["window"]), from_keywords(**options)
+    if with_names(_NAMES, can_step, q, (keys, values), k, given):
+        step = (append_and_attend, q, (keys, values), (k, v), rotary, q_advances, given)
+        out, lse = with_names(_NAMES, replayed, *step)
+        return out if lse is None else (out, lse)
+
     table_name = "block_table" if cache_batch_idx is None else "cache_batch_idx"
     slots, options["kv_lens"], lost = places_in(keys, lengths, known, k.shape[1], table_name)
-    if rotates:
-        tables: Any = (rotary_cos, rotary_sin, checks.flag("rotary_interleaved", rotary_interleaved))
-        rotary.check_tables(rotary_cos, rotary_sin, q, keys.shape[1])
-        q_steps = q.shape[1] if checks.flag("causal", causal) or options["window"] else 1
-        q, k = rotary.rotated(q, lengths, q_steps, *tables), rotary.rotated(k, lengths, k.shape[1], *tables)
+    if rotary is not None:
+        q, k = _rotated(q, lengths, q_advances, rotary), _rotated(k, lengths, True, rotary)
     q, scored = with_names(_NAMES, with_scale_in_q, q, from_keywords(**options))
     options["scale"] = scored.scale
     with_names(_NAMES, needs_gradients, q, keys, values, scored)
@@ -179,7 +188,12 @@ def _checked_new_tokens(q: Tensor, k: Any, v: Any, lengths: Tensor | None) -> tu
     return k, v, lengths
 
 
+def _rotated(x: Tensor, starts: Tensor, advances: bool, rotary: Rotary) -> Tensor:
+    positions = starts[:, None] + torch.arange(x.shape[1] if advances else 1, device=x.device)
+    return rotated(x, positions.clamp(0, rotary.cos.shape[0] - 1), rotary)
+
+
 def _append(keys: KeysOrValues, values: KeysOrValues, k: Tensor, v: Tensor, slots: Tensor) -> None:
-    checked_target(values, v, slots)
+    checked_target(values, v)
     write_cache(keys, k, slots)
     write_cache(values, v, slots)

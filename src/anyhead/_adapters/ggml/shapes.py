@@ -74,6 +74,9 @@ def _tokens_first(name: str, x: Tensor | Quantized, kv_rows: Tensor | None) -> T
     moved: Tensor | Quantized
     if isinstance(x, Tensor):
         moved = x.permute(order)
+    elif x.scale is not None and x.scale.ndim > 1:
+        scales = x.scale.expand(x.shape[:3]).permute(order[:3])
+        moved = Quantized(x.data.permute(order), x.format, scales)
     elif x.scale is None or x.scale.numel() == 1:
         moved = Quantized(x.data.permute(order), x.format, x.scale)
     else:

@@ -12,7 +12,7 @@ from anyhead._adapters.transformers.encoded import Encoded, LabelledBytes
 from anyhead._adapters.transformers.names import runs_on_anyhead
 from anyhead._api import checks
 from anyhead._api.quantized import Quantized, encoded, finite_magnitudes, format_named, scale_to_fit
-from anyhead._spec.formats import F8_MAX
+from anyhead._spec.formats import FP8_FORMATS
 
 _SIDES = ("keys", "values")
 _TOKENS_TO_FIT = 32  # fewer say too little about those to come
@@ -106,14 +106,14 @@ class QuantizedCache(DynamicCache):
         assert coding is not None and coding.basis is not None
         basis, rows = coding.basis, coding.basis.stored(tokens)
         held = getattr(self.layers[index], side) if length else None
-        if self.format == "f8_e4m3" and rows.numel():
+        if (fp8 := FP8_FORMATS.get(self.format)) and rows.numel():
             # The host does not know whether the scale grows, so the old bytes are always divided.
             growth = scale_to_fit(
-                finite_magnitudes(rows).amax((2, 3), keepdim=True).clamp(min=F8_MAX), F8_MAX
+                finite_magnitudes(rows).amax((2, 3), keepdim=True).clamp(min=fp8.largest), fp8.largest
             )
             basis, rows = basis._replace(scale=basis.scale * growth), rows / growth
             if held is not None:
-                held = encoded(held.view(torch.float8_e4m3fn).bfloat16() / growth.bfloat16(), self.format)
+                held = encoded(held.view(fp8.dtype).bfloat16() / growth.bfloat16(), self.format)
         data = encoded(rows, self.format)
         if held is not None and past is not None:  # a sliding layer holds only the last of them
             held, data = data[:, :, length - held.shape[2] : length], data[:, :, length:]
@@ -128,7 +128,7 @@ class QuantizedCache(DynamicCache):
         if (parts, device) not in self._rotations:
             self._rotations[parts, device] = rotation_for(parts, self._block, device)
         is_centred = side == "values" or self._centres_keys
-        basis = fitted(tokens, self._rotations[parts, device], is_centred, self.format == "f8_e4m3")
+        basis = fitted(tokens, self._rotations[parts, device], is_centred, self.format in FP8_FORMATS)
         return _Coding(tokens.dtype, is_centred, basis, tokens if tokens.shape[2] < _TOKENS_TO_FIT else None)
 
     def _meaning(self, index: int, side: str, data: Tensor) -> Encoded:

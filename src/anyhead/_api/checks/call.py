@@ -7,14 +7,17 @@ from anyhead._api import checks
 from anyhead._api.checks.lengths import check_lengths, is_readable
 from anyhead._api.checks.operands import KeysOrValues, check_agreement, check_queries, source_of
 from anyhead._api.checks.options import build_call
+from anyhead._api.checks.out import check_out
 from anyhead._api.paged import Paged
 from anyhead._spec.call import MAX_ROWS, Call, Packing
 from anyhead._spec.options import Options
 
 
-def checked_call(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Call:
+def checked_call(
+    q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, reads_lengths: bool = True
+) -> Call:
     call = _dense(q, k, v, options) if options.packing is None else _packed(q, k, v, options, options.packing)
-    if is_readable(call.q):
+    if reads_lengths and is_readable(call.q):
         check_lengths(call)
     return call
 
@@ -24,6 +27,7 @@ def _dense(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Cal
     keys = source_of("k", k, q.device, "batch", "kv_len", "kv_heads", "head_dim")
     values = source_of("v", v, q.device, "batch", "kv_len", "kv_heads", "v_dim")
     check_agreement(q, k, v, q.shape[0])
+    check_out(q, k, v, options)
     return build_call(q, keys, values, options, None)
 
 
@@ -36,6 +40,7 @@ def _packed(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, given
     axes = ("batch", "kv_len", "kv_heads") if cached else ("tokens", "kv_heads")
     keys, values = source_of("k", k, q.device, *axes, "head_dim"), source_of("v", v, q.device, *axes, "v_dim")
     check_agreement(q, k, v, len(given.q_starts) - 1 if cached else None)
+    check_out(q, k, v, options)
 
     kv_starts = given.kv_starts
     if cached and kv_starts is not None:
@@ -54,7 +59,15 @@ def _packed(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options, given
     max_q_len = None if given.max_q_len is None else checks.integer("max_q_len", given.max_q_len, 0)
     max_kv_len = None if given.max_kv_len is None else checks.integer("max_kv_len", given.max_kv_len, 0)
     packing = Packing(given.q_starts, kv_starts, max_q_len, max_kv_len)
-    return build_call(q[None], keys, values, options, packing)
+    call = build_call(q[None], keys, values, options, packing)
+    # Whoever passes such a mask most likely means its columns as the packed keys.
+    if call.mask_by_token and not cached and call.batch > 1 and options.mask is not None:
+        if options.mask.shape[-1:] == (keys.length,) != (1,):
+            raise ValueError(
+                f"mask has a column for each of all {keys.length} packed keys, but its columns count within "
+                "each sequence; give it as many as the longest sequence has"
+            )
+    return call
 
 
 def _check_starts(name: str, starts: Tensor, device: torch.device) -> None:

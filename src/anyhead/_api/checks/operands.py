@@ -35,15 +35,18 @@ def source_of(name: str, value: Any, device: torch.device, *axes: str) -> Source
     if isinstance(value, Paged):
         checks.at_most(name, value.pages.shape[0], "pages", MAX_INDEX, "pass those that the table can name")
         return replace(source_of(name, value.pages, device, *axes), table=value.table)
-    scale = None
+    scale = row_scales = None
     if isinstance(value, Quantized):
         data, format = stored_words(value), FORMATS[value.format]
         checks.tensor(name, data, dtypes=(format.dtype,), device=device)
-        scale = None if value.scale is None else value.scale.expand(value.shape[-2])
+        if value.scale is not None and value.scale.ndim > 1:
+            row_scales = value.scale.expand((1, *data.shape)[-4:-1])
+        elif value.scale is not None:
+            scale = value.scale.expand(value.shape[-2])
     else:
         checks.tensor(name, value, dtypes=FORMAT_OF_DTYPE, device=device)
         data, format = value, FORMAT_OF_DTYPE[value.dtype]
-    return Source(data if data.ndim == 4 else data[None], format, value.shape[-1], scale=scale)
+    return Source(data if data.ndim == 4 else data[None], format, value.shape[-1], None, scale, row_scales)
 
 
 def check_agreement(q: Tensor, k: KeysOrValues, v: KeysOrValues, batch: int | None) -> None:

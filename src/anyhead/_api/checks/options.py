@@ -21,7 +21,9 @@ def _product_dtype(q: Tensor, k: Source, v: Source) -> torch.dtype:
 
 def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packing | None) -> Call:
     batch = q.shape[0] if packing is None else len(packing.q_starts) - 1
-    left, right = _window(options.causal, options.window)
+    left, right = _window(options.window)
+    causal = _causal(options.causal, batch, q.device)
+    mask = _mask(options.mask, q, k.length) if packing is None else _packed_mask(options.mask, q, packing)
     return Call(
         q,
         k,
@@ -29,9 +31,11 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         product_dtype=_product_dtype(q, k, v),
         scale=k.dim**-0.5 if options.scale is None else checks.finite_number("scale", options.scale),
         left=left,
-        right=right,
+        right=0 if causal is True else right,
+        causal=causal if isinstance(causal, Tensor) else None,
         q_offset=_q_offset(options.q_offset, batch, q.device),
-        mask=_mask(options.mask, q, k.length),
+        mask=mask,
+        mask_by_token=packing is not None and options.mask is not None and options.mask.ndim < 4,
         score=_score_options(options.score, batch, q),
         sinks=_sinks(options.sinks, q),
         kv_lens=per_sequence("kv_lens", options.kv_lens, batch, q.device),
@@ -40,6 +44,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         dropout=_dropout(options.dropout, options.seed),
         return_lse=checks.flag("return_lse", options.return_lse),
         batch_invariant=current_mode().batch_invariant,
+        out=options.out if options.out is None or packing is None else options.out[None],
     )
 
 
@@ -53,14 +58,22 @@ def window_sides(window: Any) -> Window:
     return window[0], window[1]
 
 
-def _window(causal: Any, window: Any) -> tuple[int, int]:
+def _window(window: Any) -> tuple[int, int]:
     window = window_sides(window)
     if any(isinstance(side, int) and side < 0 for side in window):
         raise ValueError(f"window={window} has a negative side; use 0 or more, or None for an unbounded side")
     left, right = (
         UNBOUNDED if side is None else min(checks.integer("window", side, 0), UNBOUNDED) for side in window
     )
-    return left, 0 if checks.flag("causal", causal) else right
+    return left, right
+
+
+def _causal(causal: Any, batch: int, device: torch.device) -> bool | Tensor:
+    if not isinstance(causal, Tensor):
+        return checks.flag("causal", causal)
+    checks.tensor("causal", causal, dtypes=(torch.bool,), device=device)
+    checks.shape("causal", causal, "a Python bool, or (batch,)", (batch,))
+    return causal
 
 
 def _q_offset(offset: Any, batch: int, device: torch.device) -> int | Tensor | None:
@@ -79,14 +92,35 @@ def per_sequence(name: str, vector: Tensor | None, batch: int, device: torch.dev
 def _mask(mask: Tensor | None, q: Tensor, kv_len: int) -> Tensor | None:
     if mask is None:
         return None
-    floats = checks.FLOATS if q.device.type != "cuda" else checks.FLOATS[:-1]
-    checks.tensor("mask", mask, dtypes=(torch.bool, *floats), device=q.device)
+    _check_mask_type(mask, q)
     full = (q.shape[0], q.shape[2], q.shape[1], kv_len)
     if not checks.broadcasts(mask, full):
         raise ValueError(
             f"mask has shape {tuple(mask.shape)}; broadcast it to (batch, q_heads, q_len, kv_len): {full}"
         )
     return without_repeats(mask.view((1,) * (4 - mask.ndim) + tuple(mask.shape)))
+
+
+def _packed_mask(mask: Tensor | None, q: Tensor, packing: Packing) -> Tensor | None:
+    """Its keys count within each sequence. Its rows do too if it has a batch axis, or else are the tokens."""
+    if mask is None:
+        return None
+    _check_mask_type(mask, q)
+    batch, (_, tokens, heads, _) = len(packing.q_starts) - 1, q.shape
+    rows, keys = (1, 1, *mask.shape)[-2:]
+    full = (batch, heads, max(rows, 1), keys) if mask.ndim == 4 else (heads, tokens, keys)
+    if not checks.broadcasts(mask, full):
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}; broadcast it to (q_heads, tokens, longest kv_len): "
+            f"({heads}, {tokens}, n), or to (batch, q_heads, longest q_len, longest kv_len): "
+            f"({batch}, {heads}, m, n)"
+        )
+    return without_repeats(mask.view((1,) * (4 - mask.ndim) + tuple(mask.shape)))
+
+
+def _check_mask_type(mask: Tensor, q: Tensor) -> None:
+    floats = checks.FLOATS if q.device.type != "cuda" else checks.FLOATS[:-1]
+    checks.tensor("mask", mask, dtypes=(torch.bool, *floats), device=q.device)
 
 
 def without_repeats(tensor: Tensor, axes: int = 4) -> Tensor:

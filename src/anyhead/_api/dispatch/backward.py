@@ -17,6 +17,7 @@ from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
 from anyhead._planning import planner
 from anyhead._spec.call import Call
+from anyhead._spec.formats import FP8_DTYPES
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.options import Options
 from anyhead._spec.plan import BackwardPlan
@@ -39,6 +40,12 @@ def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Option
     else:
         return False
     checks.no_gradient(**{name: getattr(options.score, name) for name in PER_HEAD})
+    if options.packing is not None:
+        checks.no_gradient(mask=options.mask)
+    if options.out is not None:
+        raise ValueError(
+            "out is given, but an input requires a gradient; pass no out, or use torch.no_grad()"
+        )
     check_differentiable(k, v, options)
     return True
 
@@ -46,7 +53,7 @@ def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Option
 def check_differentiable(k: KeysOrValues, v: KeysOrValues, options: Options) -> None:
     fix = "call it under torch.no_grad(), or pass plain tensors"
     for name, x in (("k", k), ("v", v)):
-        if isinstance(x, (Paged, Quantized)) or (isinstance(x, Tensor) and x.dtype == torch.float8_e4m3fn):
+        if isinstance(x, (Paged, Quantized)) or (isinstance(x, Tensor) and x.dtype in FP8_DTYPES):
             kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise NotImplementedError(
                 f"{name} is {kind}, and anyhead has no gradients through such a cache; {fix}"

@@ -1,6 +1,7 @@
 """Plans a checked call and launches its kernel."""
 
 import math
+from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
@@ -16,18 +17,24 @@ from anyhead._planning import planner
 from anyhead._spec.call import Call
 from anyhead._spec.plan import Plan
 from anyhead._spec.problem import describe
-from anyhead._spec.target import KB, Nvidia, Target, best_device, target_of
+from anyhead._spec.target import KB, Gpu, Nvidia, Target, best_device, target_of
 
 if TYPE_CHECKING:
     from anyhead._runtime.compiler import Launch
     from anyhead._runtime.launcher import Replay
 
 
+class Run(NamedTuple):
+    replay: "Replay | None"
+    results: list[Tensor]  # that were allocated for it
+    overwritten: list[Tensor]  # among the inputs
+
+
 class Recording(NamedTuple):
     """What the kernels did during a call. A replay takes the inputs' addresses, and then the results'."""
 
     addresses: list[int]
-    runs: "list[tuple[Replay | None, list[Tensor]]]"
+    runs: list[Run]
 
 
 recording: ContextVar[Recording | None] = ContextVar("anyhead_recording", default=None)
@@ -38,16 +45,19 @@ def plan_for(call: Call, target: Target | None = None) -> Plan:
     return planner.plan(describe(call), target or target_for(call.q.device), current_mode().family)
 
 
-def execute(call: Call, plan: Plan | None = None) -> tuple[Tensor, Tensor | None]:
-    """`plan` takes the place of the planner's."""
+def execute(
+    call: Call, plan: Plan | None = None, before: "Sequence[Launch]" = (), overwritten: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor | None]:
+    """`plan` takes the place of the planner's. The launches `before` may change the `overwritten` inputs."""
     if call.q.is_meta:
         return _allocate(call)
-    if plan is not None:
-        return _execute(call, plan)
-    return with_fallback(partial(_execute, call), partial(plan_for, call), target_for(call.q.device))
+    run = partial(_execute, call, before, overwritten)
+    return run(plan) if plan else with_fallback(run, partial(plan_for, call), target_for(call.q.device))
 
 
-def _execute(call: Call, plan: Plan) -> tuple[Tensor, Tensor | None]:
+def _execute(
+    call: Call, before: "Sequence[Launch]", overwritten: Sequence[Tensor], plan: Plan
+) -> tuple[Tensor, Tensor | None]:
     device = call.q.device
     out, lse = _allocate(call)
     if out.numel() == 0 or call.sees_no_key:
@@ -60,12 +70,21 @@ def _execute(call: Call, plan: Plan) -> tuple[Tensor, Tensor | None]:
         with torch.autocast("cpu", enabled=False), device:  # whatever the caller's defaults are
             cpu.attend(call, out, lse)
     else:
-        from anyhead._runtime import launcher
-
-        record, results = recording.get() or Recording([], []), [x for x in (out, lse) if x is not None]
-        addresses = record.addresses + [x.data_ptr() for x in results]
-        record.runs.append((launcher.run(_launches(call, plan, out, lse), device, addresses), results))
+        results = [x for x in (out, lse) if x is not None and x is not call.out]
+        given = [*overwritten] if call.out is None else [*overwritten, out]
+        launch([*before, *_launches(call, plan, out, lse)], device, results, given)
     return out, lse
+
+
+def launch(
+    launches: "list[Launch]", device: torch.device, results: list[Tensor], given: list[Tensor]
+) -> None:
+    """Runs launches that fill new `results` and overwrite `given` inputs, and records them for a replay."""
+    from anyhead._runtime import launcher
+
+    record = recording.get() or Recording([], [])
+    addresses = record.addresses + [x.data_ptr() for x in results]
+    record.runs.append(Run(launcher.run(launches, device, addresses), results, given))
 
 
 def planned_launches(call: Call, target: Target, plan: Plan | None = None) -> "list[Launch]":
@@ -81,7 +100,13 @@ def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
     q = call.q
     batch, q_len, heads, _ = q.shape
     lse = q.new_empty(batch, heads, q_len, dtype=sum_dtype(q)) if call.return_lse else None
-    return q.new_empty(batch, q_len, heads, call.v.dim), lse
+    return q.new_empty(batch, q_len, heads, call.v.dim) if call.out is None else call.out, lse
+
+
+def gpu_for(device: torch.device) -> Gpu | None:
+    """The target whose kernels take tensors on this device, if any does."""
+    target = target_for(device) if device.type in ("cpu", "cuda") else None
+    return target if isinstance(target, Gpu) else None
 
 
 def target_for(device: torch.device) -> Target:

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from anyhead._api.dispatch.forward import Recording, recording
 from anyhead._api.dispatch.modes import untraced_mode
+from anyhead._api.memory import span, tensors_in
 from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
 from anyhead._api.torch_ops.library import is_traced
@@ -17,7 +18,7 @@ from anyhead._planning import planner
 if TYPE_CHECKING:
     from anyhead._runtime.launcher import Replay
 
-Results = TypeVar("Results", Tensor, tuple[Tensor, Tensor | None])
+Results = TypeVar("Results", None, Tensor, tuple[Tensor, Tensor | None])
 
 _CAPACITY = 1024
 _SCALARS = frozenset((bool, int, float, str))
@@ -25,9 +26,9 @@ _SCALARS = frozenset((bool, int, float, str))
 
 class _Seen(NamedTuple):
     replay: "Replay"
-    device: torch.device
-    layouts: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]  # of out, and of lse if there is one
+    layouts: list[tuple[int, torch.Size, tuple[int, ...], torch.dtype]]  # of each new result, with its place
     is_pair: bool
+    apart: list[tuple[int, int, int, int]]  # an input that is written, one that is read, and their spans
 
 
 _seen: dict[tuple[Any, ...], _Seen | Literal[False]] = {}
@@ -36,8 +37,9 @@ _seen: dict[tuple[Any, ...], _Seen | Literal[False]] = {}
 def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
     """`function(*arguments)`, which gives `out` or `(out, lse)`, and whose first argument is the queries.
 
-    The function must change nothing, read no tensor's contents, and make only views that begin where their
-    tensors do. It is replayed if it made one attention call, and copied neither an argument nor a result.
+    Outside its kernels the function must change nothing, read no tensor's contents, and make only views that
+    begin where their tensors do. It is replayed if it launched once, and copied neither an argument nor a
+    result. A replay gives None for a result that is an argument.
     """
     return function(*arguments) if is_traced(arguments[0]) else replayed_untraced(function, arguments)
 
@@ -62,10 +64,13 @@ def replayed_untraced(function: Callable[..., Results], arguments: tuple[Any, ..
     if seen is False:  # the attention call within it may still be replayed
         return function(*arguments)
 
-    replay, device, layouts, is_pair = seen
+    replay, layouts, is_pair, apart = seen
+    for written, read, written_span, read_span in apart:
+        if -read_span < addresses[read] - addresses[written] < written_span:  # the checks take a closer look
+            return function(*arguments)
     results: list[Tensor | None] = [None, None]
-    for index, (shape, strides, dtype) in enumerate(layouts):
-        results[index] = result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    for index, shape, strides, dtype in layouts:
+        results[index] = result = torch.empty_strided(shape, strides, dtype=dtype, device=replay.device)
         addresses.append(result.data_ptr())
     replay(addresses)
     return cast(Results, tuple(results) if is_pair else results[0])
@@ -76,22 +81,37 @@ def _record(
 ) -> Results:
     token = recording.set(record := Recording(addresses, []))
     try:
-        given = function(*arguments)
+        given = cast(Any, function)(*arguments)
     finally:
         recording.reset(token)
     if len(_seen) >= _CAPACITY:
         _seen.clear()
     _seen[key] = False
     if len(record.runs) == 1:
-        replay, written = record.runs[0]
-        results = [x for x in (given if isinstance(given, tuple) else (given,)) if x is not None]
-        if replay and _memory_of(results) == _memory_of(written):
-            layouts = [(x.shape, x.stride(), x.dtype) for x in results]
-            _seen[key] = _Seen(replay, results[0].device, layouts, isinstance(given, tuple))
+        replay, allocated, overwritten = record.runs[0]
+        written = {x.data_ptr() for x in overwritten}
+        results: dict[int, Tensor] = {
+            index: x
+            for index, x in enumerate(given if isinstance(given, tuple) else (given,))
+            if x is not None and x.data_ptr() not in written
+        }
+        if replay and _memory_of(results.values()) == _memory_of(allocated):
+            layouts = [(index, x.shape, x.stride(), x.dtype) for index, x in results.items()]
+            _seen[key] = _Seen(replay, layouts, isinstance(given, tuple), _pairs(arguments, written))
     return given
 
 
-def _memory_of(tensors: list[Tensor]) -> list[tuple[int, int]]:
+def _pairs(arguments: tuple[Any, ...], written: set[int]) -> list[tuple[int, int, int, int]]:
+    inputs = [(index, span(x), x.data_ptr() in written) for index, x in enumerate(tensors_in(arguments))]
+    return [
+        (index, other, own_span, other_span)
+        for index, own_span, is_written in inputs
+        for other, other_span, is_other_written in inputs
+        if is_written and not is_other_written
+    ]
+
+
+def _memory_of(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
     return [(x.data_ptr(), x.nbytes) for x in tensors]
 
 

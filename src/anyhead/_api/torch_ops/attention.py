@@ -109,12 +109,12 @@ def _differentiate(
     ctx: Any, needs: tuple[bool, ...], out_grad: Tensor | None, lse_grad: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     wanted = _FORWARD.named(needs)
-    for name in filter(wanted.get, PER_HEAD):
-        raise checks.gradient_error(name)
     out, lse, *tensors = ctx.saved_tensors
     named = _FORWARD.named(
         tuple(other if x is None else x for x, other in zip(tensors, ctx.others, strict=True))
     )
+    for name in filter(wanted.get, PER_HEAD if named["cu_seqlens_q"] is None else (*PER_HEAD, "mask")):
+        raise checks.gradient_error(name)
     if not named["return_lse"]:  # it was traced without gradients
         named["return_lse"] = True
         lse, lse_grad = _attention(*_FORWARD.flat(named))[1], None

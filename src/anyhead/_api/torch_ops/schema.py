@@ -1,7 +1,7 @@
 """A call's arguments as those of a torch op, which takes only tensors and numbers.
 
-Exported programs hold an op's schema. So `FIXED` never changes, and any other score option comes at the
-op's end, with a default.
+Exported programs hold an op's schema. So `FIXED` never changes, and any other argument comes at the op's
+end, with a default.
 """
 
 from itertools import zip_longest
@@ -13,7 +13,7 @@ from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.checks.options import window_sides
 from anyhead._api.torch_ops.kv_arguments import PAIR_SCHEMA, PairParts
 from anyhead._spec.call import Packing
-from anyhead._spec.options import Options
+from anyhead._spec.options import PACKING_KEYWORDS, Options
 from anyhead._spec.score_options import PER_HEAD, ScoreOptions
 
 FIXED = (
@@ -22,8 +22,7 @@ FIXED = (
     "SymInt? q_offset, Tensor? q_offsets, Tensor? mask, float? softcap, Tensor? alibi_slopes, Tensor? sinks, "
     "Tensor? kv_lens, Tensor? kv_indices, float dropout, Tensor? seed"
 )
-_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_q_len", "max_kv_len")
-_AS_THEY_ARE = ("return_lse", "scale", "causal", "mask", "sinks", "kv_lens", "kv_indices", "dropout", "seed")
+_AS_THEY_ARE = ("return_lse", "scale", "mask", "sinks", "kv_lens", "kv_indices", "dropout", "seed")
 
 Arguments = dict[str, Any]  # of an op, by name
 
@@ -32,10 +31,10 @@ class Schema:
     def __init__(self, leading: str) -> None:
         """`leading` holds `FIXED`, among the op's own arguments."""
         self.names = [argument.split()[-1] for argument in leading.split(",")]
-        later = [name for name in ScoreOptions._fields if name not in self.names]
+        later = ["causals", *(name for name in ScoreOptions._fields if name not in self.names)]
         self.names += later
         self.text = leading + "".join(
-            f", {'Tensor' if name in PER_HEAD else 'float'}? {name}=None" for name in later
+            f", {'Tensor' if name in ('causals', *PER_HEAD) else 'float'}? {name}=None" for name in later
         )
 
     def named(self, flat: tuple[Any, ...]) -> Arguments:
@@ -50,8 +49,12 @@ def to_arguments(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) 
     offset, (left, right) = options.q_offset, window_sides(options.window)
     named: Arguments = {"q": q, "left": left, "right": right, "q_offset": None, "q_offsets": None}
     named["q_offsets" if isinstance(offset, Tensor) else "q_offset"] = offset
+    named["causal"], named["causals"] = False, None
+    named["causals" if isinstance(options.causal, Tensor) else "causal"] = options.causal
     named.update(zip(PairParts._fields, PairParts.of(k, v), strict=True))
-    named.update(zip(_PACKING, (None,) * 4 if options.packing is None else options.packing, strict=True))
+    named.update(
+        zip(PACKING_KEYWORDS, (None,) * 4 if options.packing is None else options.packing, strict=True)
+    )
     named.update(zip(ScoreOptions._fields, options.score, strict=True))
     return named | {name: getattr(options, name) for name in _AS_THEY_ARE}
 
@@ -62,10 +65,13 @@ def pair_in(named: Arguments) -> PairParts:
 
 def from_arguments(named: Arguments) -> tuple[Tensor, KeysOrValues, KeysOrValues, Options]:
     options = Options(
+        causal=named["causal"] if named["causals"] is None else named["causals"],
         window=(named["left"], named["right"]),
         q_offset=named["q_offset"] if named["q_offsets"] is None else named["q_offsets"],
         score=ScoreOptions(*(named[name] for name in ScoreOptions._fields)),
-        packing=None if named["cu_seqlens_q"] is None else Packing(*(named[name] for name in _PACKING)),
+        packing=None
+        if named["cu_seqlens_q"] is None
+        else Packing(*(named[name] for name in PACKING_KEYWORDS)),
         **{name: named[name] for name in _AS_THEY_ARE},
     )
     return named["q"], *pair_in(named).joined(), options

@@ -20,7 +20,7 @@ from anyhead._kernels.common.scheduler.tiles import key_grid, query_grid, tile_c
 from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.small.summarize_mask import without_summary
 from anyhead._runtime.compiler import CompileOptions, Launch
-from anyhead._spec.call import UNBOUNDED, Call, is_aligned, same_start
+from anyhead._spec.call import Call, is_aligned, same_start
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
@@ -83,10 +83,6 @@ def launches_around(
     return [estimating, *main, repairing, *rest]
 
 
-def _has_window(call: Call) -> bool:
-    return min(call.left, call.right) < UNBOUNDED
-
-
 def _may_hide_rows(call: Call) -> bool:
     """Whether a key may be hidden from all queries, or a query from all keys, other than by the lengths."""
     packing, offset = call.packing, call.q_offset
@@ -96,7 +92,7 @@ def _may_hide_rows(call: Call) -> bool:
         and (offset is None or (isinstance(offset, int) and offset == 0))
         and (packing is None or same_start(packing.q_starts, packing.kv_starts))
     )
-    return call.mask is not None or (_has_window(call) and not is_own_key_seen)
+    return call.mask is not None or (call.has_window and not is_own_key_seen)
 
 
 def _for_queries(
@@ -108,7 +104,7 @@ def _for_queries(
     tolerance: float,
 ) -> Launch:
     traits, options = _compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
-    traits = replace(traits, cleans=tolerance > 0 and _has_window(call) and not _may_hide_rows(call))
+    traits = replace(traits, cleans=tolerance > 0 and call.has_window and not _may_hide_rows(call))
     grid = query_grid(call, call.q.shape[2], 1, traits.block_q, _slices(traits.k))
     given = (inputs, statistics, strided(wanted.q), grid, tolerance, traits)
     return Launch(bwd_portable_dq, tile_count(grid), given, options)

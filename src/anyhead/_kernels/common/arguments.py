@@ -47,6 +47,7 @@ class Sequences(NamedTuple):
     q_offsets: Value
     q_offset: Value
     aligns_last: Value  # 1 puts the last query on the last key
+    most_keys: Value  # if not None, later keys are hidden
 
 
 class Mask(NamedTuple):
@@ -56,13 +57,16 @@ class Mask(NamedTuple):
     keys: Value  # the key axis's size, whose type sets the width of loads
     summary: Strided  # each block's kind; see `block_summary`
     tokens_per_block: Value  # of the summary
+    last_row: Value  # these two are None unless the sequences are packed
+    by_token: Value  # 1 if the rows are the packed tokens
 
 
 class Result(NamedTuple):
-    out: Value  # contiguous
+    out: Strided  # with no strides if it is contiguous
     lse: Value
     sinks: Value
     gain: Value  # undoes the shift of V's loader
+    lost: Value  # if not None, the sequences whose results are NaN
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def optional(vector: Tensor | None, dtype: torch.dtype, device: torch.device) ->
 
 
 def strided(tensor: Tensor, use_alignment: bool = True) -> Strided:
-    if tensor.dtype in (torch.bool, torch.float8_e4m3fn):
+    if tensor.itemsize == 1:
         tensor = tensor.view(torch.uint8)
     batch, token, head, column = used_strides(tensor)
     stride = stride_type(16 // tensor.itemsize) if use_alignment and is_aligned(tensor) else Stride
@@ -108,12 +112,18 @@ def sequences(call: Call) -> Sequences:
         q_offsets=optional(offset if isinstance(offset, Tensor) else None, torch.int32, device),
         q_offset=offset if isinstance(offset, int) else 0,
         aligns_last=int(offset is None),
+        most_keys=call.mask_keys if packing and call.mask is not None else None,
     )
 
 
 def result(call: Call, out: Tensor, lse: Tensor | None) -> Result:
     lses, sinks = (optional(x, torch.float32, call.q.device) for x in (lse, call.sinks))
-    return Result(out, lses, sinks, gain_of(call.v))
+    rows = Strided(out, None, None, None, None) if out.is_contiguous() else strided(out)
+    return Result(rows, lses, sinks, gain_of(call.v), as_bytes(call.lost))
+
+
+def as_bytes(flags: Tensor | None) -> Tensor | None:
+    return None if flags is None else flags.contiguous().view(torch.uint8)
 
 
 def gain_of(source: Source) -> float:
@@ -130,7 +140,36 @@ def columns(tensor, column):
 
 
 @triton.jit
-def mask_rows(tensor, mask, seq, token, head):
+def result_rows(out, row, batch, token, head, v_dim):
+    """Pointers to these rows of the result. `row` counts all three of the other coordinates."""
+    if out.batch_stride is None:
+        return out.data + row.to(tl.int64) * v_dim
+    else:
+        return out.data + batch * out.batch_stride + token * out.token_stride + head * out.head_stride
+
+
+@triton.jit
+def unless_lost(row_sum, result, seq):
+    if result.lost is not None:
+        row_sum = tl.where(tl.load(result.lost + seq.index) != 0, float("nan"), row_sum)
+    return row_sum
+
+
+@triton.jit
+def rows_in(tensor, mask, seq, row, head):
     """Pointers to these rows in a mask's entries or its summary."""
     batch_head = seq.index % mask.batches * tensor.batch_stride + head % mask.heads * tensor.head_stride
-    return tensor.data + batch_head + token.to(tl.int64) * tensor.token_stride
+    return tensor.data + batch_head + row.to(tl.int64) * tensor.token_stride
+
+
+@triton.jit
+def mask_row_of(mask, seq, token):
+    if mask.last_row is not None:  # the host does not know that the mask covers every sequence
+        token = tl.minimum(tl.maximum(token + seq.q_start * mask.by_token, 0), mask.last_row)
+    return token
+
+
+@triton.jit
+def mask_rows(mask, seq, token, head):
+    """Pointers to the mask's entries for these queries."""
+    return rows_in(mask.entries, mask, seq, mask_row_of(mask, seq, token), head)

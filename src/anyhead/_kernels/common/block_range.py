@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Value, mask_rows
+from anyhead._kernels.common.arguments import Value, rows_in
 from anyhead._kernels.common.arithmetic import clamp
 from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
 from anyhead._kernels.common.sequences import visible_keys, visible_queries
@@ -73,7 +73,10 @@ def is_at_edge(blocks, block):
 
 @triton.jit
 def _summary_rows(mask, seq, token, head):
-    return mask_rows(mask.summary, mask, seq, token // mask.tokens_per_block, head)
+    row = token // mask.tokens_per_block
+    if mask.last_row is not None:  # the summary has a row for each packed tile
+        row += seq.q_start // mask.tokens_per_block + seq.index + 1
+    return rows_in(mask.summary, mask, seq, row, head)
 
 
 @triton.jit

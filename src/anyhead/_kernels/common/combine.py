@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Result, null
+from anyhead._kernels.common.arguments import Result, columns, null, result_rows
 from anyhead._kernels.common.arithmetic import convert, divided, flag, given
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.scheduler.split_kv import Partials, place_of
@@ -27,6 +27,13 @@ def _load_splits(partials, places, count, column, v_dim, start, block_splits: tl
         tl.load(stats, used, other=float("-inf")),
         tl.load(stats + 1, used, other=0.0),
     )
+
+
+@triton.jit
+def _coordinates(row, q_len, q_heads):
+    query, head = divided(row, q_heads)
+    batch, token = divided(query, q_len)
+    return batch, token, head
 
 
 @triton.jit
@@ -64,13 +71,13 @@ def combine_splits(
 
     factor = 1 / tl.where(row_sum == 0, 1.0, row_sum)
     if given(result.sinks) | given(result.lse):
-        query, head = divided(row, q_heads)
-        batch, token = divided(query, q_len)
+        batch, token, head = _coordinates(row, q_len, q_heads)
         factor, lse = finalize(max_score, row_sum, result.sinks, head)
         lse_place = (batch * q_heads + head) * q_len + token
         tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & flag(slab == 0))
-    pointers = result.out + row.to(tl.int64)[:, None] * v_dim + column[None, :]
-    out = convert(out * (factor * result.gain)[:, None], result.out.dtype.element_ty)
+    starts = result_rows(result.out, row, *_coordinates(row, q_len, q_heads), v_dim)
+    pointers = starts[:, None] + columns(result.out, column)[None, :]
+    out = convert(out * (factor * result.gain)[:, None], starts.dtype.element_ty)
     tl.store(pointers, out, (row < rows)[:, None] & (column < v_dim)[None, :])
 
 
@@ -80,7 +87,7 @@ _TILES = ((2, 4, 128), (1, 16, 128), (1, 64, 32), (1, 128, 16))
 
 def with_combine(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Partials, Launch]:
     """Room for the partial results of the first rows, and the launch that combines them."""
-    (batch, q_len, q_heads, v_dim), device = result.out.shape, result.out.device
+    (batch, q_len, q_heads, v_dim), device = result.out.data.shape, call.q.device
     runs = (
         torch.empty(batch, 2, dtype=torch.int32, device=device)
         if plan.balances

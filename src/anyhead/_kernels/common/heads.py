@@ -9,8 +9,10 @@ from anyhead._kernels.common.loaders import Units
 
 
 @triton.jit
-def load_head(tensor, rows, row_ok, start, head: tl.constexpr, loader: tl.constexpr, dtype: tl.constexpr):
-    """The chunks from column `start` on, of the rows that `rows` points to."""
+def load_head(
+    tensor, rows, row_ok, start, head: tl.constexpr, loader: tl.constexpr, dtype: tl.constexpr, scales=None
+):
+    """The chunks from column `start` on, of the rows that `rows` points to, each times its scale."""
     # In fp16 a scale times a code is rounded once, as it would be from fp32. bf16 cannot hold the scale.
     decoded_dtype: tl.constexpr = tl.float16 if dtype == tl.float16 else tl.float32
     chunks = ()
@@ -26,6 +28,8 @@ def load_head(tensor, rows, row_ok, start, head: tl.constexpr, loader: tl.conste
             units = Units(block, unit % (head.block // 32), tl.arange(0, 8)[None, None, :], ok)
             chunk = loader(units, decoded_dtype)
             chunk = chunk.reshape(rows.shape[0], head.edges[i + 1] - head.edges[i])
+        if scales is not None:
+            chunk = chunk.to(tl.float32) * scales[:, None]
         chunks += (convert(chunk, dtype),)
     return chunks
 
@@ -53,11 +57,12 @@ def chunk_columns(start, head: tl.constexpr):
 
 
 @triton.jit
-def store_chunks(rows, row_ok, chunks, places, factor, dim: tl.constexpr):
+def store_chunks(rows, row_ok, chunks, places, factor, dim: tl.constexpr, column_stride=None):
     """Each chunk goes to its columns in `places`, times its row's factor."""
     for i in tl.static_range(len(chunks)):
         chunk, column = convert(chunks[i] * factor[:, None], rows.dtype.element_ty), places[i][None, :]
-        tl.store(rows[:, None] + column, chunk, row_ok[:, None] & (column < dim))
+        offset = column if column_stride is None else column * column_stride
+        tl.store(rows[:, None] + offset, chunk, row_ok[:, None] & (column < dim))
 
 
 @triton.jit

@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Strided, Value
+from anyhead._kernels.common.arguments import Strided, Value, null, strided
 from anyhead._kernels.common.arithmetic import flag, given
+from anyhead._runtime.compiler import Stride
+from anyhead._spec.call import Source
 
 
 class Pages(NamedTuple):
@@ -27,6 +30,7 @@ class Cache(NamedTuple):
     rows: Strided
     pages: Pages | None
     scales: Scales
+    row_scales: Strided | None
 
 
 class Selection(NamedTuple):
@@ -46,6 +50,26 @@ class KeyList(NamedTuple):
     indices: Value
     length: Value
     overflowed: Value
+
+
+def scales_of(source: Source) -> Scales:
+    if source.scale is None:
+        return Scales(null(torch.float32, source.data.device), 0)
+    return Scales(source.scale, source.scale.stride(0))
+
+
+def cache_of(source: Source, use_alignment: bool) -> Cache:
+    data, pages = source.data, None
+    if source.table is not None:
+        table = source.table if source.table.stride(1) == 1 else source.table.contiguous()
+        pages = Pages(table, Stride(table.stride(0)), data.shape[0], data.shape[1])
+    row_scales = None if source.row_scales is None else strided(source.row_scales[..., None], False)
+    return Cache(strided(data, use_alignment), pages, scales_of(source), row_scales)
+
+
+@triton.jit
+def scale_of(scales, kv_head):
+    return tl.load(scales.data + kv_head * scales.head_stride, given(scales.data), other=1.0)
 
 
 @triton.jit
@@ -90,3 +114,10 @@ def key_rows(cache, seq, kv_head, origin, step, key_ok, narrow: tl.constexpr):
         within = key - entry * pages.size
         place = page.to(tl.int64) * rows.batch_stride + within.to(tl.int64) * rows.token_stride
         return base + place, (page >= 0) & (page < pages.count)
+
+
+@triton.jit
+def row_scales_of(cache, seq, kv_head, origin, step, stored):
+    """Of the keys that `key_rows` found. The others get 0, since a stale scale may be NaN."""
+    scales = Cache(cache.row_scales, cache.pages, cache.scales, None)
+    return tl.load(key_rows(scales, seq, kv_head, origin, step, stored, False)[0], stored, other=0.0)

@@ -194,6 +194,18 @@ def f8_e4m3(elements, ok, dtype: tl.constexpr):
 
 
 @triton.jit
+def f8_e4m3fnuz(elements, ok, dtype: tl.constexpr):
+    byte = tl.load(elements, ok, other=0).to(tl.uint16)
+    small = ((byte & 0x80) << 8 | (byte & 0x7F) << 7).to(tl.float16, bitcast=True)
+    return tl.where(byte == 0x80, float("nan"), small * 128.0)
+
+
+@triton.jit
+def f8_e5m2(elements, ok, dtype: tl.constexpr):
+    return (tl.load(elements, ok, other=0).to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+
+
+@triton.jit
 def q8_0(units, dtype: tl.constexpr):
     codes = unpaired(in_order(_bytes(units, 1, Q8_0), _bytes(units, 9, Q8_0)) ^ 128 * BOTH, tl.float16)
     return _scaled(units, _plus(units, codes, -(1024 + 128) * 0.5**Q8_0), dtype)
@@ -239,6 +251,8 @@ LOADERS = {
     "f16": plain,
     "bf16": plain,
     "f8_e4m3": f8_e4m3,
+    "f8_e4m3fnuz": f8_e4m3fnuz,
+    "f8_e5m2": f8_e5m2,
     "q8_0": q8_0,
     "q4_0": q4_0,
     "q4_1": q4_1,

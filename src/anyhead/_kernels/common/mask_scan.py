@@ -29,9 +29,7 @@ def scan_mask(
         for first_row in range(0, rows, rows_at_once):
             row = gl.minimum(first_row + gl.arange(0, rows_at_once, gl.SliceLayout(1, layout)), rows - 1)
             token, member = divided(row, heads)
-            starts = mask_rows(
-                mask.entries, mask, tile.seq, tile.first_token + token, tile.kv_head * group + member
-            )
+            starts = mask_rows(mask, tile.seq, tile.first_token + token, tile.kv_head * group + member)
             entries = gl.load(starts[:, None] + columns(mask.entries, key)[None, :], ok[None, :])
             least, most = [kinds_of(x.to(entries.dtype)) for x in (gl.min(entries, 0), gl.max(entries, 0))]
             visible = ok & (most != EMPTY)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Value
+from anyhead._kernels.common.arguments import Value, result_rows, unless_lost
 from anyhead._kernels.common.arithmetic import divided, flag, given
 from anyhead._kernels.common.block_range import key_blocks, listed_blocks
 from anyhead._kernels.common.heads import store_chunks
-from anyhead._kernels.common.kv_cache import find_key_list
+from anyhead._kernels.common.kv_cache import find_key_list, scale_of
 from anyhead._kernels.common.pdl import pdl_wait
 from anyhead._kernels.common.scheduler.split_kv import blocks_of_split, find_split, place_of
 from anyhead._kernels.common.scheduler.tiles import find_query_tile, tile_coords, tiles_per_batch
@@ -50,11 +50,6 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def _scale_of(scales, kv_head):
-    return tl.load(scales.data + kv_head * scales.head_stride, given(scales.data), other=1.0)
-
-
-@triton.jit
 def find_packed_tile(
     seqs, scoring, k_scales, partials, grid, sequence,
     block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr,
@@ -72,7 +67,7 @@ def find_packed_tile(
     first_token = divided(first_row, grid.rows_per_token)[0]
     last_token = tl.minimum(divided(first_row + block_q - 1, grid.rows_per_token)[0], seq.q_len - 1)
     pdl_wait(pdl)
-    scale = scoring.scale * _scale_of(k_scales, kv_head)
+    scale = scoring.scale * scale_of(k_scales, kv_head)
     return PackedTile(seq, batch, kv_head, slice, first_row, first_token, last_token, scale, split)
 
 
@@ -113,10 +108,10 @@ def query_rows(q, tile, rows):
 def store_rows(acc_o, places, max_score, row_sum, leads, tile, rows, seqs, output, v_dim: tl.constexpr):
     """Stores chunks of the accumulator, each in its places. Whoever `leads` also stores the statistics."""
     result, partials, split = output.result, output.partials, tile.split
-    v_scale = _scale_of(output.v_scales, tile.kv_head)
+    v_scale = scale_of(output.v_scales, tile.kv_head)
     token = tile.seq.q_start + rows.token
     row, rows_per_sequence = token * seqs.q_heads + rows.head, seqs.q_len * seqs.q_heads
-    leads = rows.ok & flag(leads)
+    leads, row_sum = rows.ok & flag(leads), unless_lost(row_sum, result, tile.seq)
     if split.is_partial:
         place = place_of(split.first, split.count, rows_per_sequence, row) + split.number
         factor = tl.where(rows.ok, v_scale, 0.0)
@@ -125,7 +120,8 @@ def store_rows(acc_o, places, max_score, row_sum, leads, tile, rows, seqs, outpu
         tl.store(partials.stats + place * 2 + 1, row_sum, leads)
     else:
         factor, lse = finalize(max_score, row_sum, result.sinks, rows.head)
-        starts = result.out + (tile.batch * rows_per_sequence + row).to(tl.int64) * v_dim
-        store_chunks(starts, rows.ok, acc_o, places, factor * v_scale * result.gain, v_dim)
+        out, factor = result.out, factor * v_scale * result.gain
+        starts = result_rows(out, tile.batch * rows_per_sequence + row, tile.batch, token, rows.head, v_dim)
+        store_chunks(starts, rows.ok, acc_o, places, factor, v_dim, out.column_stride)
         lse_row = result.lse + (tile.batch * seqs.q_heads + rows.head) * seqs.q_len
         tl.store(lse_row + token, lse, leads & given(result.lse))

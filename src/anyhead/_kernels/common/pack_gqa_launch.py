@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from anyhead._kernels.common import arguments
-from anyhead._kernels.common.arguments import null, optional, strided
+from anyhead._kernels.common.arguments import null, optional
 from anyhead._kernels.common.combine import with_combine
-from anyhead._kernels.common.kv_cache import Cache, Pages, Scales, Selection
+from anyhead._kernels.common.kv_cache import Selection, scales_of
 from anyhead._kernels.common.pack_gqa import Output, PackedGrid
 from anyhead._kernels.common.scheduler.split_kv import Partials
 from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
 from anyhead._kernels.small.summarize_mask import visible_key_lists
-from anyhead._runtime.compiler import CompileOptions, Launch, Stride, pdl_options
-from anyhead._spec.call import Call, Source
+from anyhead._runtime.compiler import CompileOptions, Launch, pdl_options
+from anyhead._spec.call import Call
 from anyhead._spec.chunks import padded
 from anyhead._spec.plan import Plan
 
@@ -39,32 +39,18 @@ def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int 
     if plan.splits == 1:
         nothing = null(torch.float32, device)
         partials = Partials(nothing.view(0, 0, 0, 0), nothing, 1, count, null(torch.int32, device), 0)
-        return Tiling(count, grid, Output(result, partials, scales(call.v)), [])
+        return Tiling(count, grid, Output(result, partials, scales_of(call.v)), [])
     rows, split_tiles = out.shape[:3].numel(), count - plan.whole_tiles
     if plan.whole_tiles:  # there is one KV head, and the tiles that are split hold the first rows
         sequences, others = divmod(split_tiles, tiles.tiles)
         rows = sequences * out.shape[1] * out.shape[2] + others * block_q
     partials, combining = with_combine(call, plan, result, rows)
     programs = plan.whole_tiles + split_tiles * plan.splits
-    return Tiling(programs, grid, Output(result, partials, scales(call.v)), [combining])
+    return Tiling(programs, grid, Output(result, partials, scales_of(call.v)), [combining])
 
 
 def spread_options(plan: Plan) -> CompileOptions:
     return (*pdl_options(plan.pdl), ("least_shared", plan.least_shared))
-
-
-def scales(source: Source) -> Scales:
-    if source.scale is None:
-        return Scales(null(torch.float32, source.data.device), 0)
-    return Scales(source.scale, source.scale.stride(0))
-
-
-def cache(source: Source, use_alignment: bool) -> Cache:
-    data, pages = source.data, None
-    if source.table is not None:
-        table = source.table if source.table.stride(1) == 1 else source.table.contiguous()
-        pages = Pages(table, Stride(table.stride(0)), data.shape[0], data.shape[1])
-    return Cache(strided(data, use_alignment), pages, scales(source))
 
 
 def selected_keys(call: Call) -> tuple[Selection | None, list[Launch]]:

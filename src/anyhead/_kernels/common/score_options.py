@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Value, columns, gain_of, mask_rows, optional
+from anyhead._kernels.common.arguments import Value, as_bytes, columns, gain_of, mask_rows, optional
 from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.sequences import visible_keys, visible_queries
 from anyhead._spec.call import Call
@@ -20,6 +20,7 @@ class Scoring(NamedTuple):
     softcap: Value  # None without one
     left: Value
     right: Value
+    causal: Value  # if not None, the sequences for which `right` is 0
     slopes: Value
     slopes_batch_stride: Value
     mask_gains: Value
@@ -47,6 +48,7 @@ def scoring_of(call: Call) -> Scoring:
         softcap=call.score.softcap,
         left=call.left,
         right=call.right,
+        causal=as_bytes(call.causal),
         slopes=optional(slopes, torch.float32, device),
         slopes_batch_stride=0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1],
         mask_gains=optional(call.mask_gains, torch.float32, device),
@@ -114,7 +116,7 @@ def _tanh(x):
 @triton.jit
 def load_entries(mask, at, key_ok):
     """`at.token` must lie within the mask, and so must `at.key` wherever `key_ok` holds."""
-    rows = mask_rows(mask.entries, mask, at.seq, at.token, at.head)
+    rows = mask_rows(mask, at.seq, at.token, at.head)
     return tl.load(rows[:, None] + columns(mask.entries, at.key)[None, :], key_ok[None, :], other=0)
 
 

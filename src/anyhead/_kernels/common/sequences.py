@@ -51,17 +51,27 @@ def sequence_of(seqs, owner):
     kv_len = clamp(tl.load(seqs.kv_lens + index, given(seqs.kv_lens), other=MAX_OFFSET), 0, kv_len)
     offset = clamp(tl.load(seqs.q_offsets + index, given(seqs.q_offsets), other=0), -MAX_OFFSET, MAX_OFFSET)
     offset += seqs.q_offset + seqs.aligns_last * (kv_len - q_len)
+    if seqs.most_keys is not None:
+        kv_len = tl.minimum(kv_len, seqs.most_keys)
     return Sequence(index, q_start, q_len, kv_start, kv_len, offset)
+
+
+@triton.jit
+def _right_of(seq, scoring):
+    if scoring.causal is None:
+        return scoring.right
+    else:
+        return tl.where(tl.load(scoring.causal + seq.index) != 0, 0, scoring.right)
 
 
 @triton.jit
 def visible_keys(seq, token, scoring):
     """The keys that a query sees, from the first to one past the last."""
-    position = seq.offset + token
-    return tl.maximum(position - scoring.left, 0), tl.minimum(position + scoring.right + 1, seq.kv_len)
+    position, right = seq.offset + token, _right_of(seq, scoring)
+    return tl.maximum(position - scoring.left, 0), tl.minimum(position + right + 1, seq.kv_len)
 
 
 @triton.jit
 def visible_queries(seq, key, scoring):
     """The queries that see a key, from the first to one past the last. They may lie outside the sequence."""
-    return key - scoring.right - seq.offset, key + scoring.left - seq.offset + 1
+    return key - _right_of(seq, scoring) - seq.offset, key + scoring.left - seq.offset + 1

@@ -92,7 +92,8 @@ def _queries_of(call: Call, batches: slice, tokens: slice) -> Queries:
     else:
         offset = torch.as_tensor(call.q_offset).expand(call.batch)[batch].clamp(-MAX_OFFSET, MAX_OFFSET)
     position = offset + token
-    window = (position - call.left).clamp(min=0), torch.minimum(position + call.right + 1, kv_len)
+    right = call.right if call.causal is None else ~call.causal[batch] * call.right
+    window = (position - call.left).clamp(min=0), torch.minimum(position + right + 1, kv_len)
     return Queries(q.unflatten(2, (call.k.heads, call.group)), batch, token, position, *window)
 
 
@@ -120,6 +121,8 @@ def read(source: Source, call: Call, queries: Queries, key: Tensor) -> tuple[Ten
     if source.format.block > 1:
         rows = source.format.decode(rows)
     rows = rows.to(queries.q.dtype)
+    if source.row_scales is not None:
+        rows = rows * source.row_scales[page, row][..., None]
     return rows if source.scale is None else rows * source.scale[:, None], stored
 
 

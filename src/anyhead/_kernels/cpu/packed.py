@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from anyhead._spec.call import Call
+from anyhead._spec.call import Call, Source
 from anyhead._spec.score_options import PER_HEAD
 
 
@@ -30,16 +30,15 @@ def _sequence(call: Call, index: int, tokens: slice, keys: tuple[slice, slice]) 
     def own(tensor: Tensor | None) -> Tensor | None:
         return tensor if tensor is None or len(tensor) == 1 else tensor[index : index + 1]
 
-    if call.packing.kv_starts is not None:
-        k, v = (replace(source, data=source.data[keys]) for source in (call.k, call.v))
-    else:
-        k, v = (
-            replace(source, data=source.data[index : index + 1])
-            if source.table is None
-            else replace(source, table=own(source.table))
-            for source in (call.k, call.v)
-        )
-    q, indices = call.q[:, tokens], call.kv_indices
+    def part_of(source: Source) -> Source:
+        if source.table is not None:
+            return replace(source, table=own(source.table))
+        scales = None if source.row_scales is None else source.row_scales[keys]
+        return replace(source, data=source.data[keys], row_scales=scales)
+
+    q, indices, mask = call.q[:, tokens], call.kv_indices, own(call.mask)
+    if mask is not None and call.mask_by_token and mask.shape[2] > 1:
+        mask = mask[:, :, tokens]
     if indices is not None:
         indices = indices[None, tokens] if indices.ndim == 2 else own(indices)
     if indices is not None and 1 < indices.shape[1] < q.shape[1]:  # queries past the lists select nothing
@@ -49,8 +48,10 @@ def _sequence(call: Call, index: int, tokens: slice, keys: tuple[slice, slice]) 
     return replace(
         call,
         q=q,
-        k=k,
-        v=v,
+        k=part_of(call.k),
+        v=part_of(call.v),
+        causal=own(call.causal),
+        mask=mask,
         q_offset=own(call.q_offset) if isinstance(call.q_offset, Tensor) else call.q_offset,
         score=call.score._replace(**{name: own(getattr(call.score, name)) for name in PER_HEAD}),  # type: ignore[arg-type]
         kv_lens=own(call.kv_lens),

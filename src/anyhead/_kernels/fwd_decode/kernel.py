@@ -40,7 +40,7 @@ from anyhead._kernels.common.softmax import (
     row_max_at,
     update_row_max,
 )
-from anyhead._kernels.fwd_decode.loads import advance, allocate_storage, fill, leads_of, look_up
+from anyhead._kernels.fwd_decode.loads import advance, allocate_storage, fill, look_up, staged_at
 from anyhead._kernels.fwd_decode.mma import (
     add_pv,
     as_rows,
@@ -136,7 +136,8 @@ def _step(
     ahead, end = block + traits.stages - 1, blocks.end
     look_up(smem, stage_before(stage, traits.stages), inputs, tile, ahead, end, traits)
     start = advance(smem, stage, ahead < end, 0, traits)
-    scores = multiply_qk(start, leads_of(inputs.k, tile), inputs.q, traits, load_k).permute(1, 0)
+    k = staged_at(start, smem, stage, inputs.k, tile, 0)
+    scores = multiply_qk(k, inputs.q, traits, load_k).permute(1, 0)
     scores = apply_score_options(
         scores, tile.scale, inputs.scoring, at, not fused,
         entries, masked, _already_read, traits.scattered or is_at_edge(blocks, block),
@@ -151,7 +152,8 @@ def _step(
     )
     acc_o = [chunk * per_column[None, :] for chunk in acc_o]
     begun = [gl.zeros_like(chunk) for chunk in acc_o] if traits.two_levels else acc_o
-    added, updated = add_pv(begun, start, leads_of(inputs.v, tile), inputs.p, traits, load_v), ()
+    v = staged_at(start, smem, stage, inputs.v, tile, 1)
+    added, updated = add_pv(begun, v, inputs.p, traits, load_v), ()
     for i in gl.static_range(len(acc_o)):
         updated += (acc_o[i] + added[i] if traits.two_levels else added[i],)
     stage = stage_after(stage, traits.stages)

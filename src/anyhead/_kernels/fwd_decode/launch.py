@@ -4,12 +4,12 @@ from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
 from anyhead._kernels.common.arguments import DTYPES
-from anyhead._kernels.common.loaders import LOADERS
+from anyhead._kernels.common.kv_cache import cache_of
 from anyhead._kernels.common.pipeline.cp_async import row_layout
 from anyhead._kernels.common.score_options import scoring_of
+from anyhead._kernels.common.staged_rows import STAGED_LOADERS
 from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
 from anyhead._kernels.fwd_decode.kernel import FwdDecodeTraits, fwd_decode
-from anyhead._kernels.fwd_decode.mma import ELEMENT_LOADERS
 from anyhead._kernels.small.summarize_mask import has_many_rows, without_summary
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.gluon import GluonASTSource
@@ -30,7 +30,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     use_alignment = selection is None and (has_many_rows(call) or config.block_k > 32)
     given = (
         arguments.strided(call.q),
-        *(pack_gqa_launch.cache(x, use_alignment=False) for x in (call.k, call.v)),
+        *(cache_of(x, use_alignment=False) for x in (call.k, call.v)),
         arguments.sequences(call),
         scoring_of(call),
         None if call.mask is None else without_summary(call, use_alignment),
@@ -38,7 +38,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         output,
         grid,
         traits,
-        *((LOADERS | ELEMENT_LOADERS)[x.format.name] for x in (call.k, call.v)),
+        *(STAGED_LOADERS[x.format.name] for x in (call.k, call.v)),
     )
     options = (
         ("source", GluonASTSource),

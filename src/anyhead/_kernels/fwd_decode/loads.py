@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import anchored
-from anyhead._kernels.common.kv_cache import key_rows, listed_keys
+from anyhead._kernels.common.kv_cache import key_rows, listed_keys, row_scales_of
 from anyhead._kernels.common.pack_gqa import tile_window
 from anyhead._kernels.common.pipeline.cp_async import (
     await_group,
@@ -13,6 +13,7 @@ from anyhead._kernels.common.pipeline.cp_async import (
     producer_copy_rows,
     stage_before,
 )
+from anyhead._kernels.common.staged_rows import last_line_of
 from anyhead._runtime.gluon import barrier, gl, jit
 
 
@@ -20,29 +21,28 @@ class DecodeStorage(NamedTuple):
     pipeline: Value
     rows: Value  # K's and V's addresses for one block; 0 for a key that is not seen
     keys: Value  # of the block in each stage; -1 likewise
+    scales: Value  # of K's and V's rows in each stage, if they have any
     last_lines: Value  # of K's and V's tensors
 
 
-@jit
-def _last_line(cache, seqs, kv_heads, layout: gl.constexpr):
-    if cache.pages is None:
-        entries, tokens = seqs.count, seqs.kv_len
-    else:
-        entries, tokens = cache.pages.count, cache.pages.size
-    rows = cache.rows
-    last = (entries - 1) * rows.batch_stride + (tokens - 1) * rows.token_stride
-    last_row = rows.data + last + (kv_heads - 1) * rows.head_stride
-    return last_row.to(gl.int64) + layout.row_bytes - 1 & -16
+class Staged(NamedTuple):
+    """A block of K or V in the pipeline."""
+
+    start: Value
+    first_lead: Value  # the bytes that come before key 0's row in its first line
+    lead_step: Value  # what each further key adds to those, modulo 16
+    scales: Value  # a buffer with each key's, in a tuple; or ()
 
 
 @jit
-def leads_of(cache, tile):
-    """The bytes that come before key 0's row in its first line, and what each further key adds, modulo 16."""
+def staged_at(start, smem, stage, cache, tile, of_v: gl.constexpr):
     rows, size = cache.rows, cache.rows.data.dtype.element_ty.primitive_bitwidth // 8
-    first = rows.data + tile.kv_head * rows.head_stride
+    first, scales = rows.data + tile.kv_head * rows.head_stride, ()
     if cache.pages is None:
         first += tile.seq.index * rows.batch_stride + tile.seq.kv_start * rows.token_stride
-    return first.to(gl.int64).to(gl.int32), rows.token_stride.to(gl.int32) * size
+    if cache.row_scales is not None:
+        scales = (smem.scales.index(2 * stage + of_v),)
+    return Staged(start, first.to(gl.int64).to(gl.int32), rows.token_stride.to(gl.int32) * size, scales)
 
 
 @jit
@@ -52,9 +52,10 @@ def allocate_storage(k, v, seqs, kv_heads, traits: gl.constexpr):
         make_cp_async_pipeline(traits.pipeline_bytes),
         gl.allocate_shared_memory(gl.int64, [2, traits.block_k], plain),
         gl.allocate_shared_memory(gl.int32, [traits.stages, traits.block_k], plain),
+        gl.allocate_shared_memory(gl.float32, [2 * traits.stages, traits.block_k], plain),
         (
-            _last_line(k, seqs, kv_heads, gl.constexpr(traits.k)),
-            _last_line(v, seqs, kv_heads, gl.constexpr(traits.v)),
+            last_line_of(k, seqs, kv_heads, gl.constexpr(traits.k)),
+            last_line_of(v, seqs, kv_heads, gl.constexpr(traits.v)),
         ),
     )
 
@@ -77,6 +78,11 @@ def look_up(smem, stage, inputs, tile, block, end, traits: gl.constexpr):
         stored &= v_stored
         smem.rows.index(1).store(gl.where(stored, v_rows.to(gl.int64), 0))
     smem.rows.index(0).store(gl.where(stored, k_rows.to(gl.int64), 0))
+    caches = (inputs.k, inputs.v)
+    for i in gl.static_range(2):
+        if caches[i].row_scales is not None:
+            scales = row_scales_of(caches[i], tile.seq, tile.kv_head, origin, step, stored)
+            smem.scales.index(2 * stage + i).store(scales)
     if traits.scattered:
         smem.keys.index(stage).store(gl.where(stored, origin + step, -1))
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
 from anyhead._kernels.common.arguments import DTYPES
-from anyhead._kernels.common.kv_cache import Pages
+from anyhead._kernels.common.kv_cache import Pages, cache_of
 from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.fwd_latent_sm90.config import FwdLatentSm90Config
@@ -26,7 +26,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     config = plan.config
     assert isinstance(config, FwdLatentSm90Config)
     ctas, grid, output, after = pack_gqa_launch.tiling(call, plan, out, lse)
-    k, masked = pack_gqa_launch.cache(call.k, use_alignment=False), call.mask is not None
+    k, masked = cache_of(call.k, use_alignment=False), call.mask is not None
     data, paged, before = call.k.data, k.pages is not None, []
     if plan.scratch_keys:
         buffer = buffer_for(call, call.k, plan.scratch_keys)

@@ -15,7 +15,7 @@ from anyhead._kernels.common.arithmetic import convert, dot, sum_rows
 from anyhead._kernels.common.block_range import is_at_edge, narrowed, next_run
 from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.heads import chunk_columns, load_head, slice_start, zero_chunks
-from anyhead._kernels.common.kv_cache import find_key_list, key_rows, listed_keys
+from anyhead._kernels.common.kv_cache import find_key_list, key_rows, listed_keys, row_scales_of
 from anyhead._kernels.common.loaders import plain
 from anyhead._kernels.common.pack_gqa import (
     blocks_to_visit,
@@ -83,21 +83,21 @@ def _read_listed(source, at):
 
 
 @triton.jit
-def _multiply_qk(inputs, tile, q, k_rows, key_ok, traits: tl.constexpr, load_k: tl.constexpr):
+def _multiply_qk(inputs, tile, q, k_rows, key_ok, scales, traits: tl.constexpr, load_k: tl.constexpr):
     """Q·K, and K's chunks."""
     q_head: tl.constexpr = traits.q  # Triton 3.6 passes a nested constant on only once it is named
     k_head: tl.constexpr = traits.k
     scores = tl.full([traits.block_q, traits.block_k], 0, tl.float32)
     k = ()
     if traits.k.edges[-1] >= traits.k.dim:
-        k = load_head(inputs.k.rows, k_rows, key_ok, 0, k_head, load_k, traits.dtype)
+        k = load_head(inputs.k.rows, k_rows, key_ok, 0, k_head, load_k, traits.dtype, scales)
         for i in tl.static_range(len(k)):
             scores = dot(q[i], k[i].T, scores, traits.split_fp32)
     else:
         q_rows = query_rows(inputs.q, tile, inputs.rows)
         for start in range(0, traits.k.dim, traits.k.edges[-1]):
             q_slice = load_head(inputs.q, q_rows, inputs.rows.ok, start, q_head, plain, traits.dtype)
-            k_slice = load_head(inputs.k.rows, k_rows, key_ok, start, k_head, load_k, traits.dtype)
+            k_slice = load_head(inputs.k.rows, k_rows, key_ok, start, k_head, load_k, traits.dtype, scales)
             scores = dot(q_slice[0], k_slice[0].T, scores, traits.split_fp32)
     return scores, k
 
@@ -130,7 +130,13 @@ def _mainloop(
             )
             stored &= v_stored
 
-        scores, k = _multiply_qk(inputs, tile, q, k_rows, stored, traits, load_k)
+        k_scales, v_scales = None, None
+        if inputs.k.row_scales is not None:
+            k_scales = row_scales_of(inputs.k, seq, tile.kv_head, origin, step, stored)
+        if inputs.v.row_scales is not None:
+            v_scales = row_scales_of(inputs.v, seq, tile.kv_head, origin, step, stored)
+
+        scores, k = _multiply_qk(inputs, tile, q, k_rows, stored, k_scales, traits, load_k)
         if scattered:
             at = Coords(seq, rows.token, rows.head, key, block * 0, tl.where(stored, key, -1)[None, :])
         else:
@@ -149,9 +155,8 @@ def _mainloop(
         if traits.v_in_k:
             v = k
         else:
-            v = load_head(
-                inputs.v.rows, v_rows, stored, slice_start(tile.slice, v_head), v_head, load_v, traits.dtype
-            )
+            start = slice_start(tile.slice, v_head)
+            v = load_head(inputs.v.rows, v_rows, stored, start, v_head, load_v, traits.dtype, v_scales)
         rounded = convert(p, traits.dtype)
         updated = ()
         for i in tl.static_range(len(acc_o)):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
 from anyhead._kernels.common.arguments import DTYPES, Head, strided
+from anyhead._kernels.common.kv_cache import cache_of
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.common.portable_options import compiler_options
 from anyhead._kernels.common.score_options import scoring_of
@@ -40,9 +41,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         before = [summarizing]
     given = (
         strided(call.q),
-        *(
-            pack_gqa_launch.cache(x, use_alignment=x.format.block == 1) for x in (k, v)
-        ),  # blocks start anywhere
+        *(cache_of(x, use_alignment=x.format.block == 1) for x in (k, v)),  # blocks start anywhere
         arguments.sequences(call),
         scoring_of(call),
         mask,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from anyhead._kernels.common.arguments import Value
+from anyhead._kernels.common.arguments import Value, columns, result_rows, unless_lost
 from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.scheduler.persistent import RAISED
 from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers
@@ -19,12 +19,12 @@ class RowState(NamedTuple):
 
 
 @constexpr_function
-def _adjacent(count: int, columns: int):
+def _adjacent(count: int, width: int):
     """A product's layout, but with 4 or 8 adjacent columns in each thread in place of 2."""
     lanes = [8, 4] if count == 4 else [8, 16]
-    registers = [[0, 2**bit] for bit in range(columns.bit_length() - 1) if 2**bit not in lanes] + [[8, 0]]
+    registers = [[0, 2**bit] for bit in range(width.bit_length() - 1) if 2**bit not in lanes] + [[8, 0]]
     threads = [[0, lanes[0]], [0, lanes[1]], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, columns])
+    return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, width])
 
 
 @jit
@@ -89,6 +89,7 @@ def begin_tile(like, params, tile, fixup_in, warpgroup, traits: gl.constexpr):
 def end_tile(state, result, params, tile, warpgroup, traits: gl.constexpr):
     acc_o, row_sums, row_max = state
     row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.max_score.type.layout, assert_trivial=True)
+    row_sum = unless_lost(row_sum, result, tile.seq)
     if tile.fixup_out == NO_FIXUP:
         _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits)
     else:
@@ -125,11 +126,13 @@ def _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits: gl.
         factor = 1 / gl.where(row_sum == 0, 1.0, row_sum)
     factor *= result.gain
     for i in gl.static_range(len(acc_o)):
-        out = (acc_o[i] * per_row(factor, acc_o[i])).to(result.out.dtype.element_ty)
+        out = (acc_o[i] * per_row(factor, acc_o[i])).to(result.out.data.dtype.element_ty)
         if out.shape[1] >= 16:  # wide stores; in two steps, since Triton shuffles only for a single swap
             out = gl.convert_layout(out, _adjacent(4, out.shape[1]))
         if out.shape[1] >= 32:
             out = gl.convert_layout(out, _adjacent(8, out.shape[1]))
         number = 64 * warpgroup + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
         row, ok = _output_row(tile, number, params)
-        gl.store(result.out + row * traits.v.dim + _columns(out, traits.acc_edges[i]), out, ok)
+        token, head = token_and_head(tile, number, params)
+        starts = result_rows(result.out, row, tile.batch, seq.q_start + token, head, traits.v.dim)
+        gl.store(starts + columns(result.out, _columns(out, traits.acc_edges[i])), out, ok)

@@ -106,7 +106,8 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
 
 def _grid(call: Call, plan: Plan, config: FwdSm90Config, keys: int) -> TileGrid:
     grid = query_grid(call, call.q.shape[2] // plan.pack, plan.pack, config.block_q)
-    if call.right == UNBOUNDED and not has_many_rows(call) and call.packing is None:
+    is_causal = call.right < UNBOUNDED or call.causal is not None
+    if not is_causal and not has_many_rows(call) and call.packing is None:
         return grid._replace(section=1)
     # Heads that run side by side also share a mask's rows.
     keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from anyhead._kernels.common.arguments import Value
+from anyhead._kernels.common.arguments import Value, mask_row_of
 from anyhead._kernels.common.arithmetic import clamp, given
 from anyhead._kernels.common.block_range import BlockRange, is_at_edge, key_blocks, narrowed, next_block
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
@@ -123,7 +123,7 @@ def _start_step(sources, smem, step, descriptor, flags, keys, values, traits: gl
 def _load_mask(sources, smem, stage, full, mask, tile, block, traits: gl.constexpr):
     batch_head = (tile.seq.index % mask.batches, tile.head % mask.heads)
     for i in gl.static_range(gl.constexpr(traits.warpgroups)):
-        origin = batch_head + (tile.first_token + 64 * i, block * traits.block_k)
+        origin = batch_head + (mask_row_of(mask, tile.seq, tile.first_token) + 64 * i, block * traits.block_k)
         tma_load(sources.mask[0], origin, full, smem.mask[0].index(stage * traits.warpgroups + i))
 
 
@@ -188,7 +188,8 @@ def produce(sources, smem, params, traits: gl.constexpr):
     state = ProducerState(zero, zero, dummy, (zero - traits.stages,) * 2)
     work = first_work(scheduler)
     pdl_launch_dependents(True)
-    if traits.masked or is_sized_in_memory(params.seqs) | given(scheduler.tile_counter):
+    reads_early: gl.constexpr = traits.masked or params.scoring.causal is not None
+    if reads_early or is_sized_in_memory(params.seqs) | given(scheduler.tile_counter):
         pdl_wait(True)
         reset_tile_counter(scheduler)
     while has_work(scheduler, work):

@@ -5,34 +5,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyhead._kernels.common.arguments import Mask, Strided, columns, null, strided
+from anyhead._kernels.common.arguments import Mask, Strided, columns, mask_rows, null, sequences, strided
 from anyhead._kernels.common.block_summary import EMPTY, PARTIAL, kinds_of
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
+from anyhead._kernels.common.scheduler.tiles import find_query_tile, query_grid
+from anyhead._kernels.common.sequences import Sequence
 from anyhead._runtime.compiler import Launch, Stride, pdl_options
 from anyhead._spec.call import Call, used_strides
 from anyhead._spec.chunks import cdiv
 
 
 @triton.jit
-def summarize_blocks(mask, tokens, blocks, block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr):
-    """A program for each block, in the order in which the summary is stored."""
+def summarize_blocks(
+    mask, seqs, tokens, runs, blocks, block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr
+):
+    """A program for each block, in the order in which the summary is stored. Packed rows are in `seqs`."""
     pdl_launch_dependents(pdl)
     pdl_wait(pdl)
-    entries, keys, runs = mask.entries, mask.keys.to(tl.int32), tl.cdiv(tokens, mask.tokens_per_block)
-    index = tl.program_id(0)
+    entries, keys, index = mask.entries, mask.keys.to(tl.int32), tl.program_id(0)
     block, run, batch_head = index % blocks, index // blocks % runs, index // blocks // runs
-    base = (
-        entries.data
-        + batch_head // mask.heads * entries.batch_stride
-        + batch_head % mask.heads * entries.head_stride
-    )
     key = block * block_k + tl.arange(0, block_k)[None, :]
-    start = run * mask.tokens_per_block
+    if mask.last_row is None:
+        seq, start = Sequence(batch_head // mask.heads, 0, tokens, 0, keys, 0), run * mask.tokens_per_block
+    else:
+        seq, start = find_query_tile(seqs, run * 0, run, 1, mask.tokens_per_block)
+        tokens = tl.where(block * block_k < seq.kv_len, seq.q_len, 0)
     end = tl.minimum(start + mask.tokens_per_block, tokens)
     least, most = tl.full([block_q, block_k], PARTIAL, tl.int32), tl.full([block_q, block_k], EMPTY, tl.int32)
     for first in range(start, end, block_q):
-        token = tl.minimum(first + tl.arange(0, block_q), end - 1).to(tl.int64)[:, None]
-        summary = kinds_of(tl.load(base + token * entries.token_stride + columns(entries, key), key < keys))
+        rows = mask_rows(mask, seq, tl.minimum(first + tl.arange(0, block_q), end - 1), batch_head)
+        summary = kinds_of(tl.load(rows[:, None] + columns(entries, key), key < keys))
         least = tl.where(key < keys, tl.minimum(least, summary), least)
         most = tl.where(key < keys, tl.maximum(most, summary), most)
     kind = tl.max(most)
@@ -63,13 +65,14 @@ def has_many_rows(call: Call) -> bool:
 
 
 def without_summary(call: Call, use_alignment: bool = False) -> Mask:
-    mask, keys = call.mask, call.k.length
+    mask, keys = call.mask, call.mask_keys
     assert mask is not None
     entries = strided(mask.transpose(1, 2), use_alignment and keys * mask.itemsize % 16 == 0)
     if keys == 1:  # needs no variant of its own
         entries = entries._replace(column_stride=None)
     nothing = Strided(null(torch.uint8, mask.device), Stride(0), Stride(0), Stride(0), Stride(0))
-    return Mask(entries, mask.shape[0], mask.shape[1], type(entries.token_stride)(keys), nothing, 1)
+    packed = (None, None) if call.packing is None else (mask.shape[2] - 1, int(call.mask_by_token))
+    return Mask(entries, mask.shape[0], mask.shape[1], type(entries.token_stride)(keys), nothing, 1, *packed)
 
 
 def with_summary(
@@ -79,13 +82,16 @@ def with_summary(
     mask = call.mask
     assert mask is not None
     batches, heads, tokens, keys = mask.shape
-    shape = (batches, heads, cdiv(tokens, tokens_per_block), cdiv(keys, block_k))
-    summary = torch.empty(shape, dtype=torch.uint8, device=mask.device)
+    runs, blocks = cdiv(tokens, tokens_per_block), cdiv(keys, block_k)
+    if call.packing is not None:
+        batches, runs = 1, query_grid(call, heads, 1, tokens_per_block).tiles
+    summary = torch.empty(batches, heads, runs, blocks, dtype=torch.uint8, device=mask.device)
     batch, head, run, block = map(Stride, used_strides(summary))
     described = without_summary(call, use_alignment)._replace(
         summary=Strided(summary, batch, run, head, block), tokens_per_block=tokens_per_block
     )
-    arguments = (described, tokens, cdiv(keys, block_k), 16, block_k, pdl)
+    seqs = None if call.packing is None else sequences(call)
+    arguments = (described, seqs, tokens, runs, blocks, 16, block_k, pdl)
     return described, Launch(summarize_blocks, summary.numel(), arguments, pdl_options(pdl), (summary,))
 
 

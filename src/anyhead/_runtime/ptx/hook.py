@@ -16,13 +16,20 @@ _ONE_HOOK_AT_A_TIME = Lock()
 
 
 def with_rewriters(source: compat.SourceType, rewriters: Rewriters) -> CompileOptions:
-    """A launch's options. Triton's disk cache cannot see rewriters, so their text joins the hash."""
+    """A launch's options."""
+    return ("source", _rewritten_source(source, rewriters)), ("within", partial(rewriting, rewriters))
+
+
+def _rewritten_source(source: compat.SourceType, rewriters: Rewriters) -> compat.SourceType:
+    """Triton's disk cache cannot see rewriters, so their text joins the hash."""
 
     class Rewritten(source):
+        made_by = _rewritten_source, (source, rewriters)
+
         def hash(self) -> str:
             return f"{_hash_of(rewriters)}-{super().hash()}"
 
-    return ("source", Rewritten), ("within", partial(rewriting, rewriters))
+    return Rewritten
 
 
 def rewritten(ptx: str, rewriters: Rewriters) -> str:

@@ -88,13 +88,13 @@ def tile_coords(grid, index):
 
 
 @triton.jit
-def _first_tile(starts, index, count, tokens, rows_per_token, block: tl.constexpr):
+def _first_tile(starts, index, count, tokens, rows_per_token, block):
     """With a spare tile for each sequence, this rises with `index` and needs no table from the host."""
     return packed_start(starts, index, count, tokens) * rows_per_token // block + index + 1
 
 
 @triton.jit
-def _bisected(starts, count, tokens, tile, rows_per_token, block: tl.constexpr):
+def _bisected(starts, count, tokens, tile, rows_per_token, block):
     """The packed sequence that owns a tile, and the tile's number within it."""
     low, high = tile * 0 - 1, count
     while low < high:
@@ -115,7 +115,7 @@ def _counted(seqs, rank, tiles, rows_per_token, lane, block_q: tl.constexpr):
 
 
 @triton.jit
-def find_query_tile(seqs, batch, tile, rows_per_token, block_q: tl.constexpr):
+def find_query_tile(seqs, batch, tile, rows_per_token, block_q):
     """The tile's sequence, and its first row there, which may lie past the sequence's end."""
     owner = batch
     if given(seqs.q_starts):
