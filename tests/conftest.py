@@ -14,6 +14,7 @@ from machine import HAS_GPU, INTERPRETED, device_for, on_family
 from routes import INTERPRETED_ROUTES, ROUTES
 
 import anyhead
+from anyhead._planning import fwd_sm90_loads, planner
 
 # tile shares mma's kernel, so in the slow interpreter it gets only test_families.py.
 EVERY_TEST_ALSO_ON = [] if INTERPRETED else ["tile"]
@@ -83,7 +84,7 @@ def planned_device(request):
 
 
 @pytest.fixture(params=ROUTES)
-def route(request):
+def route(request, monkeypatch):
     """Each forward kernel in turn. In the interpreter, every access to memory is checked as well."""
     route = ROUTES[request.param]
     if INTERPRETED and request.param not in INTERPRETED_ROUTES:
@@ -91,6 +92,10 @@ def route(request):
     if route.kernel == "fwd_decode" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
         pytest.skip("needs sm_80 or later")
     device = device_for(route.family)
+    if route.uses_scratch:
+        monkeypatch.setattr(fwd_sm90_loads, "_pays_for_scratch", lambda problem: True)
+        planner.reread_tables()
+        request.addfinalizer(planner.reread_tables)
     with (
         anyhead.use_kernel(route.family),
         anyhead.batch_invariant() if route.is_invariant else nullcontext(),
@@ -158,7 +163,6 @@ def _memory_given_back():
 @pytest.fixture
 def tables(tmp_path, monkeypatch):
     """The folder of the user's tuning tables, empty at first."""
-    from anyhead._planning import planner
     from anyhead._planning.tables import table
 
     monkeypatch.setattr(table, "user_folder", lambda: tmp_path)

@@ -1,20 +1,22 @@
-"""Under `batch_invariant()`, a sequence gives the same bits alone and in any batch."""
+"""Under `batch_invariant()`, a sequence gives the same bits alone and in any batch, and in any chunks."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 
 import pytest
 import torch
 from ggml_inputs import arguments as ggml_arguments
-from inputs import ints, meta, paged, plan_of, qkv, stored_as
+from inputs import amid_nan, ints, meta, paged, plan_of, qkv, stored_as
+from machine import INTERPRETED, on_family
 from reference import assert_gradients_right, assert_right, check_gradients, gradients, reference
 from torch.utils.checkpoint import checkpoint
 
 import anyhead
 import anyhead.ggml
+from anyhead._api.dispatch.modes import current_mode
 from anyhead._api.torch_ops import attention
 from anyhead._spec.target import TARGETS
 
@@ -22,10 +24,11 @@ attend = partial(anyhead.attention, return_lse=True)
 Q_LENS, KV_LENS = [37, 1, 70], [150, 1100, 70]
 
 
-@pytest.fixture
-def device(portable_device):
-    with anyhead.batch_invariant():
-        yield portable_device
+@pytest.fixture(params=["cpu", "mma", "turing", "hopper", *([] if INTERPRETED else ["tile"])])
+def device(request):
+    for device in on_family(request.param):
+        with anyhead.batch_invariant():
+            yield device
 
 
 def assert_same_bits(found, expected):
@@ -71,6 +74,60 @@ def test_a_padded_a_packed_and_a_paged_batch(device, format, options):
         assert_same_bits((packed[0][own], packed[1][:, own]), expected)
 
 
+CHUNKED = [
+    (torch.float16, 64, None, {}),
+    (torch.bfloat16, 128, None, {"window": (3000, 0)}),
+    (torch.float16, 128, "q8_0", {}),
+    (torch.bfloat16, 72, "f8_e4m3", {"softcap": 20.0}),
+    (torch.float16, 256, None, {}),
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "format", "options"), CHUNKED[:2] if INTERPRETED else CHUNKED, ids=str
+)
+def test_a_token_has_the_same_bits_prefilled_whole_in_chunks_or_decoded(device, dtype, dim, format, options):
+    if current_mode().family == "turing" and dtype != torch.float16:
+        pytest.skip("turing takes only fp16")
+    length = 6500 if device == "cuda" else 700 if current_mode().family == "cpu" else 150
+    q, k, v = qkv(device, length, length, dim, heads=6, kv_heads=2, dtype=dtype)
+    k *= 1 + 3 * (
+        torch.rand(length, 1, 1, device=device) < 0.01
+    )  # each row must raise its max at its own times
+    options = options | {"causal": True, "sinks": torch.randn(6, device=device)}
+    store = partial(stored_as, format=format)
+    out, lse = attend(q, store(k), store(v), **options)
+    assert_right(out[:, -40:], lse[..., -40:], q[:, -40:], store(k), store(v), **options)
+
+    ends = [length * part // 100 for part in (3, 31, 32, 63, 97)] + [length - 1, length]
+    chunks = [*pairwise([0, *ends]), *((end - 1, end) for end in ends)]
+    for start, end in chunks:
+        found = attend(q[:, start:end], store(k)[:, :end], store(v)[:, :end], **options)
+        assert_same_bits(found, (out[:, start:end], lse[..., start:end]))
+    tokens = torch.cat([torch.arange(*chunk) for chunk in chunks])
+    bounds, lengths = [0, *accumulate(b - a for a, b in chunks)], [end for _, end in chunks]
+    for page_size in (16, 5) if device == "cuda" else (16,):
+        caches = (
+            anyhead.Paged(x.pages, x.table.expand(len(chunks), -1)) for x in paged((k, v), page_size, format)
+        )
+        found = anyhead.varlen_attention(
+            q[0, tokens],
+            *caches,
+            ints(device, bounds),
+            kv_lens=ints(device, lengths),
+            return_lse=True,
+            **options,
+        )
+        assert_same_bits(found, (out[0, tokens], lse[0, :, tokens]))
+
+
+def test_no_layout_bears_on_the_bits(device):
+    q, k, v = qkv(device, 9, 100, 32)
+    awkward = [amid_nan(x, (1, 1, 1, 3)) for x in (q, k, v)]
+    assert_same_bits(attend(*awkward), attend(q, k, v))
+    assert_same_bits(attend(q, *paged((k,), 4), v), attend(q, k, v))
+
+
 def test_padding_that_a_bool_mask_hides(device):
     q, k, v = (x.nan_to_num() for x in padded_batch(device))
     out, lse = attend(
@@ -83,6 +140,8 @@ def test_padding_that_a_bool_mask_hides(device):
 @pytest.mark.parametrize("selects", [False, True])
 def test_decoding_beside_any_number_of_others(device, selects, calls):
     q, k, v = qkv(device, 1, 700, 40, batch=300 if device == "cuda" else 3, heads=3, kv_heads=1)
+    if selects and current_mode().family == "hopper":
+        pytest.skip("hopper takes no kv_indices")
     indices = torch.randint(-1, 700, (len(q), 1, 600), dtype=torch.int32, device=device)
 
     def last(count):
@@ -178,7 +237,8 @@ def test_no_length_bears_on_the_plan(target):
     for dim in (40, 128, 576):
         assert len({plan.config for plan in plans(dim)}) > 1
         with anyhead.batch_invariant():
-            assert len({(plan.config, plan.multiply) for plan in plans(dim)}) == 1
+            kinds = {(x.config.block_k if x.family == "hopper" else x.config, x.multiply) for x in plans(dim)}
+            assert len(kinds) == 1
             assert {plan.splits for plan in plans(dim)} == {1}
 
 
@@ -210,8 +270,10 @@ def test_a_compiled_backward_pass_keeps_the_mode_of_its_forward_pass(order, monk
 
 
 def test_it_nests_ends_and_holds_for_one_thread():
+    q, k, _ = meta(576)
+
     def family():
-        return anyhead.explain(*meta(), target="sm_90").family
+        return anyhead.explain(q, k, k[..., :512], target="sm_90").family
 
     with anyhead.batch_invariant(), ThreadPoolExecutor(1) as other:
         with pytest.raises(ValueError, match="batch_invariant"), anyhead.use_kernel("hopper"):

@@ -75,8 +75,7 @@ def test_empty_first_blocks(route):
 def test_empty_splits(route):
     q, k, v = route.inputs(32768, 2, heads=2)
     route.check(q, k, v, kv_lens=ints(q.device, [3]))
-    if route.takes_short_windows:
-        route.check(q, k, v, window=(128, 0))
+    route.check(q, k, v, window=(128, 0))
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -139,7 +138,6 @@ def test_causal_alignment(route):
 
 @pytest.mark.parametrize("position", [4, 64, 129])
 def test_window_edges(route, position):
-    route.skip_unless(route.takes_short_windows)
     values = [100] * (position - 2) + [1, 2, 6, 100]
     out = route.attend(*equal_scores(route, values, q_len=1), window=(2, 0), q_offset=position)[0][0]
     assert_is(3, out, route)

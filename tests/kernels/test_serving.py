@@ -105,7 +105,6 @@ def test_selected_keys_of_a_paged_latent_cache(general_device):
 
 @pytest.mark.parametrize("window", [None, (20, 9)], ids=str)
 def test_causal_for_each_sequence(route, window):
-    route.skip_unless(window is None or route.takes_short_windows)
     q, k, v = route.inputs(230, batch=3)
     causal = torch.tensor([True, False, True], device=q.device)
     route.check(q, k, v, causal=causal, window=window)

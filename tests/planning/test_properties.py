@@ -73,7 +73,12 @@ def test_an_invariant_plan_ignores_the_batch_and_the_lengths(call, other, target
     resized = problem._replace(
         **{name: getattr(sizes, name) for name in ("batch", "tokens", "q_len", "kv_len", "capacity")}
     )
-    assert planner.plan(problem, target) == planner.plan(resized, target)
+    plan, other_plan = planner.plan(problem, target), planner.plan(resized, target)
+    if plan.kernel == other_plan.kernel == "fwd_sm90":  # only its steps bear on a row's bits
+        assert plan.config.block_k == other_plan.config.block_k
+        assert all(x.splits == 1 and not (x.uses_stream_k or x.scratch_keys) for x in (plan, other_plan))
+    else:
+        assert plan == other_plan
 
 
 @given(calls(), gpus)

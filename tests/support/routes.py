@@ -21,6 +21,7 @@ class Route:
     format: str | None = None
     page_size: int | None = None
     is_invariant: bool = False
+    uses_scratch: bool = False  # however few its queries are
     device: str = "cpu"
 
     def inputs(self, kv_len, q_len=None, **sizes):
@@ -69,9 +70,8 @@ class Route:
         return self.family != "hopper" and not self.format
 
     @property
-    def takes_short_windows(self):
-        """hopper would decode the whole cache for one."""
-        return not (self.family == "hopper" and self.format)
+    def is_portable_invariant(self):
+        return self.is_invariant and self.kernel == "fwd_portable"
 
     @property
     def has_gradients(self):
@@ -89,7 +89,13 @@ ROUTES = {
     "decoding": Route("mma", "fwd_decode", 2, 96, format="q8_0"),
     "decoding pages": Route("mma", "fwd_decode", 2, page_size=16),
     "hopper": Route("hopper", "fwd_sm90", 200),
-    "hopper from scratch": Route("hopper", "fwd_sm90", 200, 96, format="q8_0"),
+    "hopper from scratch": Route(
+        "hopper", "fwd_sm90", 200, 96, format="q8_0", page_size=16, uses_scratch=True
+    ),
+    "hopper pages": Route("hopper", "fwd_sm90", 200, page_size=16),
+    "hopper odd pages": Route("hopper", "fwd_sm90", 70, heads=3, page_size=5),
+    "hopper converting": Route("hopper", "fwd_sm90", 70, 96, format="q8_0"),
+    "hopper invariant": Route("hopper", "fwd_sm90", 70, is_invariant=True),
     "latent": Route("hopper", "fwd_latent_sm90", 4, 576, 512, heads=20),
     "latent pages": Route("hopper", "fwd_latent_sm90", 4, 576, 512, heads=20, page_size=16),
 }

@@ -57,6 +57,7 @@ def _launches(largest: Call, gpu: Gpu) -> "Iterator[Launch]":
         except ValueError:  # a forced family may refuse some of the sizes
             continue
         sizes: dict[str, Any] = {"whole_tiles": plan.whole_tiles > 0, "scratch_keys": plan.scratch_keys > 0}
+        sizes["listing"] = plan.listing is not None
         kind = (
             replace(plan, reason="", splits=(plan.splits - 1).bit_length(), **sizes),
             forward_interval(call, plan, call.product_dtype),

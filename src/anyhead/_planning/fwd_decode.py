@@ -28,7 +28,7 @@ def _serves(problem: Problem, target: Gpu) -> bool:
         and problem.dtype != torch.float32
         and "f32" not in formats
         and ("f8_e4m3" not in formats or target.capability >= 89)
-        and problem.granule >= (4 if formats & {"f16", "bf16"} else 2)
+        and problem.is_decodable
         and problem.steady_rows
         and not (problem.drops or problem.batch_invariant)
         and _safe_config(problem, target) is not None
@@ -37,9 +37,8 @@ def _serves(problem: Problem, target: Gpu) -> bool:
 
 def _is_faster(problem: Problem) -> bool:
     """Whether it beats `fwd_portable`, whose loads run ahead only where they are plain and regular."""
-    is_converted = not problem.dtype == problem.k_format.dtype == problem.v_format.dtype
     is_irregular = problem.paged or problem.gathered or problem.mask_itemsize > 0
-    return problem.rows <= (4 * _MOST_ROWS if is_converted else _MOST_ROWS if is_irregular else 0)
+    return problem.rows <= (4 * _MOST_ROWS if problem.is_converted else _MOST_ROWS if is_irregular else 0)
 
 
 def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
@@ -112,8 +111,7 @@ def shared_bytes(config: FwdDecodeConfig, problem: Problem) -> int:
     per_key = _bytes_per_key(problem)
     queries = 2 * config.block_q * padded(problem.head_dim, 32)
     return (
-        config.block_k
-        * (config.stages * (per_key + 4 + 8 * problem.has_row_scales) + 2 * config.block_q + 16)
+        config.block_k * (config.stages * (per_key + 20 + 8 * problem.has_row_scales) + 2 * config.block_q)
         + queries
         + 2048
     )

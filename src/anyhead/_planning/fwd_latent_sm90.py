@@ -4,12 +4,13 @@ from anyhead._kernels.fwd_latent_sm90.config import FwdLatentSm90Config
 from anyhead._planning import sm90
 from anyhead._planning.entries import SAFE_RULE, ForwardKernel, Pick
 from anyhead._planning.split_kv import with_splits
-from anyhead._spec.plan import LEAST_PAGE, Plan
+from anyhead._spec.plan import LEAST_PAGE, Loads, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
 _CONFIG = FwdLatentSm90Config(block_q=64, block_k=64, stages=3)
 _FEWEST_ROWS = 17
+_FEWEST_ROWS_FOR_SCRATCH = 256
 _SCRATCH_BYTES = 64 * 2**20
 
 
@@ -20,20 +21,40 @@ def _claims(problem: Problem, target: Gpu) -> bool:
     )
 
 
-def _layout_refusal(problem: Problem) -> str | None:
+def _loads(problem: Problem) -> Loads:
+    return Loads.SCRATCH if problem.is_converted else Loads.PAGES if problem.paged else Loads.TMA
+
+
+def _refusal(problem: Problem, target: Gpu) -> str | None:
+    if objection := sm90.refusal(problem, target):
+        return objection
+    if problem.batch_invariant:
+        return "under batch_invariant(), hopper takes head sizes up to 256"
+    if problem.is_converted:  # it takes no segments
+        scratch_bytes = 2 * problem.batch * problem.capacity * problem.kv_heads * problem.head_dim
+        if problem.suits_scratch and scratch_bytes <= _SCRATCH_BYTES:
+            return None
+        return f"hopper cannot dequantise this latent cache in {problem.k_format.name} to its scratch space"
     if problem.packed and not problem.paged:  # its descriptor would take a sequence for a batch entry
         return "hopper takes packed latent queries only over a paged cache"
-    scratch_bytes = 2 * problem.batch * problem.capacity * problem.kv_heads * problem.head_dim
-    if problem.suits_scratch and (problem.paged or scratch_bytes > _SCRATCH_BYTES):  # it takes no segments
-        return f"hopper cannot dequantise this latent cache in {problem.k_format.name} to its scratch space"
-    return sm90.NO_PAGES if problem.gathered or problem.page_size % LEAST_PAGE else None
+    if problem.run < LEAST_PAGE:
+        return f"hopper takes a latent cache's pages only in multiples of {LEAST_PAGE}"
+    return None if problem.aligned and problem.aligned_queries else sm90.UNALIGNED
+
+
+def _drawback(problem: Problem, target: Gpu) -> str | None:
+    if problem.rows < _FEWEST_ROWS:
+        return sm90.mostly_empty(problem)
+    if problem.is_converted and problem.rows < _FEWEST_ROWS_FOR_SCRATCH:
+        return "there are too few queries to pay for dequantising K and V ahead"
+    return None
 
 
 def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
-    keys = problem.capacity if problem.suits_scratch else 0
     unsplit = Plan(
-        KERNEL.name, KERNEL.family, _CONFIG, reason, target.name, SAFE_RULE, pdl=True, scratch_keys=keys
-    )
+        KERNEL.name, KERNEL.family, _CONFIG, reason, target.name, SAFE_RULE,
+        pdl=True, loads=_loads(problem), scratch_keys=problem.capacity if problem.is_converted else 0,
+    )  # fmt: skip
     return with_splits(unsplit, problem, target, 1)
 
 
@@ -42,7 +63,7 @@ KERNEL: ForwardKernel = ForwardKernel(
     family="hopper",
     plan=_plan,
     claims=_claims,
-    refusal=lambda problem, target: sm90.refusal(problem, target, _layout_refusal(problem)),
-    drawback=lambda problem, target: sm90.drawback(problem, problem.rows >= _FEWEST_ROWS),
+    refusal=_refusal,
+    drawback=_drawback,
     merit=sm90.MERIT,
 )

@@ -110,7 +110,9 @@ def _safe_config(family: str, problem: Problem) -> PortableConfig:
         warps = 2 if width <= 128 else 4 if width <= 256 else 8
         return PortableConfig(16, 32, warps, 1, programs_per_processor=8 // warps)
     if rows > MANY_ROWS and width <= 128 and family == "mma":
-        return PortableConfig(128, 64, 4 if width <= 80 and not problem.biased else 8, 3)
+        return PortableConfig(
+            128, 64, 4 if width <= 80 and not (problem.biased or problem.has_k_scale) else 8, 3
+        )
     warps = 8 if block_q * problem.v_dim > 64 * 256 else 4
     # A step with few bytes is bound by its latency. A second program hides that, if each has a few steps.
     is_latency_bound = (

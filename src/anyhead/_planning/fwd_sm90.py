@@ -3,29 +3,46 @@
 from itertools import product
 
 from anyhead._kernels.fwd_sm90.config import FwdSm90Config
-from anyhead._planning import sm90
-from anyhead._planning.entries import ForwardKernel, Pick, TableFormat
-from anyhead._planning.fwd_sm90_costs import duration, saved_by_stream_k, schedules_dynamically, splits_for
+from anyhead._planning import fwd_sm90_loads, sm90
+from anyhead._planning.entries import SAFE_RULE, ForwardKernel, Pick, TableFormat
+from anyhead._planning.fwd_sm90_costs import (
+    duration,
+    is_listed,
+    saved_by_stream_k,
+    schedules_dynamically,
+    splits_for,
+)
+from anyhead._planning.fwd_sm90_loads import loads_for, scratch_keys, serves_a_cache
 from anyhead._planning.fwd_sm90_tiles import (
     fitting_configs,
     is_brief,
     kind_of_scores,
     pack_for,
-    scratch_keys,
+    producer_warps,
+    raw_stages,
     small_tiles,
     widest_pack,
     with_room_for_mask,
 )
+from anyhead._planning.split_kv import listing_for
 from anyhead._planning.tables import keys
 from anyhead._spec.chunks import tma_edges
-from anyhead._spec.plan import Config, Plan, TableKey
+from anyhead._spec.plan import Config, Loads, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
 
+def _refusal(problem: Problem, target: Gpu) -> str | None:
+    return sm90.refusal(problem, target) or sm90.size_refusal(problem) or fwd_sm90_loads.refusal(problem)
+
+
 def _drawback(problem: Problem, target: Gpu) -> str | None:
-    if objection := sm90.drawback(problem, problem.q_len * widest_pack(problem) > 64):
-        return objection
+    if problem.batch_invariant:  # no length may choose the kernel
+        return None
+    # The other kernels are slow with more than 32 rows of such a cache.
+    fewest_rows = 33 if problem.is_converted or problem.paged else 65
+    if problem.q_len * widest_pack(problem) < fewest_rows:
+        return sm90.mostly_empty(problem)
     if 2 * small_tiles(problem) <= target.processors and problem.kv_len <= 256 and problem.head_dim <= 128:
         return "there is too little work to fill the GPU unless the tiles are small"
     return None
@@ -33,8 +50,11 @@ def _drawback(problem: Problem, target: Gpu) -> str | None:
 
 def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     """A table has a row for each count of warpgroups. The lengths then decide between those."""
+    loads = loads_for(problem)
+    is_tuned = not (loads.is_by_row or problem.batch_invariant)  # a table knows of neither
     choices = [
-        pick(_key(problem, target, safe.warpgroups), safe) for safe in fitting_configs(problem, target)
+        pick(_key(problem, target, safe.warpgroups), safe) if is_tuned else (safe, SAFE_RULE)
+        for safe in fitting_configs(problem, target)
     ]
     config, tuning = min(choices, key=lambda choice: duration(choice[0], problem, target))
     assert isinstance(config, FwdSm90Config)
@@ -51,7 +71,12 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
         schedules_dynamically=schedules_dynamically(config, problem, target),
         pack=pack_for(config, problem),
         streams_mask=with_mask is not None,
-        scratch_keys=scratch_keys(problem) if problem.suits_scratch else 0,
+        loads=loads,
+        scratch_keys=scratch_keys(problem) if loads is Loads.SCRATCH else 0,
+        raw_stages=raw_stages(problem, target),
+        producer_warps=producer_warps(config, problem),
+        skips_idle=serves_a_cache(problem),
+        listing=listing_for(problem, config.block_q, target.processors, True) if is_listed(problem, target) else None,
     )  # fmt: skip
 
 
@@ -76,7 +101,7 @@ KERNEL: ForwardKernel = ForwardKernel(
     name="fwd_sm90",
     family="hopper",
     plan=_plan,
-    refusal=lambda problem, target: sm90.refusal(problem, target, sm90.layout_refusal(problem)),
+    refusal=_refusal,
     drawback=_drawback,
     merit=sm90.MERIT,
     candidates=_candidates,

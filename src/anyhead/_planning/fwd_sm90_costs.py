@@ -3,9 +3,10 @@
 from math import ceil
 
 from anyhead._kernels.fwd_sm90.config import FwdSm90Config
-from anyhead._planning.fwd_sm90_tiles import is_in_segments, pack_for, scratch_keys, with_room_for_mask
+from anyhead._planning.fwd_sm90_loads import is_in_segments, loads_for, scratch_keys
+from anyhead._planning.fwd_sm90_tiles import pack_for, small_tiles, tokens_per_tile, with_room_for_mask
 from anyhead._spec.chunks import cdiv, padded
-from anyhead._spec.plan import Config
+from anyhead._spec.plan import INVARIANT_SEGMENT, Config, Loads
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
@@ -21,6 +22,8 @@ def duration(config: Config, problem: Problem, target: Gpu) -> float:
     """More warpgroups are faster for each query, but their larger tiles can fill the GPU less evenly."""
     assert isinstance(config, FwdSm90Config)
     waves = _waves(config, problem, target)
+    if is_listed(problem, target):  # its splits fill the GPU, and its idle warpgroups cost nothing
+        return -config.warpgroups if problem.rows > 256 else config.warpgroups
     splits = splits_for(config, problem, target)
     longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START + _COMBINE * (splits > 1)
     # Under a causal mask, short tiles fill the last wave.
@@ -37,11 +40,26 @@ def duration(config: Config, problem: Problem, target: Gpu) -> float:
 
 
 def _waves(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
-    pack = pack_for(config, problem)
-    tiles = (
-        problem.batch * problem.kv_heads * problem.group // pack * cdiv(problem.q_len * pack, config.block_q)
+    heads, size = (
+        problem.kv_heads * problem.group // pack_for(config, problem),
+        tokens_per_tile(config, problem),
     )
-    return tiles / target.processors
+    tiles = problem.batch * cdiv(problem.q_len, size)
+    if problem.packed and problem.has_lengths:
+        tiles = min(tiles, problem.tokens // size + problem.batch)
+    return heads * tiles / target.processors
+
+
+def is_listed(problem: Problem, target: Gpu) -> bool:
+    """Where the host cannot tell how long the tiles are; or may not split them but at fixed keys."""
+    if is_in_segments(problem) or not problem.tokens:
+        return False
+    if problem.packed and problem.has_lengths and problem.batch > 1:
+        return True
+    is_long = problem.kv_len > INVARIANT_SEGMENT and 4 * problem.q_len <= problem.kv_len
+    if problem.has_lengths and problem.batch > 1:
+        return is_long
+    return problem.batch_invariant and is_long and small_tiles(problem) < 4 * target.processors
 
 
 def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu) -> bool:
@@ -54,9 +72,11 @@ def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu) 
 
 def splits_for(config: FwdSm90Config, problem: Problem, target: Gpu) -> int:
     waves = _waves(config, problem, target)
-    if not 0 < waves <= 1 / 2:
+    if not 0 < waves <= 1 / 2 or problem.batch_invariant or is_listed(problem, target):
         return 1
-    keys = min(problem.kv_len, scratch_keys(problem)) if problem.suits_scratch else problem.kv_len
+    keys = (
+        min(problem.kv_len, scratch_keys(problem)) if loads_for(problem) is Loads.SCRATCH else problem.kv_len
+    )
     splits = min(int(1 / waves), cdiv(keys, _FEWEST_KEYS_OF_A_SPLIT))
     return splits if problem.kv_len * (1 - 1 / max(splits, 1)) > _COMBINE else 1
 
@@ -64,6 +84,6 @@ def splits_for(config: FwdSm90Config, problem: Problem, target: Gpu) -> int:
 def saved_by_stream_k(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
     """In keys: the last wave's idle share, less the cost of the fix-ups."""
     waves = _waves(config, problem, target)
-    if problem.uneven or is_in_segments(problem) or waves < 1:
+    if problem.uneven or problem.batch_invariant or is_in_segments(problem) or waves < 1:
         return 0
     return max((ceil(waves) - waves) * problem.kv_len - _FIXUP, 0)

@@ -3,14 +3,16 @@
 from dataclasses import replace
 from functools import lru_cache
 
+from anyhead._spec.call import MAX_INDEX
 from anyhead._spec.chunks import cdiv, padded
-from anyhead._spec.plan import MAX_BALANCED_BATCH, MAX_SPLITS, Plan
+from anyhead._spec.plan import MAX_BALANCED_BATCH, MAX_SPLITS, Listing, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import KB, Gpu
 
 _FEWEST_KEYS_TO_SPLIT = 512
 _BALANCED_WAVES = 2  # splits of unlike sizes end together only if there are several to a processor
 _FEWEST_KEYS_TO_BALANCE = 2048
+_MOST_PARTIAL_BYTES = 64 * 2**20
 
 
 def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, slices: int = 1) -> Plan:
@@ -25,7 +27,10 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
         plan = replace(plan, least_shared=target.shared_bytes // (per_processor + 1) + KB)
     if problem.kv_len < _FEWEST_KEYS_TO_SPLIT or not tiles:
         return plan
-    if _is_worth_balancing(problem, m_tiles):
+    if _is_worth_balancing(problem):
+        if problem.packed or problem.batch > MAX_BALANCED_BATCH:
+            return replace(plan, least_shared=0, listing=listing_for(problem, block_q, room, False))
+    if _is_worth_balancing(problem) and m_tiles <= 2:
         most = problem.kv_len // _FEWEST_KEYS_TO_SPLIT
         return replace(plan, splits=1 + min(max(_BALANCED_WAVES * room // tiles, 1), most), balances=True)
     has_even_rows = problem.kv_heads == slices == 1 and not problem.packed and not problem.selects_per_query
@@ -36,12 +41,23 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
     return replace(plan, splits=splits, whole_tiles=whole if splits > 1 else 0)
 
 
-def _is_worth_balancing(problem: Problem, m_tiles: int) -> bool:
+def listing_for(problem: Problem, block_q: int, programs: int, is_persistent: bool) -> Listing:
+    """A kernel that is not persistent launches a program for each item that there may be."""
+    items = 9 * programs // 2
+    rows = problem.tokens * problem.kv_heads * problem.group
+    places = min(
+        items * block_q, rows * cdiv(problem.capacity, 256), _MOST_PARTIAL_BYTES // (4 * problem.v_dim)
+    )
+    if is_persistent:
+        return Listing(programs, _BALANCED_WAVES + 1, places, MAX_INDEX)
+    return Listing(programs, _BALANCED_WAVES, places, _BALANCED_WAVES * programs + programs // 8)
+
+
+def _is_worth_balancing(problem: Problem) -> bool:
     return (
         problem.has_lengths
-        and not (problem.packed or problem.gathered)
-        and 1 < problem.batch <= MAX_BALANCED_BATCH
-        and m_tiles <= 2
+        and not problem.gathered
+        and problem.batch > 1
         and _FEWEST_KEYS_TO_BALANCE <= problem.kv_len < 2**31 // problem.batch
     )
 

@@ -56,6 +56,10 @@ def renamed_in_gluon(gl: Any, tma: Any) -> tuple[JitFunction, JitFunction, JitFu
     )
 
 
+def cp_async_of(module: Any) -> JitFunction:
+    return getattr(module, "async_load", None) or module.async_copy_global_to_shared
+
+
 def parameters(kernel: JitFunction) -> dict[str, bool]:
     """Each parameter's name, and whether it is a constexpr."""
     return {parameter.name: parameter.is_constexpr for parameter in kernel.params}

@@ -2,7 +2,7 @@
 
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -20,6 +20,8 @@ __all__ = [
     "TensorDescriptor",
     "barrier",
     "constexpr_function",
+    "cp_async",
+    "cp_async_arrive",
     "fence_async_shared",
     "gl",
     "jit",
@@ -34,3 +36,4 @@ __all__ = [
 with blamed_on_triton("to give a function of Gluon"):
     GluonASTSource = compat.gluon_source()
     barrier, tma_load, reinterpret = compat.renamed_in_gluon(gl, tma)
+    cp_async, cp_async_arrive = compat.cp_async_of(async_copy), async_copy.mbarrier_arrive

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 
 import torch
@@ -53,6 +53,12 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
     base = _Address(keys, lead=block_k * token_stride * keys.itemsize)
     shape = [batch, heads, tokens + 1, block_k, dim]
     return _per_chunk(base, shape, [batch_stride, head_stride, token_stride, token_stride, 1], block_k, edges)
+
+
+def for_runs(pages: Tensor, run: int, edges: tuple[int, ...]) -> list[TensorDescriptor | None]:
+    """As `for_keys`, with a page as a batch entry. A block is one run of keys, and at most one swizzle wide."""
+    widths = (min(end - start, 64) for start, end in pairwise(edges))
+    return for_keys(pages, len(pages), run, tuple(accumulate(widths, initial=0)))
 
 
 def for_zeros(mapped: Tensor, rows: int, columns: int) -> TensorDescriptor:

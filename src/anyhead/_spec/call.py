@@ -41,6 +41,11 @@ class Source:
         return self.data.shape[1] * (1 if self.table is None else self.table.shape[1])
 
     @property
+    def run(self) -> int:
+        """A power of two up to 128. From any multiple of it, so many keys lie in one page."""
+        return 128 if self.table is None or self.table.shape[1] == 1 else gcd(self.data.shape[1], 128)
+
+    @property
     def row_bytes(self) -> int:
         return self.data.shape[3] * self.data.itemsize
 
@@ -55,14 +60,18 @@ class Source:
         )
         return gcd(16, data.data_ptr(), self.row_bytes, *steps) if data.stride(3) == 1 else 0
 
+    def is_paged_like(self, other: "Source") -> bool:
+        """Whether both have the same table and count of pages, or neither has any."""
+        return _is_same(self.table, other.table) and self.data.shape[:2] == other.data.shape[:2]
+
     def is_prefix_of(self, other: "Source") -> bool:
         """Whether each row is the leading columns of `other`'s row, in the same memory."""
         return (
             self.dim <= other.dim
             and self.format is other.format
             and same_start(self.data, other.data)
-            and self.data.shape[:3] == other.data.shape[:3]
-            and _is_same(self.table, other.table)
+            and self.heads == other.heads
+            and self.is_paged_like(other)
             and _is_same(self.row_scales, other.row_scales)
         )
 
@@ -113,16 +122,12 @@ class Call:
 
     @property
     def biased(self) -> bool:
-        """Whether the scores are changed by more than a positive factor."""
+        """Whether the scores are changed by more than a positive factor. K's own scale is not counted."""
         return self.biased_without_mask or (self.mask is not None and self.mask.dtype != torch.bool)
 
     @property
     def biased_without_mask(self) -> bool:
-        return (
-            not 1e-20 < self.scale < 1e20
-            or any(option is not None for option in self.score)
-            or self.k.scale is not None
-        )
+        return not 1e-20 < self.scale < 1e20 or any(option is not None for option in self.score)
 
     @property
     def has_window(self) -> bool:

@@ -79,6 +79,11 @@ class BlockFormat:
 Format = ElementFormat | BlockFormat
 
 
+def least_granule(format: Format) -> int:
+    """Rows that are decoded from shared memory must start on a multiple of so many bytes."""
+    return 4 if format.block == 1 and format.block_bytes > 1 else 2
+
+
 def _nibble_format(name: str, block_bytes: int, bits: int, ranged: bool) -> BlockFormat:
     encode = codecs.encode_ranged if ranged else codecs.encode_centred
     decode = codecs.decode_ranged if ranged else codecs.decode_centred

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, fields
 from enum import Enum
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 MAX_SPLITS = 256
 MAX_BALANCED_BATCH = 256
 LEAST_PAGE = 16  # TMA takes pages of any multiple of this
+INVARIANT_SEGMENT = 2048  # under `batch_invariant`, `fwd_sm90` starts its softmax afresh after so many keys
 
 
 class Config(Protocol):
@@ -59,6 +60,29 @@ class Multiply(Enum):
         return self in (Multiply.TURING, Multiply.SWIZZLED_FMA)
 
 
+class Loads(Enum):
+    """How K and V reach the shared memory of the kernels for sm_90."""
+
+    TMA = "TMA"
+    PAGES = "TMA, a run of a page's keys at a time"
+    SCRATCH = "TMA, from a copy in scratch space"
+    COPIED = "cp.async, row by row"
+    CONVERTED = "cp.async, row by row, and then converted"
+
+    @property
+    def is_by_row(self) -> bool:
+        return self in (Loads.COPIED, Loads.CONVERTED)
+
+
+class Listing(NamedTuple):
+    """The room within which the device lists the work."""
+
+    programs: int  # that run at once
+    waves: int  # of splits to aim for, where memory is the bound
+    places: int  # for partial results
+    spare_items: int  # that splitting may add
+
+
 @dataclass(frozen=True)
 class Plan:
     """The kernel that a call runs, how its work is shared out, and why."""
@@ -82,7 +106,12 @@ class Plan:
     schedules_dynamically: bool = False  # each takes the next tile when it is free, since tiles differ
     pack: int = 1  # heads of a group that share a tile of `fwd_sm90`
     streams_mask: bool = False  # TMA brings the mask's blocks along with K's
+    loads: Loads | None = None
     scratch_keys: int = 0  # if set, K and V are dequantised to scratch space, this many keys at a time
+    raw_stages: int = 0  # of rows that wait to be converted
+    producer_warps: int = 1
+    skips_idle: bool = False  # a warpgroup with no rows in a tile sits it out
+    listing: Listing | None = None  # if set, the device orders and splits the work, by the true lengths
 
     @property
     def needs_gluon(self) -> bool:
@@ -97,7 +126,9 @@ class Plan:
         lines = [f"Family  {self.family} on {self.target}", f"Reason  {self.reason}"]
         if self.config is not None:
             lines += [f"Kernel  {self.kernel}", f"Config  {in_words(self.config)}"]
-            lines += [f"Tuning  {self.tuning}", f"Splits  {self.splits}"]
+            lines += [f"Loads   {self.loads.value}"] if self.loads and self.loads is not Loads.TMA else []
+            splits = "as the device finds the lengths" if self.listing else self.splits
+            lines += [f"Tuning  {self.tuning}", f"Splits  {splits}"]
         return "\n".join(lines)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from anyhead._spec.call import UNBOUNDED, Call, Source, is_aligned
-from anyhead._spec.formats import Format
+from anyhead._spec.formats import Format, least_granule
 
 _FEWEST_ROWS_TO_REALIGN = 4096
 
@@ -23,15 +23,17 @@ class Problem(NamedTuple):
     dtype: torch.dtype  # of the products
     k_format: Format
     v_format: Format
+    has_k_scale: bool  # for each head
     has_row_scales: bool
     v_in_k: bool
-    aligned: bool
+    aligned: bool  # K and V
+    aligned_queries: bool
     granule: int  # see `Source.granule`
     steady_rows: bool  # where a row starts within a 16-byte line depends only on its place in a block
     packed: bool
     has_lengths: bool
     paged: bool
-    page_size: int  # of K; 0 without pages
+    run: int  # see `Source.run`; 1 if K and V are not paged alike
     gathered: bool
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
@@ -39,7 +41,8 @@ class Problem(NamedTuple):
     mask_per_head: bool
     biased: bool
     drops: bool
-    suits_scratch: bool  # K and V are worth dequantising to scratch space, if there are enough queries
+    suits_scratch: bool  # a copy of K and V in scratch space would be mostly in use
+    straddles_sectors: bool
     causal: bool  # early queries see fewer keys
     windowed: bool
     uneven: bool  # tiles differ in their amount of work
@@ -50,6 +53,15 @@ class Problem(NamedTuple):
     def rows(self) -> int:
         """The (query, head) pairs that can share a pass over the keys."""
         return self.group * (1 if self.selects_per_query else self.q_len)
+
+    @property
+    def is_converted(self) -> bool:
+        return not self.dtype == self.k_format.dtype == self.v_format.dtype
+
+    @property
+    def is_decodable(self) -> bool:
+        """Whether a thread can decode the rows from a copy in shared memory."""
+        return self.granule >= max(least_granule(self.k_format), least_granule(self.v_format))
 
     def at_any_length(self) -> "Problem":
         """A key for caching what the lengths do not bear on."""
@@ -67,6 +79,8 @@ def describe(call: Call) -> Problem:
     if packing := call.packing:
         batch = call.batch
         q_len = packing.max_q_len or -(-tokens // max(batch, 1))
+        if packing.kv_starts is None and not packing.max_q_len and tokens % max(batch, 1):
+            q_len = max(tokens - batch + 1, q_len)  # most likely a prompt among sequences that decode
         even_share = -(-kv_len // max(batch, 1)) if packing.kv_starts is not None else kv_len
         kv_len = min(packing.max_kv_len or even_share, kv_len)
     selected = call.max_visible if call.kv_indices is None else call.kv_indices.shape[-1]
@@ -85,15 +99,17 @@ def describe(call: Call) -> Problem:
         dtype=call.product_dtype,
         k_format=call.k.format,
         v_format=call.v.format,
+        has_k_scale=call.k.scale is not None,
         has_row_scales=call.k.row_scales is not None or call.v.row_scales is not None,
         v_in_k=call.v.is_prefix_of(call.k),
-        aligned=is_aligned(call.k.data) and is_aligned(call.v.data) and _has_aligned_queries(call),
+        aligned=is_aligned(call.k.data) and is_aligned(call.v.data),
+        aligned_queries=_has_aligned_queries(call),
         granule=min(call.k.granule, call.v.granule),
         steady_rows=all(_has_steady_rows(source, gathered) for source in (call.k, call.v)),
         packed=packing is not None,
         has_lengths=call.kv_lens is not None,
         paged=call.k.table is not None or call.v.table is not None,
-        page_size=0 if call.k.table is None else call.k.data.shape[1],
+        run=call.k.run if call.v.is_paged_like(call.k) else 1,
         gathered=gathered,
         selects_per_query=call.selects_per_query,
         mask_itemsize=0 if call.mask is None else call.mask.itemsize,
@@ -102,6 +118,7 @@ def describe(call: Call) -> Problem:
         biased=call.biased,
         drops=call.dropout is not None,
         suits_scratch=_suits_scratch(call),
+        straddles_sectors=any(_straddles_sectors(source, call) for source in (call.k, call.v)),
         causal=call.has_window and call.left == UNBOUNDED,
         windowed=call.left < UNBOUNDED,
         uneven=hides_keys or packing is not None,
@@ -138,12 +155,9 @@ def _straddles_sectors(source: Source, call: Call) -> bool:
 
 
 def _suits_scratch(call: Call) -> bool:
-    """Block formats or awkward rows; each sequence apart; and no window that leaves most of it out."""
-    sources = (call.k, call.v)
+    """Each sequence apart; the same keys in K and V; and no window that leaves most of them out."""
     return (
-        any(source.format.block > 1 or _straddles_sectors(source, call) for source in sources)
-        and all(source.scale is None and source.row_scales is None for source in sources)
-        and (call.packing is None or call.packing.kv_starts is None)
+        (call.packing is None or call.packing.kv_starts is None)
+        and call.v.is_paged_like(call.k)
         and 2 * (call.left + call.q.shape[1]) >= call.k.length
-        and _has_aligned_queries(call)
     )

@@ -8,9 +8,9 @@ from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.backward.statistics import key_unit, load_statistics, row_places
 from anyhead._kernels.common.backward.units import inverse, p_unit
 from anyhead._kernels.common.block_range import key_blocks, query_blocks
+from anyhead._kernels.common.lanes import lane_layout
 from anyhead._kernels.common.pipeline.tma import producer_acquire, producer_expect
 from anyhead._kernels.common.scheduler.tiles import find_key_tile, find_query_tile, tile_coords
-from anyhead._kernels.common.sm90.lanes import lane_layout
 from anyhead._kernels.common.sm90.tma_loads import clipped_origin, load_chunks
 from anyhead._runtime.gluon import barrier, gl, jit
 

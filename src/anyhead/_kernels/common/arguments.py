@@ -66,6 +66,9 @@ class Result(NamedTuple):
     lse: Value
     sinks: Value
     gain: Value  # undoes the shift of V's loader
+    v_scales: Value  # these three are None unless V has a scale for each head
+    v_scales_stride: Value
+    group: Value
     lost: Value  # if not None, the sequences whose results are NaN
 
 
@@ -119,7 +122,8 @@ def sequences(call: Call) -> Sequences:
 def result(call: Call, out: Tensor, lse: Tensor | None) -> Result:
     lses, sinks = (optional(x, torch.float32, call.q.device) for x in (lse, call.sinks))
     rows = Strided(out, None, None, None, None) if out.is_contiguous() else strided(out)
-    return Result(rows, lses, sinks, gain_of(call.v), as_bytes(call.lost))
+    scales = (None,) * 3 if call.v.scale is None else (call.v.scale, call.v.scale.stride(0), call.group)
+    return Result(rows, lses, sinks, gain_of(call.v), *scales, as_bytes(call.lost))
 
 
 def as_bytes(flags: Tensor | None) -> Tensor | None:
@@ -146,6 +150,15 @@ def result_rows(out, row, batch, token, head, v_dim):
         return out.data + row.to(tl.int64) * v_dim
     else:
         return out.data + batch * out.batch_stride + token * out.token_stride + head * out.head_stride
+
+
+@triton.jit
+def gain_at(result, head, ok):
+    """What multiplies these rows of the result, besides their softmax's factor."""
+    if result.v_scales is None:
+        return result.gain
+    else:
+        return result.gain * tl.load(result.v_scales + head // result.group * result.v_scales_stride, ok)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ class BlockRange(NamedTuple):
 
 
 @triton.jit
-def key_blocks(seq, first_token, last_token, scoring, block_k: tl.constexpr):
+def key_blocks(seq, first_token, last_token, scoring, block_k):
     """The blocks of keys that any of these queries sees."""
     start, inner_end = visible_keys(seq, first_token, scoring)
     inner_start, end = visible_keys(seq, last_token, scoring)

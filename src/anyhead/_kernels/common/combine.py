@@ -1,14 +1,22 @@
-"""Adds up the partial results of split-KV. A program is one warp, which needs no barrier."""
+"""Adds up the partial results of split-KV."""
 
 import torch
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Result, columns, null, result_rows
+from anyhead._kernels.common.arguments import Result, columns, gain_at, null, result_rows
 from anyhead._kernels.common.arithmetic import convert, divided, flag, given
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
+from anyhead._kernels.common.portable_options import fusion_options
 from anyhead._kernels.common.scheduler.split_kv import Partials, place_of
-from anyhead._kernels.common.softmax import LOWEST, finalize
+from anyhead._kernels.common.scheduler.work_list import (
+    GROUP_ROWS,
+    WorkList,
+    listed_place,
+    row_group,
+    row_group_count,
+)
+from anyhead._kernels.common.softmax import LOWEST, finalize, merged
 from anyhead._runtime.compiler import Launch, Stride, pdl_options, stride_type
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
@@ -37,11 +45,26 @@ def _coordinates(row, q_len, q_heads):
 
 
 @triton.jit
+def _store_rows(out, max_score, row_sum, result, row, ok, column, slab, q_len, q_heads, v_dim):
+    factor = 1 / tl.where(row_sum == 0, 1.0, row_sum)
+    if given(result.sinks) | given(result.lse):
+        batch, token, head = _coordinates(row, q_len, q_heads)
+        factor, lse = finalize(max_score, row_sum, result.sinks, head)
+        lse_place = (batch * q_heads + head) * q_len + token
+        tl.store(result.lse + lse_place, lse, ok & given(result.lse) & flag(slab == 0))
+    batch, token, head = _coordinates(row, q_len, q_heads)
+    starts = result_rows(result.out, row, batch, token, head, v_dim)
+    out = convert(out * (factor * gain_at(result, head, ok))[:, None], starts.dtype.element_ty)
+    pointers = starts[:, None] + columns(result.out, column)[None, :]
+    tl.store(pointers, out, ok[:, None] & (column < v_dim)[None, :])
+
+
+@triton.jit
 def combine_splits(
     partials, result, rows, q_len, q_heads, v_dim,
     block_rows: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr, pdl: tl.constexpr,
 ):  # fmt: skip
-    """A row's splits are always added in the same order."""
+    """A row's splits are always added in the same order. A program is one warp, which needs no barrier."""
     pdl_launch_dependents(pdl)
     row_block, slab = divided(tl.program_id(0), tl.cdiv(v_dim.to(tl.int32), block_columns))
     row = row_block * block_rows + tl.arange(0, block_rows)
@@ -69,16 +92,44 @@ def combine_splits(
                 partials, places, count, column, v_dim, start + block_splits, block_splits
             )
 
-    factor = 1 / tl.where(row_sum == 0, 1.0, row_sum)
-    if given(result.sinks) | given(result.lse):
-        batch, token, head = _coordinates(row, q_len, q_heads)
-        factor, lse = finalize(max_score, row_sum, result.sinks, head)
-        lse_place = (batch * q_heads + head) * q_len + token
-        tl.store(result.lse + lse_place, lse, (row < rows) & given(result.lse) & flag(slab == 0))
-    starts = result_rows(result.out, row, *_coordinates(row, q_len, q_heads), v_dim)
-    pointers = starts[:, None] + columns(result.out, column)[None, :]
-    out = convert(out * (factor * result.gain)[:, None], starts.dtype.element_ty)
-    tl.store(pointers, out, (row < rows)[:, None] & (column < v_dim)[None, :])
+    _store_rows(out, max_score, row_sum, result, row, row < rows, column, slab, q_len, q_heads, v_dim)
+
+
+@triton.jit
+def combine_listed(
+    partials, result, work, batches, q_len, q_heads, v_dim,
+    block_splits: tl.constexpr, block_columns: tl.constexpr, pdl: tl.constexpr,
+):  # fmt: skip
+    """For the sequences that a work list splits. It merges one split after another, as `fwd_sm90` does segments.
+
+    The kernel before it lets it start only once the list is there, so it reads that without waiting.
+    """
+    pdl_launch_dependents(pdl)
+    slabs = tl.cdiv(v_dim.to(tl.int32), block_columns)
+    for index in tl.range(tl.program_id(0), row_group_count(work) * slabs, tl.num_programs(0), num_stages=1):
+        group, slab = index // slabs, index % slabs
+        entry, own_row = row_group(work, group, q_heads)
+        ok, column = own_row < entry.seq.q_len * q_heads, slab * block_columns + tl.arange(0, block_columns)
+        places = listed_place(entry.first_place, entry.splits, own_row)[:, None]
+        max_score = tl.full(places.shape, LOWEST, tl.float32)
+        row_sum, out = tl.zeros_like(max_score), tl.zeros([ok.shape[0], block_columns], tl.float32)
+        pdl_wait(pdl)
+        for start in tl.range(0, entry.splits, block_splits, num_stages=1):
+            parts = ()
+            for i in tl.static_range(block_splits):
+                place, used = places + start + i, ok[:, None] & flag(start + i < entry.splits)
+                acc_o = tl.load(
+                    partials.acc_o + place * v_dim + column[None, :], used & (column < v_dim)[None, :], 0.0
+                )
+                stats = partials.stats + 2 * place
+                parts += ((acc_o, tl.load(stats, used, float("-inf")), tl.load(stats + 1, used, 0.0)),)
+            for i in tl.static_range(block_splits):
+                max_score, row_sum, rescale, factor = merged(max_score, row_sum, parts[i][1], parts[i][2])
+                out = tl.fma(out, rescale, parts[i][0] * factor)
+        row = (entry.seq.index % batches * q_len + entry.seq.q_start) * q_heads + own_row
+        max_score, row_sum = max_score.reshape(ok.shape), row_sum.reshape(ok.shape)
+        _store_rows(out, max_score, row_sum, result, row, ok, column, slab, q_len, q_heads, v_dim)
+    pdl_wait(pdl)  # whoever waits for this kernel relies on the one before it too
 
 
 # A program's rows, splits and columns, for ever more splits.
@@ -104,12 +155,32 @@ def with_combine(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Par
     expected = plan.splits * (4 if plan.balances else 1)
     tile = next((tile for tile in _TILES if expected <= tile[1]), _TILES[-1])
     block_rows, _, block_columns = tile
-    width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
     combine = Launch(
         combine_splits,
         cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
-        (partials, result, rows, q_len, q_heads, width, *tile, plan.pdl),
+        (partials, result, rows, q_len, q_heads, _width(v_dim), *tile, plan.pdl),
         (("num_warps", 1), *pdl_options(plan.pdl)),
         scratch=tuple(x for x in (partials.acc_o, partials.stats, runs) if x.numel()),
     )
     return partials, combine
+
+
+def with_listed_combine(call: Call, plan: Plan, result: Result, work: WorkList) -> tuple[Partials, Launch]:
+    """Likewise for a work list."""
+    assert plan.listing is not None
+    (batch, q_len, q_heads, v_dim), places = result.out.data.shape, plan.listing.places
+    acc_o, stats = (call.q.new_empty(1, 1, places, width, dtype=torch.float32) for width in (v_dim, 2))
+    partials = Partials(acc_o, stats, 1, 0, null(torch.int32, call.q.device), 0)
+    most = (cdiv(batch * q_len * q_heads, GROUP_ROWS.value) + call.batch) * cdiv(v_dim, 128)
+    combine = Launch(
+        combine_listed,
+        min(most, 3 * plan.listing.programs),
+        (partials, result, work, batch, q_len, q_heads, _width(v_dim), 16, 128, plan.pdl),
+        (*fusion_options(call), *pdl_options(plan.pdl)),
+        scratch=(acc_o, stats),
+    )
+    return partials, combine
+
+
+def _width(v_dim: int) -> Stride:
+    return (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Value, result_rows, unless_lost
+from anyhead._kernels.common.arguments import Value, gain_at, result_rows, unless_lost
 from anyhead._kernels.common.arithmetic import divided, flag, given
 from anyhead._kernels.common.block_range import key_blocks, listed_blocks
 from anyhead._kernels.common.heads import store_chunks
 from anyhead._kernels.common.kv_cache import find_key_list, scale_of
 from anyhead._kernels.common.pdl import pdl_wait
-from anyhead._kernels.common.scheduler.split_kv import blocks_of_split, find_split, place_of
+from anyhead._kernels.common.scheduler.split_kv import Split, blocks_of_split, find_split, place_of
 from anyhead._kernels.common.scheduler.tiles import find_query_tile, tile_coords, tiles_per_batch
+from anyhead._kernels.common.scheduler.work_list import item_count, listed_item, listed_place
 from anyhead._kernels.common.sequences import is_sized_in_memory, visible_keys
 from anyhead._kernels.common.softmax import finalize
 
@@ -46,15 +47,11 @@ class Rows(NamedTuple):
 class Output(NamedTuple):
     result: Value
     partials: Value
-    v_scales: Value
+    work: Value  # a WorkList, or None
 
 
 @triton.jit
-def find_packed_tile(
-    seqs, scoring, k_scales, partials, grid, sequence,
-    block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr,
-):  # fmt: skip
-    """This program's tile. `sequence` is as for `find_split`. It has waited for the kernels before."""
+def _in_grid(seqs, partials, grid, sequence, block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr):
     if is_sized_in_memory(seqs):
         pdl_wait(pdl)
     per_sequence, batches = tiles_per_batch(grid.tiles), grid.tiles.batches
@@ -64,6 +61,39 @@ def find_packed_tile(
     batch, kv_head, slice, tile = tile_coords(grid.tiles, tl.maximum(count - 1 - split.tile, 0))
     tile = tl.where(split.tile < count, tile, grid.tiles.tiles)
     seq, first_row = find_query_tile(seqs, batch, tile, grid.rows_per_token, block_q)
+    return seq, batch, kv_head, slice, first_row, split
+
+
+@triton.jit
+def _in_list(work, grid, lane, block_q: tl.constexpr, pdl: tl.constexpr):
+    """The host launches as many programs as there can be items."""
+    pdl_wait(pdl)
+    index, count = tl.program_id(0), item_count(work)
+    item = listed_item(work, index, lane)
+    kv_head, slice = item.head, index * 0
+    if grid.tiles.slices is not None:
+        kv_head, slice = divided(item.head, grid.tiles.slices)
+    first_row = tl.where(
+        (index < count) & (item.tile >= 0), item.tile * block_q, item.seq.q_len * grid.rows_per_token
+    )
+    split = Split(index, item.split, item.splits, item.first_place, item.splits > 1)
+    return item.seq, item.seq.index % grid.tiles.batches, kv_head, slice, first_row, split
+
+
+@triton.jit
+def find_packed_tile(
+    seqs, scoring, k_scales, output, grid, sequence, lane,
+    block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr,
+):  # fmt: skip
+    """This program's tile. It has waited for the kernels before.
+
+    `sequence` is as for `find_split`, and `lane` is a range of 32.
+    """
+    if output.work is None:
+        found = _in_grid(seqs, output.partials, grid, sequence, block_q, block_k, pdl)
+    else:
+        found = _in_list(output.work, grid, lane, block_q, pdl)
+    seq, batch, kv_head, slice, first_row, split = found
     first_token = divided(first_row, grid.rows_per_token)[0]
     last_token = tl.minimum(divided(first_row + block_q - 1, grid.rows_per_token)[0], seq.q_len - 1)
     pdl_wait(pdl)
@@ -108,19 +138,23 @@ def query_rows(q, tile, rows):
 def store_rows(acc_o, places, max_score, row_sum, leads, tile, rows, seqs, output, v_dim: tl.constexpr):
     """Stores chunks of the accumulator, each in its places. Whoever `leads` also stores the statistics."""
     result, partials, split = output.result, output.partials, tile.split
-    v_scale = scale_of(output.v_scales, tile.kv_head)
     token = tile.seq.q_start + rows.token
     row, rows_per_sequence = token * seqs.q_heads + rows.head, seqs.q_len * seqs.q_heads
     leads, row_sum = rows.ok & flag(leads), unless_lost(row_sum, result, tile.seq)
     if split.is_partial:
-        place = place_of(split.first, split.count, rows_per_sequence, row) + split.number
-        factor = tl.where(rows.ok, v_scale, 0.0)
+        if output.work is None:
+            place = place_of(split.first, split.count, rows_per_sequence, row) + split.number
+        else:
+            place = (
+                listed_place(split.first, split.count, rows.token * seqs.q_heads + rows.head) + split.number
+            )
+        factor = tl.where(rows.ok, 1.0, 0.0)
         store_chunks(partials.acc_o + place * v_dim, rows.ok, acc_o, places, factor, v_dim)
         tl.store(partials.stats + place * 2, max_score, leads)
         tl.store(partials.stats + place * 2 + 1, row_sum, leads)
     else:
         factor, lse = finalize(max_score, row_sum, result.sinks, rows.head)
-        out, factor = result.out, factor * v_scale * result.gain
+        out, factor = result.out, factor * gain_at(result, rows.head, rows.ok)
         starts = result_rows(out, tile.batch * rows_per_sequence + row, tile.batch, token, rows.head, v_dim)
         store_chunks(starts, rows.ok, acc_o, places, factor, v_dim, out.column_stride)
         lse_row = result.lse + (tile.batch * seqs.q_heads + rows.head) * seqs.q_len

@@ -7,15 +7,16 @@ from torch import Tensor
 
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import null, optional
-from anyhead._kernels.common.combine import with_combine
-from anyhead._kernels.common.kv_cache import Selection, scales_of
+from anyhead._kernels.common.combine import with_combine, with_listed_combine
+from anyhead._kernels.common.kv_cache import Selection
 from anyhead._kernels.common.pack_gqa import Output, PackedGrid
 from anyhead._kernels.common.scheduler.split_kv import Partials
 from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
+from anyhead._kernels.small.list_work import listing
 from anyhead._kernels.small.summarize_mask import visible_key_lists
 from anyhead._runtime.compiler import CompileOptions, Launch, pdl_options
 from anyhead._spec.call import Call
-from anyhead._spec.chunks import padded
+from anyhead._spec.chunks import cdiv, padded
 from anyhead._spec.plan import Plan
 
 
@@ -23,6 +24,7 @@ class Tiling(NamedTuple):
     programs: int
     grid: PackedGrid
     output: Output
+    before: list[Launch]
     after: list[Launch]
 
 
@@ -36,17 +38,23 @@ def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int 
         tile_count(tiles),
         arguments.result(call, out, lse),
     )
+    if plan.listing:
+        heads, tokens = call.k.heads * slices, out.shape[:2].numel()
+        work, listed = listing(call, plan, heads, rows_per_token, block_q)
+        partials, combining = with_listed_combine(call, plan, result, work)
+        programs = min(count, tokens * cdiv(rows_per_token, block_q) * heads) + plan.listing.spare_items
+        return Tiling(programs, grid, Output(result, partials, work), [listed], [combining])
     if plan.splits == 1:
         nothing = null(torch.float32, device)
         partials = Partials(nothing.view(0, 0, 0, 0), nothing, 1, count, null(torch.int32, device), 0)
-        return Tiling(count, grid, Output(result, partials, scales_of(call.v)), [])
+        return Tiling(count, grid, Output(result, partials, None), [], [])
     rows, split_tiles = out.shape[:3].numel(), count - plan.whole_tiles
     if plan.whole_tiles:  # there is one KV head, and the tiles that are split hold the first rows
         sequences, others = divmod(split_tiles, tiles.tiles)
         rows = sequences * out.shape[1] * out.shape[2] + others * block_q
     partials, combining = with_combine(call, plan, result, rows)
     programs = plan.whole_tiles + split_tiles * plan.splits
-    return Tiling(programs, grid, Output(result, partials, scales_of(call.v)), [combining])
+    return Tiling(programs, grid, Output(result, partials, None), [], [combining])
 
 
 def spread_options(plan: Plan) -> CompileOptions:

@@ -39,7 +39,14 @@ def packed_start(starts, index, count, tokens):
 
 @triton.jit
 def sequence_of(seqs, owner):
-    index, q_start, q_len, kv_start, kv_len = owner, owner * 0, seqs.q_len, owner * 0, seqs.kv_len
+    """`owner` may be a vector, and then each field is one."""
+    index, q_start, q_len, kv_start, kv_len = (
+        owner,
+        owner * 0,
+        owner * 0 + seqs.q_len,
+        owner * 0,
+        owner * 0 + seqs.kv_len,
+    )
     if given(seqs.q_starts):
         q_start = packed_start(seqs.q_starts, owner, seqs.count, seqs.q_len)
         q_len = packed_start(seqs.q_starts, owner + 1, seqs.count, seqs.q_len) - q_start

@@ -75,7 +75,7 @@ def rescale_between(row_max, raised, fused: tl.constexpr):
 @triton.jit
 def probabilities(inputs, row_max, fused: tl.constexpr):
     if fused:
-        return tl.exp2(inputs * row_max.gain[:, None] - row_max.shift[:, None])
+        return tl.exp2(tl.fma(inputs, row_max.gain[:, None], row_max.shift[:, None] * -1.0))
     else:  # subtract first: a mask of finfo.min times log2(e) would overflow
         return tl.exp2((inputs - row_max.shift[:, None]) * LOG2_E)
 
@@ -90,6 +90,14 @@ def max_logit_of(row_max, scale, fused: tl.constexpr):
         return tl.minimum(exponent * LN_2, -LOWEST)
     else:
         return row_max.shift
+
+
+@triton.jit
+def merged(earlier_max, earlier_sum, max_score, row_sum):
+    """The max logit and the row sum over two runs of keys, and the factor for each run's accumulator."""
+    top = tl.maximum(tl.maximum(earlier_max, max_score), LOWEST)
+    earlier_factor, factor = tl.exp(earlier_max - top), tl.exp(max_score - top)
+    return top, tl.fma(earlier_sum, earlier_factor, row_sum * factor), earlier_factor, factor
 
 
 @triton.jit

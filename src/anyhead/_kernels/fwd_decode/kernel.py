@@ -5,8 +5,9 @@ Warp roles
     shared memory just the operands that the tensor cores want from it.
 
 Buffers
-    each stage  a block of K as it is stored; V's, unless that lies within K; its keys, if they are scattered
-    one each    Q; P; the addresses of the rows that are copied next
+    each stage  a block of K as it is stored; V's, unless that lies within K; the rows' addresses;
+                their keys, if they are scattered
+    one each    Q; P
 
 Who waits for whom
     The warps meet when K has arrived, and again for a V of its own. Each meeting frees the previous stage's
@@ -20,6 +21,7 @@ from anyhead._kernels.common.arguments import Value, columns
 from anyhead._kernels.common.block_range import is_at_edge, narrowed
 from anyhead._kernels.common.block_summary import EMPTY, kinds_of
 from anyhead._kernels.common.kv_cache import find_key_list
+from anyhead._kernels.common.lanes import lane_layout, lanes
 from anyhead._kernels.common.mask_scan import next_visible, scan_mask
 from anyhead._kernels.common.pack_gqa import (
     blocks_to_visit,
@@ -197,9 +199,9 @@ def fwd_decode(
     q, k, v, seqs, scoring, mask, selection, output, grid,
     traits: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
 ):  # fmt: skip
-    sequence = gl.arange(0, MAX_BALANCED, gl.BlockedLayout([1], [32], [traits.warps], [0]))
+    sequence, lane = gl.arange(0, MAX_BALANCED, lane_layout(traits.warps)), lanes(traits.warps)
     tile = find_packed_tile(
-        seqs, scoring, k.scales, output.partials, grid, sequence, traits.block_q, traits.block_k, traits.pdl
+        seqs, scoring, k.scales, output, grid, sequence, lane, traits.block_q, traits.block_k, traits.pdl
     )
     blocks = blocks_to_visit(tile, selection, scoring, traits.block_k)
     key_list = find_key_list(selection, tile.seq, tile.first_token) if traits.gathered else None

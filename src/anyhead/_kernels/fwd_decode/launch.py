@@ -17,13 +17,11 @@ from anyhead._spec.call import Call
 from anyhead._spec.plan import Plan
 from anyhead._spec.promotion import forward_interval
 
-_OVERHANG = 128  # bytes past the last stage, since its last row is read in whole units
-
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
     assert isinstance(config, FwdDecodeConfig)
-    ctas, grid, output, after = pack_gqa_launch.tiling(call, plan, out, lse)
+    ctas, grid, output, listing, after = pack_gqa_launch.tiling(call, plan, out, lse)
     selection, before = pack_gqa_launch.selected_keys(call)
     traits = _traits(call, plan, config)
     # With long steps, the scan of even one row is much of a call's time.
@@ -47,7 +45,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         ("own_shared", traits.pipeline_bytes),
         *pack_gqa_launch.spread_options(plan),
     )
-    return [*before, Launch(fwd_decode, ctas, given, options), *after]
+    return [*before, *listing, Launch(fwd_decode, ctas, given, options), *after]
 
 
 def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
@@ -65,12 +63,12 @@ def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
         stages=config.stages,
         v_start=v_start,
         stage_bytes=stage_bytes,
-        pipeline_bytes=config.stages * stage_bytes + _OVERHANG,
+        pipeline_bytes=config.stages * (stage_bytes + 16 * config.block_k),
         v_in_k=v_in_k,
         gathered=call.gathered,
         scattered=call.gathered or call.k.table is not None or call.v.table is not None,
         pdl=plan.pdl,
-        biased=call.biased_without_mask,
+        biased=call.biased_without_mask or call.k.scale is not None,
         masked=call.mask is not None,
         two_levels=forward_interval(call, plan, call.product_dtype) > 0,
     )

@@ -8,6 +8,7 @@ from anyhead._kernels.common.kv_cache import key_rows, listed_keys, row_scales_o
 from anyhead._kernels.common.pack_gqa import tile_window
 from anyhead._kernels.common.pipeline.cp_async import (
     await_group,
+    list_rows,
     make_cp_async_pipeline,
     producer_commit,
     producer_copy_rows,
@@ -19,8 +20,7 @@ from anyhead._runtime.gluon import barrier, gl, jit
 
 class DecodeStorage(NamedTuple):
     pipeline: Value
-    rows: Value  # K's and V's addresses for one block; 0 for a key that is not seen
-    keys: Value  # of the block in each stage; -1 likewise
+    keys: Value  # of the block in each stage; -1 for one that is not seen
     scales: Value  # of K's and V's rows in each stage, if they have any
     last_lines: Value  # of K's and V's tensors
 
@@ -50,7 +50,6 @@ def allocate_storage(k, v, seqs, kv_heads, traits: gl.constexpr):
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return DecodeStorage(
         make_cp_async_pipeline(traits.pipeline_bytes),
-        gl.allocate_shared_memory(gl.int64, [2, traits.block_k], plain),
         gl.allocate_shared_memory(gl.int32, [traits.stages, traits.block_k], plain),
         gl.allocate_shared_memory(gl.float32, [2 * traits.stages, traits.block_k], plain),
         (
@@ -58,6 +57,11 @@ def allocate_storage(k, v, seqs, kv_heads, traits: gl.constexpr):
             last_line_of(v, seqs, kv_heads, gl.constexpr(traits.v)),
         ),
     )
+
+
+@jit
+def _list_at(stage, of_v: gl.constexpr, traits: gl.constexpr):
+    return traits.stages * traits.stage_bytes + (2 * stage + of_v) * (8 * traits.block_k)
 
 
 @jit
@@ -76,8 +80,8 @@ def look_up(smem, stage, inputs, tile, block, end, traits: gl.constexpr):
     if not traits.v_in_k:
         v_rows, v_stored = key_rows(inputs.v, tile.seq, tile.kv_head, origin, step, ok, False)
         stored &= v_stored
-        smem.rows.index(1).store(gl.where(stored, v_rows.to(gl.int64), 0))
-    smem.rows.index(0).store(gl.where(stored, k_rows.to(gl.int64), 0))
+        list_rows(smem.pipeline, _list_at(stage, 1, traits), v_rows, stored)
+    list_rows(smem.pipeline, _list_at(stage, 0, traits), k_rows, stored)
     caches = (inputs.k, inputs.v)
     for i in gl.static_range(2):
         if caches[i].row_scales is not None:
@@ -93,9 +97,8 @@ def _start_copies(smem, stage, is_needed, of_v: gl.constexpr, traits: gl.constex
     if is_needed:
         offset = stage * traits.stage_bytes + of_v * traits.v_start
         layout: gl.constexpr = traits.v if of_v else traits.k
-        producer_copy_rows(
-            smem.pipeline, offset, smem.rows.index(of_v), smem.last_lines[of_v], layout, traits.warps
-        )
+        listed_at = _list_at(stage, of_v, traits)
+        producer_copy_rows(smem.pipeline, offset, listed_at, smem.last_lines[of_v], traits.block_k, layout)
     producer_commit()
 
 

@@ -1,4 +1,4 @@
-"""A warpgroup that holds half of the columns of P·V. The first of the two also refills the stages."""
+"""A warpgroup that holds half of the columns of P·V. It refills its half of each stage."""
 
 from anyhead._kernels.common.pack_gqa import rows_of, store_rows
 from anyhead._kernels.common.pdl import pdl_launch_dependents
@@ -9,12 +9,23 @@ from anyhead._kernels.common.sm90.wgmma import row_numbers, zeros
 from anyhead._kernels.fwd_latent_sm90.storage import (
     P_EMPTY,
     P_FULL,
-    PV_DONE,
     RESCALE_FULL,
+    REST_EMPTY,
     STATS_FULL,
-    load_halves,
+    find_block,
+    load_half,
+    load_rest,
 )
-from anyhead._runtime.gluon import gl, jit, warpgroup_mma, warpgroup_mma_wait
+from anyhead._runtime.gluon import barrier, gl, jit, warpgroup_mma, warpgroup_mma_wait
+
+
+@jit
+def _refill_rest(smem, work, block, half, traits: gl.constexpr):
+    """The second warpgroup does this while its product runs."""
+    if traits.k_dim > traits.v_dim and (half == 1) & (block < work.blocks.end):
+        found = find_block(work, block, traits)
+        named_sync(REST_EMPTY, 2)
+        load_rest(smem, work, block, found, traits)
 
 
 @jit
@@ -22,19 +33,25 @@ def pv_warpgroup(smem, work, output, promoted, half, traits: gl.constexpr):
     width: gl.constexpr = traits.v_dim // 2
     acc_o, number = zeros(width), row_numbers(width)
     promoted_factor, place = gl.zeros_like(number, dtype=gl.float32), 2 * gl.program_id(0) + half
+    if work.blocks.first < work.blocks.end:
+        named_arrive(P_EMPTY, 3)
+    _refill_rest(smem, work, work.blocks.first + 1, half, traits)
     for block in range(work.blocks.first, work.blocks.end):
         step = block - work.blocks.first
-        named_arrive(P_EMPTY, 3)
         named_sync(RESCALE_FULL + (step & 1), 3)
         rescale = smem.per_row.index(step & 1).load(number.type.layout)
         acc_o, promoted_factor = acc_o * rescale[:, None], promoted_factor * rescale
         stage = consumer_wait(smem.pipeline, step)
         named_sync(P_FULL, 3)
         v = smem.halves.index(2 * stage + half)
-        acc_o = warpgroup_mma_wait(0, [warpgroup_mma(smem.p, v, acc_o, is_async=True)])
-        named_sync(PV_DONE, 2)
-        if half == 0:
-            load_halves(smem, stage, work, block + traits.stages, traits)
+        pending = warpgroup_mma(smem.p, v, acc_o, is_async=True)
+        _refill_rest(smem, work, block + 2, half, traits)
+        found = find_block(work, block + traits.stages, traits)
+        acc_o = warpgroup_mma_wait(0, [pending])
+        if block + 1 < work.blocks.end:
+            named_arrive(P_EMPTY, 3)
+        barrier()
+        load_half(smem, stage, half, work, block + traits.stages, found, traits)
         if traits.promote_every > 0 and step % traits.promote_every == traits.promote_every - 1:
             acc_o = promote(with_promoted((acc_o,), promoted_factor, promoted, place), promoted, place)[0]
             promoted_factor = gl.full_like(promoted_factor, 1)

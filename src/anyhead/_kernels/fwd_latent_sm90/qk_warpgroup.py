@@ -1,13 +1,13 @@
 """The warpgroup that holds most of Q in its registers, and turns each block of K into P."""
 
 from anyhead._kernels.common.arguments import columns
-from anyhead._kernels.common.arithmetic import anchored, unpaired
+from anyhead._kernels.common.arithmetic import unpaired
 from anyhead._kernels.common.block_range import is_at_edge
 from anyhead._kernels.common.pack_gqa import query_rows, rows_of
 from anyhead._kernels.common.pipeline.tma import consumer_wait
 from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
-from anyhead._kernels.common.sm90.lanes import from_lane
 from anyhead._kernels.common.sm90.named_barriers import named_arrive, named_sync
+from anyhead._kernels.common.sm90.pages import without_missing_pages
 from anyhead._kernels.common.sm90.probabilities import lane_sums, rounded_pairs
 from anyhead._kernels.common.sm90.wgmma import column_parts, per_row, product_layout, row_numbers, zeros
 from anyhead._kernels.common.softmax import (
@@ -22,10 +22,9 @@ from anyhead._kernels.fwd_latent_sm90.storage import (
     P_EMPTY,
     P_FULL,
     RESCALE_FULL,
+    REST_EMPTY,
     STATS_FULL,
     load_halves,
-    load_rest,
-    pages_of,
 )
 from anyhead._runtime.gluon import (
     barrier,
@@ -107,13 +106,8 @@ def _with_options(scores, work, scoring, mask, block, masked: gl.constexpr, trai
         scores, work.tile.scale, scoring, at, traits.biased or masked,
         mask, masked, read_dense_mask, is_at_edge(work.blocks, block),
     )  # fmt: skip
-    if traits.paged:  # a page that the table does not name hides its keys
-        pages = pages_of(work.pages, seq, block, traits)[0]
-        run = anchored(gl.where(gl.min(pages, 0) < 0, 0, 64))
-        while run < 64 // traits.run:
-            if from_lane(pages, run) < 0:
-                scores = gl.where((step // traits.run == run)[None, :], float("-inf"), scores)
-            run += 1
+    if work.pages is not None and work.lacks_pages:
+        scores = without_missing_pages(scores, work.pages, seq, block)
     return scores
 
 
@@ -124,8 +118,8 @@ def _mainloop(state, q, smem, work, scoring, mask, first, end, masked: gl.conste
     for block in range(first, end):
         step = block - work.blocks.first
         scores = _multiply(q, rounded, smem, step, traits)
-        barrier()  # every warp has read K's last columns
-        load_rest(smem, work, block + 1, traits)
+        if traits.k_dim > traits.v_dim and block + 1 < work.blocks.end:
+            named_arrive(REST_EMPTY, 2)
         scores = _with_options(scores, work, scoring, mask, block, masked, traits)
         row_max, rescale = update_row_max(
             scores, row_max, work.tile.scale, fused, max_offset_for(traits.dtype)

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.arithmetic import anchored, divided
 from anyhead._kernels.common.pipeline.tma import make_tma_pipeline, producer_expect
-from anyhead._kernels.common.sm90.lanes import from_lane, lanes
-from anyhead._kernels.common.sm90.tma_loads import block_origin, clipped_origin
+from anyhead._kernels.common.sm90.pages import load_runs, origins_of
+from anyhead._kernels.common.sm90.tma_loads import block_origin
 from anyhead._runtime.gluon import gl, jit, reinterpret, tma_load
 
 # RESCALE_FULL is two barriers: one for even steps and one for odd.
-RESCALE_FULL, P_FULL, P_EMPTY, PV_DONE, STATS_FULL = map(gl.constexpr, (8, 10, 11, 12, 13))
+RESCALE_FULL, P_FULL, P_EMPTY, REST_EMPTY, STATS_FULL = map(gl.constexpr, (8, 10, 11, 12, 13))
 
 
 class LatentStorage(NamedTuple):
@@ -42,54 +41,44 @@ def allocate_storage(source, blank, traits: gl.constexpr):
 
 
 @jit
-def pages_of(pages, seq, block, traits: gl.constexpr):
-    """A lane for each run of the block: its page, or -1 if there is none, and its place in that page."""
-    key = block * 64 + lanes(4) * traits.run % 64
-    entry, within = divided(key, pages.size)
-    page = gl.load(pages.table + seq.index * pages.batch_stride + entry, key < seq.kv_len, other=-1)
-    return gl.where(page < pages.count, page, -1), within
-
-
-@jit
-def _load_run(source, origin, run, first: gl.constexpr, to, full):
-    runs: gl.constexpr = 64 // source.block_type.shape[3]
-    squares: gl.constexpr = to[0].shape[1] // 64
-    for i in gl.static_range(len(to)):
-        pieces = reinterpret(to[i], source.dtype, [runs * squares] + source.block_type.shape, source.layout)
-        for j in gl.static_range(squares):
-            tma_load(source, origin + (first + 64 * (i * squares + j),), full, pieces.index(j * runs + run))
-
-
-@jit
-def _load_columns(smem, work, block, first: gl.constexpr, to, pipeline, stage, traits: gl.constexpr):
-    """Fills some buffers with the block's columns from `first` on."""
-    seq, kv_head = work.tile.seq, work.tile.kv_head
-    full = producer_expect(pipeline, stage, 2 * 64 * len(to) * to[0].shape[1])
+def find_block(work, block, traits: gl.constexpr):
     if traits.paged:
-        pages, places = pages_of(work.pages, seq, block, traits)
-        run = anchored(0)
-        while run < 64 // traits.run:
-            page, within = from_lane(pages, run), from_lane(places, run)
-            keys = gl.minimum(seq.kv_len - block * 64 - run * traits.run, traits.run)
-            if page >= 0:
-                _load_run(
-                    smem.source, clipped_origin(page, kv_head, within, keys, traits.run), run, first, to, full
-                )
-            else:
-                _load_run(smem.blank, (run * 0 + 1,) * 4, run, first, to, full)
-            run += 1
+        return origins_of(work.pages, work.tile.seq, block, 64, traits.run)
     else:
-        _load_run(smem.source, block_origin(seq, kv_head, block, 0, 64), 0, first, to, full)
+        return block_origin(work.tile.seq, work.tile.kv_head, block, 0, 64)
+
+
+@jit
+def _load_columns(smem, work, block, found, first, to, full, traits: gl.constexpr):
+    """Fills a buffer with the block's columns from `first` on."""
+    source = smem.source
+    if traits.paged:
+        is_whole = (not work.lacks_pages) & (block * 64 + 64 <= work.tile.seq.kv_len)
+        load_runs((source,), smem.blank, found, is_whole, work.tile.kv_head, first, (to,), full)
+    else:
+        pieces = reinterpret(to, source.dtype, [to.shape[1] // 64] + source.block_type.shape, source.layout)
+        for i in gl.static_range(gl.constexpr(pieces.shape[0])):
+            tma_load(source, found + (first + 64 * i,), full, pieces.index(i))
+
+
+@jit
+def load_half(smem, stage, half, work, block, found, traits: gl.constexpr):
+    """The first half's loader expects the bytes of both."""
+    if block < work.blocks.end:
+        full = producer_expect(smem.pipeline, stage, 2 * 64 * traits.v_dim, half == 0)
+        to = smem.halves.index(2 * stage + half)
+        _load_columns(smem, work, block, found, half * to.shape[1], to, full, traits)
 
 
 @jit
 def load_halves(smem, stage, work, block, traits: gl.constexpr):
-    if block < work.blocks.end:
-        halves = (smem.halves.index(2 * stage), smem.halves.index(2 * stage + 1))
-        _load_columns(smem, work, block, 0, halves, smem.pipeline, stage, traits)
+    found = find_block(work, block, traits)
+    for half in range(2):
+        load_half(smem, stage, half, work, block, found, traits)
 
 
 @jit
-def load_rest(smem, work, block, traits: gl.constexpr):
+def load_rest(smem, work, block, found, traits: gl.constexpr):
     if traits.k_dim > traits.v_dim and block < work.blocks.end:
-        _load_columns(smem, work, block, traits.v_dim, (smem.rest,), smem.rest_pipeline, 0, traits)
+        full = producer_expect(smem.rest_pipeline, 0, 2 * 64 * 64)
+        _load_columns(smem, work, block, found, traits.v_dim, smem.rest, full, traits)

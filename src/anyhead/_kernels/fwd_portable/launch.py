@@ -30,7 +30,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     assert isinstance(config, PortableConfig)
     k, v = call.k, call.v
     traits = _traits(call, plan, config)
-    programs, grid, output, after = pack_gqa_launch.tiling(
+    programs, grid, output, listing, after = pack_gqa_launch.tiling(
         call, plan, out, lse, cdiv(v.dim, traits.v.edges[-1])
     )
     selection, before = pack_gqa_launch.selected_keys(call)
@@ -61,6 +61,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     options += _FEWER_FENCES if plan.drops_fences else ()
     return [
         *before,
+        *listing,
         Launch(fwd_portable, programs, given, options + compiler_options(call, plan.multiply)),
         *after,
     ]
@@ -83,7 +84,7 @@ def _traits(call: Call, plan: Plan, config: PortableConfig) -> FwdPortableTraits
         block_k=config.block_k,
         v_in_k=v_in_k,
         narrow_steps=block_span < 2**31 and not call.gathered,
-        biased=call.biased,
+        biased=call.biased or k.scale is not None,
         masked=call.mask is not None,
         drops=call.dropout is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,

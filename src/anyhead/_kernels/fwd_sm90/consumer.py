@@ -15,21 +15,25 @@ from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers, start_produ
 from anyhead._kernels.common.softmax import init_row_max, update_row_max
 from anyhead._kernels.fwd_sm90.accumulator import await_pv, start_pv, zero_accumulator
 from anyhead._kernels.fwd_sm90.epilogue import RowState, begin_tile, end_tile
-from anyhead._kernels.fwd_sm90.layout import q_buffer
+from anyhead._kernels.fwd_sm90.invariance import where_exceeded, with_earlier_segments
+from anyhead._kernels.fwd_sm90.layout import q_buffer, tokens_of
 from anyhead._kernels.fwd_sm90.scores import with_rare_options, with_usual_options, without_last_keys
 from anyhead._kernels.fwd_sm90.work_descriptor import (
     AT_EDGE,
     DONE,
     FIRST,
+    LACKS_PAGES,
     MASKED,
+    NEGATED,
     NO_FIXUP,
     PAST_END,
     PROMOTE,
     blank_descriptor,
     flags_of,
+    softmax_scale,
     tile_of,
 )
-from anyhead._runtime.gluon import gl, jit, warpgroup_mma_wait
+from anyhead._runtime.gluon import fence_async_shared, gl, jit, warpgroup_mma_wait
 from anyhead._runtime.ptx.one_copy import opaque_number
 
 
@@ -68,15 +72,32 @@ def _multiply(p, acc_o, smem, stage, visits, params, descriptor, flags, warpgrou
 
 
 @jit
+def _sit_out(smem, step, like, warpgroup, traits: gl.constexpr):
+    """Passes on the steps of a tile in which the warpgroup has no rows. It gives the step that ends the tile."""
+    is_idle = gl.to_tensor(True)
+    while is_idle:
+        stage = consumer_wait(smem.pipeline, step)
+        is_idle = flags_of(smem.descriptors.index(stage).load(like.type.layout)) & (FIRST | DONE) == 0
+        if is_idle:
+            ping_pong_wait(warpgroup)
+            ping_pong_arrive(warpgroup, traits.warpgroups)
+            consumer_release(smem.pipeline, stage)
+            step += 1
+    return step
+
+
+@jit
 def consume(smem, params, result, number, traits: gl.constexpr):
     warpgroup = opaque_number(number, traits.warpgroups)
     dtype: gl.constexpr = smem.k[0].dtype
-    rare_options: gl.constexpr = AT_EDGE if len(smem.mask) > 0 else AT_EDGE | MASKED
+    rare_options: gl.constexpr = AT_EDGE | LACKS_PAGES | NEGATED | (0 if len(smem.mask) > 0 else MASKED)
     acc_o, scores = zero_accumulator(traits), zeros(traits.block_k)
     row_max = init_row_max(gl.zeros_like(row_numbers(traits.block_k), dtype=gl.float32))
     p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
-    row_sums, descriptor = added, blank_descriptor(4)
-    promoted_factor, promoted_row_sum = gl.zeros_like(row_max.max_score), gl.zeros_like(row_sums)
+    row_sums, descriptor = added, blank_descriptor()
+    # The second level's factor; or under invariance, its max logit.
+    nothing_promoted = gl.full_like(row_max.max_score, float("-inf") if traits.invariant else 0.0)
+    promoted, promoted_row_sum = nothing_promoted, gl.zeros_like(row_sums)
     flags, step, visits = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(-1)
     ping_pong_begin(warpgroup, traits.warpgroups)
 
@@ -86,6 +107,8 @@ def consume(smem, params, result, number, traits: gl.constexpr):
         while is_usual:
             row_sums += added
             stage = consumer_wait(smem.pipeline, step)
+            if traits.by_row and traits.raw_stages == 0:  # the producer does not wait for its copies
+                fence_async_shared()
             earlier, descriptor = descriptor, smem.descriptors.index(stage).load(descriptor.type.layout)
             flags = flags_of(descriptor)
             step, visits = step + 1, visits + (flags & FIRST)
@@ -104,22 +127,40 @@ def consume(smem, params, result, number, traits: gl.constexpr):
         if flags >= PAST_END:
             scores = without_last_keys(scores, flags // PAST_END, traits)
         if traits.promote_every > 0 and flags & (FIRST | DONE | PROMOTE):
-            acc_o = with_promoted(acc_o, promoted_factor, params.promoted, place)
-            factor = per_row(promoted_factor, row_sums)
-            row_sums += gl.where(factor != 0, promoted_row_sum * factor, 0.0)
-            promoted_factor = gl.zeros_like(promoted_factor)
+            if traits.invariant:
+                acc_o, row_sums, row_max = with_earlier_segments(
+                    RowState(acc_o, row_sums, row_max), promoted, promoted_row_sum,
+                    softmax_scale(tile_of(earlier), params, traits), params.promoted, place, traits,
+                )  # fmt: skip
+                promoted_row_sum = gl.zeros_like(row_sums)
+            else:
+                acc_o = with_promoted(acc_o, promoted, params.promoted, place)
+                factor = per_row(promoted, row_sums)
+                row_sums += gl.where(factor != 0, promoted_row_sum * factor, 0.0)
+            promoted = nothing_promoted
         if flags & (FIRST | DONE):
             ended = RowState(acc_o, row_sums, row_max)
             acc_o, row_sums, row_max = _next_tile(
                 ended, result, params, earlier, descriptor, step > 1, own, traits
             )
         if traits.promote_every > 0 and flags & PROMOTE:
-            acc_o, promoted_factor = promote(acc_o, params.promoted, place), gl.full_like(promoted_factor, 1)
+            acc_o, promoted = promote(acc_o, params.promoted, place), gl.full_like(promoted, 1)
             row_sums, promoted_row_sum = gl.zeros_like(row_sums), row_sums
-        row_max, rescale = update_row_max(
-            scores, row_max, params.scoring.scale, not traits.biased, traits.max_offset
-        )
+            if traits.invariant:
+                promoted, row_max = row_max.shift, init_row_max(gl.zeros_like(promoted))
+        scale = softmax_scale(tile_of(descriptor), params, traits)
+        raised, rescale = update_row_max(scores, row_max, scale, not traits.biased, traits.max_offset)
+        if traits.invariant:
+            if flags & (FIRST | PROMOTE) == 0:
+                raised, rescale = where_exceeded(raised, rescale, scores, row_max, dtype, traits)
+        else:
+            promoted *= rescale
+        row_max = raised
         p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
-        row_sums, promoted_factor = row_sums * per_row(rescale, row_sums), promoted_factor * rescale
+        row_sums = row_sums * per_row(rescale, row_sums)
         acc_o = [part * per_row(rescale, part) for part in acc_o]
+        if traits.skips_idle and flags & FIRST:
+            tile = tile_of(descriptor)
+            if tile.first_token + tokens_of(own, params, traits) >= tile.seq.q_len:
+                step = _sit_out(smem, step, descriptor, warpgroup, traits)
     ping_pong_end(warpgroup)

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from anyhead._kernels.common.arguments import Value, columns, result_rows, unless_lost
+from anyhead._kernels.common.arguments import Value, columns, gain_at, result_rows, unless_lost
 from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.scheduler.persistent import RAISED
+from anyhead._kernels.common.scheduler.work_list import listed_place
 from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers
 from anyhead._kernels.common.softmax import finalize, init_row_max, max_logit_of, row_max_at
 from anyhead._kernels.fwd_sm90.layout import UNBOUNDED, token_and_head
-from anyhead._kernels.fwd_sm90.work_descriptor import NO_FIXUP
+from anyhead._kernels.fwd_sm90.work_descriptor import NO_FIXUP, softmax_scale
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 
 
@@ -33,9 +34,9 @@ def _columns(acc_o, first: gl.constexpr):
 
 
 @jit
-def _output_row(tile, number, params):
+def _output_row(tile, warpgroup, number, params, traits: gl.constexpr):
     """The row of the result that a tile's row goes to, and whether it exists."""
-    token, head = token_and_head(tile, number, params)
+    token, head = token_and_head(tile, warpgroup, number, params, traits)
     row = (tile.batch * params.seqs.q_len + tile.seq.q_start + token) * params.seqs.q_heads + head
     return row.to(gl.int64), token < tile.seq.q_len
 
@@ -43,9 +44,14 @@ def _output_row(tile, number, params):
 @jit
 def _fixup(params, tile, number, warpgroup, traits: gl.constexpr):
     """The places of a warpgroup's rows, which of them exist, and a pointer to its flag."""
-    place, splits = (number - 1).to(gl.int64) * traits.warpgroups + warpgroup, params.scheduler.splits
-    row, ok = _output_row(tile, 64 * warpgroup + row_numbers(traits.block_k), params)
-    places = gl.where(splits > 1, row * splits + number - 1, place * 64 + row_numbers(traits.block_k))
+    place, own = (number - 1).to(gl.int64) * traits.warpgroups + warpgroup, row_numbers(traits.block_k)
+    row, ok = _output_row(tile, warpgroup, own, params, traits)
+    if traits.listed:
+        token, head = token_and_head(tile, warpgroup, own, params, traits)
+        places = listed_place(number - 1, tile.splits, token * params.seqs.q_heads + head)
+    else:
+        splits = params.scheduler.splits
+        places = gl.where(splits > 1, row * splits + number - 1, place * 64 + own)
     return places, ok, params.fixups.flags + place
 
 
@@ -80,7 +86,9 @@ def begin_tile(like, params, tile, fixup_in, warpgroup, traits: gl.constexpr):
         max_score, row_sum = [
             gl.load(params.fixups.stats + 2 * places + i, ok, other=0.0, cache_modifier=".cg") for i in (0, 1)
         ]
-        row_max = row_max_at(max_score, params.scoring.scale, not traits.biased, traits.max_offset)
+        row_max = row_max_at(
+            max_score, softmax_scale(tile, params, traits), not traits.biased, traits.max_offset
+        )
         row_sums += per_row(row_sum / 4, row_sums)
     return RowState(acc_o, row_sums, row_max)
 
@@ -97,11 +105,19 @@ def end_tile(state, result, params, tile, warpgroup, traits: gl.constexpr):
 
 
 @jit
+def _max_logit(row_max, params, tile, traits: gl.constexpr):
+    """Merging the segments has made a logit of an invariant row's max already."""
+    return max_logit_of(row_max, softmax_scale(tile, params, traits), not (traits.biased or traits.invariant))
+
+
+@jit
 def _store_fixup(acc_o, row_sum, row_max, params, tile, warpgroup, traits: gl.constexpr):
     fixups, max_score = params.fixups, row_max.max_score
     places, ok, flag = _fixup(params, tile, tile.fixup_out, warpgroup, traits)
-    if (params.scheduler.splits > 1) & (params.segment.end == UNBOUNDED):  # `combine` takes logits
-        max_score = max_logit_of(row_max, params.scoring.scale, not traits.biased)
+    if traits.listed:  # `combine` takes logits
+        max_score = _max_logit(row_max, params, tile, traits)
+    elif (params.scheduler.splits > 1) & (params.segment.end == UNBOUNDED):
+        max_score = _max_logit(row_max, params, tile, traits)
     for i in gl.static_range(len(acc_o)):
         gl.store(
             _acc_at(fixups, places, acc_o[i], traits.acc_edges[i], traits), acc_o[i], per_row(ok, acc_o[i])
@@ -117,22 +133,23 @@ def _store_fixup(acc_o, row_sum, row_max, params, tile, warpgroup, traits: gl.co
 def _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits: gl.constexpr):
     seqs, seq = params.seqs, tile.seq
     if given(result.sinks) | given(result.lse):
-        max_score = max_logit_of(row_max, params.scoring.scale, not traits.biased)
-        tokens, heads = token_and_head(tile, 64 * warpgroup + row_numbers(traits.block_k), params)
+        max_score = _max_logit(row_max, params, tile, traits)
+        tokens, heads = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
         factor, lse = finalize(max_score, row_sum, result.sinks, heads)
         lse_row = result.lse + (tile.batch * seqs.q_heads + heads) * seqs.q_len + seq.q_start
         gl.store(lse_row + tokens, lse, (tokens < seq.q_len) & given(result.lse))
     else:
         factor = 1 / gl.where(row_sum == 0, 1.0, row_sum)
-    factor *= result.gain
+    tokens, heads = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
+    factor *= gain_at(result, heads, tokens < seq.q_len)
     for i in gl.static_range(len(acc_o)):
         out = (acc_o[i] * per_row(factor, acc_o[i])).to(result.out.data.dtype.element_ty)
         if out.shape[1] >= 16:  # wide stores; in two steps, since Triton shuffles only for a single swap
             out = gl.convert_layout(out, _adjacent(4, out.shape[1]))
         if out.shape[1] >= 32:
             out = gl.convert_layout(out, _adjacent(8, out.shape[1]))
-        number = 64 * warpgroup + gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
-        row, ok = _output_row(tile, number, params)
-        token, head = token_and_head(tile, number, params)
+        number = gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
+        row, ok = _output_row(tile, warpgroup, number, params, traits)
+        token, head = token_and_head(tile, warpgroup, number, params, traits)
         starts = result_rows(result.out, row, tile.batch, seq.q_start + token, head, traits.v.dim)
         gl.store(starts + columns(result.out, _columns(out, traits.acc_edges[i])), out, ok)

@@ -1,13 +1,15 @@
-"""Persistent, warp-specialised attention for many rows of 16-bit K and V that TMA can address.
+"""Persistent, warp-specialised attention for many rows, and for batches that mix them with few.
 
 Warp roles
-    producer    one warp. It walks the tile scheduler, and loads each step through TMA.
+    producer    it walks the tile scheduler or the work list, and loads each step. It is one warp if TMA
+                brings K and V, and one or two warpgroups if it copies or converts their rows.
     consumers   two to four warpgroups, each with 64 of a tile's rows. A step is one block's Q·K and the
                 previous block's P·V, across the ends of tiles too, so the pipeline never drains.
 
 Buffers
     each stage  a work descriptor, a block of K with its part of the mask, and the previous step's V
     Q           one or two tiles. A tile's Q arrives on the barrier of its first step.
+    raw stages  rows that wait to be converted; see `row_steps`
 
 Who waits for whom
     The producer waits for a stage to be empty; and to load Q, for the last step that read that buffer.
@@ -17,23 +19,43 @@ Who waits for whom
 """
 
 from anyhead._kernels.common.pipeline.tma import make_tma_pipeline
-from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, present
+from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, present, swizzled_buffers
 from anyhead._kernels.fwd_sm90.consumer import consume
-from anyhead._kernels.fwd_sm90.layout import FwdSm90Storage
-from anyhead._kernels.fwd_sm90.producer import Sources, produce
+from anyhead._kernels.fwd_sm90.layout import FwdSm90Storage, Sources
+from anyhead._kernels.fwd_sm90.producer import produce
 from anyhead._runtime.gluon import gl, jit
 
 
 @jit
-def fwd_sm90(q0, q1, q2, k0, k1, k2, v0, v1, mask, params, result, traits: gl.constexpr):
+def _kv_buffers(descriptors, head: gl.constexpr, dtype: gl.constexpr, traits: gl.constexpr):
+    if traits.by_row or traits.run > 0:
+        chunks = ()
+        for i in gl.static_range(len(head.edges) - 1):
+            chunks += (
+                swizzled_buffers(dtype, traits.stages, traits.block_k, head.edges[i + 1] - head.edges[i]),
+            )
+        return chunks
+    else:
+        return chunk_buffers(descriptors, traits.stages)
+
+
+@jit
+def fwd_sm90(
+    q0, q1, q2, k0, k1, k2, v0, v1, mask, blank, params, result,
+    load_k: gl.constexpr, load_v: gl.constexpr, traits: gl.constexpr,
+):  # fmt: skip
     """It takes a TMA descriptor for each chunk of Q, K and V, and one for the mask."""
     sources = Sources(
-        present(q0, q1, q2), present(k0, k1, k2), present(v0, v1, None), present(mask, None, None)
+        present(q0, q1, q2),
+        present(k0, k1, k2),
+        present(v0, v1, None),
+        present(mask, None, None),
+        present(blank, None, None),
     )
     smem = FwdSm90Storage(
         chunk_buffers(sources.q, traits.q_stages * traits.warpgroups),
-        chunk_buffers(sources.k, traits.stages),
-        chunk_buffers(sources.v, traits.stages),
+        _kv_buffers(sources.k, gl.constexpr(traits.k), q0.dtype, traits),
+        _kv_buffers(sources.v, gl.constexpr(traits.v), q0.dtype, traits),
         chunk_buffers(sources.mask, traits.stages * traits.warpgroups),
         gl.allocate_shared_memory(gl.int32, [traits.stages, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         make_tma_pipeline(traits.stages, traits.warpgroups),
@@ -45,9 +67,9 @@ def fwd_sm90(q0, q1, q2, k0, k1, k2, v0, v1, mask, params, result, traits: gl.co
             [
                 (consume, (smem, params, result, first, traits)),
                 (consume, (smem, params, result, second, traits)),
-                (produce, (sources, smem, params, traits)),
+                (produce, (sources, smem, params, load_k, load_v, traits)),
             ],
-            [4, 1],
+            [4, traits.producer_warps],
             [traits.registers, traits.producer_registers],
         )
     elif traits.warpgroups == 3:
@@ -56,7 +78,7 @@ def fwd_sm90(q0, q1, q2, k0, k1, k2, v0, v1, mask, params, result, traits: gl.co
                 (consume, (smem, params, result, first, traits)),
                 (consume, (smem, params, result, second, traits)),
                 (consume, (smem, params, result, third, traits)),
-                (produce, (sources, smem, params, traits)),
+                (produce, (sources, smem, params, load_k, load_v, traits)),
             ],
             [4, 4, 1],
             [traits.registers, traits.registers, traits.producer_registers],
@@ -68,7 +90,7 @@ def fwd_sm90(q0, q1, q2, k0, k1, k2, v0, v1, mask, params, result, traits: gl.co
                 (consume, (smem, params, result, second, traits)),
                 (consume, (smem, params, result, third, traits)),
                 (consume, (smem, params, result, fourth, traits)),
-                (produce, (sources, smem, params, traits)),
+                (produce, (sources, smem, params, load_k, load_v, traits)),
             ],
             [4, 4, 4, 1],
             [traits.registers, traits.registers, traits.registers, traits.producer_registers],

@@ -1,92 +1,127 @@
 """Turns a call and its plan into the launches of `fwd_sm90`."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from anyhead._kernels.common import arguments
-from anyhead._kernels.common.arguments import DTYPES, Head, null
-from anyhead._kernels.common.combine import with_combine
+from anyhead._kernels.common.arguments import DTYPES, Head, Result, null
+from anyhead._kernels.common.combine import with_combine, with_listed_combine
+from anyhead._kernels.common.kv_cache import cache_of
+from anyhead._kernels.common.pipeline.cp_async import row_layout
+from anyhead._kernels.common.portable_options import fusion_options
 from anyhead._kernels.common.scheduler.persistent import Scheduler, scheduler_for
 from anyhead._kernels.common.scheduler.tiles import TileGrid, in_sections, query_grid, tile_count
+from anyhead._kernels.common.scheduler.work_list import WorkList
 from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.sm90.probabilities import lazy_max_offset
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.common.sm90.registers import REGISTERS, at_launch
+from anyhead._kernels.common.staged_rows import STAGED_LOADERS
 from anyhead._kernels.fwd_sm90.config import FwdSm90Config
 from anyhead._kernels.fwd_sm90.kernel import fwd_sm90
 from anyhead._kernels.fwd_sm90.layout import Fixups, FwdSm90Params, FwdSm90Traits, Segment
+from anyhead._kernels.fwd_sm90.row_steps import own_shared_bytes
 from anyhead._kernels.small.dequantize import buffer_for, dequantizing
+from anyhead._kernels.small.list_work import listing
 from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary
 from anyhead._runtime import tma
 from anyhead._runtime.compiler import Launch, pdl_options
 from anyhead._runtime.ptx.sm90 import REWRITTEN
-from anyhead._spec.call import UNBOUNDED, Call
-from anyhead._spec.chunks import binary_edges, cdiv, tma_edges, tma_value_edges
-from anyhead._spec.plan import Plan
+from anyhead._spec.call import UNBOUNDED, Call, Source, is_aligned
+from anyhead._spec.chunks import MAX_TMA_CHUNKS, binary_edges, cdiv, tma_edges, tma_value_edges
+from anyhead._spec.formats import least_granule
+from anyhead._spec.plan import INVARIANT_SEGMENT, Loads, Plan
 from anyhead._spec.promotion import forward_interval
 
 _OPTIONS = (*REWRITTEN, ("num_warps", 4), *pdl_options(True))
+_CONTIGUOUS = torch.contiguous_format
+
+
+class Work(NamedTuple):
+    """How the CTAs find their tiles, and where they leave unfinished ones."""
+
+    ctas: int
+    scheduler: Scheduler | WorkList
+    fixups: Fixups
+    scratch: tuple[Tensor, ...]
+    before: list[Launch]
+    after: list[Launch]
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     """A long cache that is dequantised to scratch space takes a launch for each segment of its keys."""
     config = plan.config
     assert isinstance(config, FwdSm90Config)
-    traits = _traits(call, plan, config)
-    q = call.q
-    if q.dtype != call.product_dtype:
-        q = q.to(call.product_dtype, memory_format=torch.contiguous_format)
+    call = _addressable(call, plan)
+    traits, device = _traits(call, plan, config), call.q.device
+    tokens_per_tile = config.warpgroups * (64 // plan.pack)
     mask, steps = None, []
     if call.mask is not None:
-        mask, summarizing = with_summary(
-            call, config.block_q // plan.pack, config.block_k, has_many_rows(call), plan.pdl
-        )
+        mask, summarizing = with_summary(call, tokens_per_tile, config.block_k, has_many_rows(call), plan.pdl)
         steps.append(summarizing)
     keys = min(plan.scratch_keys or call.k.length, call.k.length)
     buffers = [buffer_for(call, x, keys) if plan.scratch_keys else x.data for x in (call.k, call.v)]
-    k, v = (buffer[..., : x.dim] for buffer, x in zip(buffers, (call.k, call.v), strict=True))
-    streamed_mask = call.mask if plan.streams_mask else None
-    sources = (
-        *tma.for_queries(q, plan.pack, traits.k.edges),
-        *tma.for_keys(k, call.batch, config.block_k, traits.k.edges),
-        *tma.for_keys(v, call.batch, config.block_k, traits.v.edges)[:2],
-        None if streamed_mask is None else tma.for_mask(streamed_mask, config.block_k),
+    sources = _descriptors(call, plan, traits, *buffers)
+    grid, result = _grid(call, plan, tokens_per_tile, keys), arguments.result(call, out, lse)
+    if plan.listing:
+        work = _listed(call, plan, traits, grid, tokens_per_tile, result)
+    else:
+        work = _scheduled(call, plan, traits, grid, keys < call.k.length, result)
+    promoted = promotion_buffer(
+        work.ctas * config.warpgroups if traits.promote_every else 0, call.v.dim, device
     )
-    grid = _grid(call, plan, config, keys)
-    ctas, scheduler = scheduler_for(plan, tile_count(grid), q.device)
-    fixups = _fixups(ctas, scheduler, keys < call.k.length and plan.splits == 1, traits, q.device)
-    result, after = arguments.result(call, out, lse), []
-    promoted = promotion_buffer(ctas * config.warpgroups if traits.promote_every else 0, call.v.dim, q.device)
-    own_scratch = tuple(x for x in (*fixups, scheduler.tile_counter, promoted) if x.numel())
-    if plan.splits > 1:
-        partials, combining = with_combine(call, plan, result, out.shape[:3].numel())
-        # With four axes, `stats` has the type that it has in fix-ups, and needs no variant of its own.
-        fixups, after = fixups._replace(acc_o=partials.acc_o, stats=partials.stats[None, None]), [combining]
-    common = (
-        arguments.sequences(call),
-        scoring_of(call),
-        mask,
-        plan.pack.bit_length() - 1,
-        grid,
-        scheduler,
-        fixups,
-    )
-    options = (*_OPTIONS, ("maxnreg", at_launch(config.warpgroups)))
+    own_scratch = tuple(x for x in (*work.scratch, promoted) if x.numel())
+    caches = tuple(cache_of(x, use_alignment=False) for x in (call.k, call.v)) if traits.reads_caches else ()
+    loaders = [STAGED_LOADERS[x.format.name] if traits.stored else None for x in (call.k, call.v)]
+    common = (arguments.sequences(call), scoring_of(call), mask, plan.pack.bit_length() - 1, grid)
+    options = (*_OPTIONS, ("maxnreg", _registers(plan, config)[2]), *fusion_options(call))
+    options += (("own_shared", own_shared_bytes(traits)),) if traits.by_row else ()
+    steps += work.before
     for first in range(0, call.k.length, keys):
         if plan.scratch_keys:
             steps += [
                 dequantizing(call, x, first, to) for x, to in zip((call.k, call.v), buffers, strict=True)
             ]
         end = (first + keys) // config.block_k if first + keys < call.k.length else UNBOUNDED
-        params = FwdSm90Params(*common, Segment(first // config.block_k, end), promoted)
-        given = (*sources, params, result, traits)
-        steps.append(Launch(fwd_sm90, ctas, given, options, () if first else own_scratch))
-    return steps + after
+        segment = Segment(first // config.block_k, end)
+        params = FwdSm90Params(*common, work.scheduler, work.fixups, segment, promoted, caches)
+        given = (*sources, params, result, *loaders, traits)
+        steps.append(Launch(fwd_sm90, work.ctas, given, options, () if first else own_scratch))
+    return steps + work.after
+
+
+def _addressable(call: Call, plan: Plan) -> Call:
+    """Under `batch_invariant` no layout may choose another kernel, so one that this cannot read is copied."""
+
+    def copied(source: Source, is_readable: bool) -> Source:
+        return source if is_readable else replace(source, data=source.data.clone(memory_format=_CONTIGUOUS))
+
+    q, k, v = call.q, call.k, call.v
+    if q.dtype != call.product_dtype or not is_aligned(q):
+        q = q.to(call.product_dtype, memory_format=_CONTIGUOUS, copy=True)
+    if plan.loads is Loads.CONVERTED:
+        k, v = (copied(x, x.granule >= least_granule(x.format)) for x in (k, v))
+    elif plan.loads is not Loads.SCRATCH:
+        k, v = (copied(x, is_aligned(x.data)) for x in (k, v))
+    return replace(call, q=q, k=k, v=v)
+
+
+def _registers(plan: Plan, config: FwdSm90Config) -> tuple[int, int, int]:
+    """Of a consumer's thread, of the producer's, and of each at the launch."""
+    if plan.producer_warps == 1:
+        return *REGISTERS[config.warpgroups], at_launch(config.warpgroups)
+    return (208, 88, 168) if plan.producer_warps == 4 else (168, 88, 128)
 
 
 def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
-    registers, producer_registers = REGISTERS[config.warpgroups]
+    assert plan.loads is not None
+    registers, producer_registers, _ = _registers(plan, config)
     promote_every = forward_interval(call, plan, call.product_dtype)
+    is_long = promote_every > 0 and not call.batch_invariant
+    sources = (call.k,) if call.v.is_paged_like(call.k) else (call.k, call.v)
     return FwdSm90Traits(
         k=Head(call.k.dim, tma_edges(call.k.dim)),
         v=Head(call.v.dim, tma_value_edges(call.v.dim)),
@@ -99,19 +134,68 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
         producer_registers=producer_registers,
         biased=call.biased,
         masked=call.mask is not None,
-        max_offset=lazy_max_offset(DTYPES[call.product_dtype], promote_every > 0),
-        promote_every=promote_every,
+        max_offset=lazy_max_offset(DTYPES[call.product_dtype], is_long),
+        promote_every=INVARIANT_SEGMENT // config.block_k if call.batch_invariant else promote_every,
+        invariant=call.batch_invariant,
+        odd_pack=plan.pack if plan.pack.bit_count() > 1 else 0,
+        k_scaled=call.k.scale is not None,
+        listed=plan.listing is not None,
+        skips_idle=plan.skips_idle,
+        run=min(call.k.run, config.block_k) if plan.loads is Loads.PAGES else 0,
+        tables=tuple(i for i, source in enumerate(sources) if source.table is not None),
+        by_row=plan.loads.is_by_row,
+        stored=tuple(row_layout(x, x) for x in (call.k, call.v)) if plan.loads is Loads.CONVERTED else (),
+        raw_stages=plan.raw_stages,
+        producer_warps=plan.producer_warps,
     )
 
 
-def _grid(call: Call, plan: Plan, config: FwdSm90Config, keys: int) -> TileGrid:
-    grid = query_grid(call, call.q.shape[2] // plan.pack, plan.pack, config.block_q)
+def _descriptors(call: Call, plan: Plan, traits: FwdSm90Traits, k: Tensor, v: Tensor) -> tuple[object, ...]:
+    """For the chunks of Q, K and V; for the mask; and for zeros."""
+    pairs, blank = ((k[..., : call.k.dim], traits.k.edges), (v[..., : call.v.dim], traits.v.edges)), None
+    if traits.by_row:
+        keys = values = [None] * MAX_TMA_CHUNKS
+    elif traits.run:
+        keys, values = (tma.for_runs(x, traits.run, edges) for x, edges in pairs)
+        blank = tma.for_zeros(k, traits.run, min(64, *(edges[-1] - edges[-2] for _, edges in pairs)))
+    else:
+        keys, values = (tma.for_keys(x, call.batch, traits.block_k, edges) for x, edges in pairs)
+    mask = tma.for_mask(call.mask, traits.block_k) if plan.streams_mask and call.mask is not None else None
+    return *tma.for_queries(call.q, plan.pack, traits.k.edges), *keys, *values[:2], mask, blank
+
+
+def _grid(call: Call, plan: Plan, tokens_per_tile: int, keys: int) -> TileGrid:
+    grid = query_grid(call, call.q.shape[2] // plan.pack, 1, tokens_per_tile)
     is_causal = call.right < UNBOUNDED or call.causal is not None
     if not is_causal and not has_many_rows(call) and call.packing is None:
         return grid._replace(section=1)
     # Heads that run side by side also share a mask's rows.
     keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
     return in_sections(grid, 2 * keys * (call.k.dim + call.v.dim), call.group // plan.pack)
+
+
+def _listed(
+    call: Call, plan: Plan, traits: FwdSm90Traits, grid: TileGrid, tokens_per_tile: int, result: Result
+) -> Work:
+    segment = traits.promote_every if traits.invariant else 0
+    work, listed = listing(call, plan, grid.heads, 1, tokens_per_tile, segment)
+    partials, combining = with_listed_combine(call, plan, result, work)
+    fixups = Fixups(partials.acc_o, partials.stats, null(torch.int64, call.q.device))
+    return Work(plan.persistent_ctas, work, fixups, (), [listed], [combining])
+
+
+def _scheduled(
+    call: Call, plan: Plan, traits: FwdSm90Traits, grid: TileGrid, in_segments: bool, result: Result
+) -> Work:
+    ctas, scheduler = scheduler_for(plan, tile_count(grid), call.q.device)
+    fixups = _fixups(ctas, scheduler, in_segments and plan.splits == 1, traits, call.q.device)
+    work = Work(ctas, scheduler, fixups, (*fixups, scheduler.tile_counter), [], [])
+    if plan.splits == 1:
+        return work
+    partials, combining = with_combine(call, plan, result, call.q.shape[:3].numel())
+    # With four axes, `stats` has the type that it has in fix-ups, and needs no variant of its own.
+    fixups = fixups._replace(acc_o=partials.acc_o, stats=partials.stats[None, None])
+    return work._replace(fixups=fixups, after=[combining])
 
 
 def _fixups(

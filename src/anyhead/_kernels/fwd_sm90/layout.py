@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Head, Value
+from anyhead._kernels.common.pipeline.cp_async import RowLayout
 from anyhead._runtime.gluon import gl, jit
 from anyhead._spec import call
 
-UNBOUNDED = gl.constexpr(call.UNBOUNDED)
+UNBOUNDED, MAX_LENGTH = gl.constexpr(call.UNBOUNDED), gl.constexpr(call.MAX_LENGTH)
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,22 @@ class FwdSm90Traits:
     masked: bool
     max_offset: float
     promote_every: int  # in blocks; 0 for sums in one level
+    invariant: bool  # each row raises its own max, and each promotion ends a segment of the keys
+    odd_pack: int  # heads that share a tile, if they are no power of two; else 0
+    k_scaled: bool
+    listed: bool
+    skips_idle: bool
+    run: int  # keys that TMA brings from a page at a time; 0 if it reads no pages
+    tables: tuple[int, ...]  # of the caches, those whose tables differ
+    by_row: bool  # the producer copies rows itself
+    stored: tuple[RowLayout, ...]  # K's and V's, if it converts them too
+    raw_stages: int
+    producer_warps: int
+
+    @property
+    def reads_caches(self) -> bool:
+        """Whether it needs more of K and V than TMA's descriptors."""
+        return self.by_row or self.k_scaled or len(self.tables) > 0
 
 
 class Segment(NamedTuple):
@@ -46,12 +63,23 @@ class FwdSm90Params(NamedTuple):
     seqs: Value
     scoring: Value
     mask: Value
-    pack_bits: Value  # a tile's rows are (query, head) pairs, for 2**pack_bits heads of one group
+    pack_bits: Value  # a tile's rows are (query, head) pairs, for 2**pack_bits heads, unless the pack is odd
     grid: Value  # over those packs of heads
-    scheduler: Value
+    scheduler: Value  # a WorkList, if the work is listed
     fixups: Value
     segment: Value
     promoted: Value  # each warpgroup's second level of accumulation
+    caches: Value  # K and V if it `reads_caches`, and else ()
+
+
+class Sources(NamedTuple):
+    """A TMA descriptor for each chunk."""
+
+    q: Value
+    k: Value
+    v: Value
+    mask: Value
+    blank: Value  # one that gives zeros, for a page that is not there
 
 
 class FwdSm90Storage(NamedTuple):
@@ -64,8 +92,25 @@ class FwdSm90Storage(NamedTuple):
 
 
 @jit
-def token_and_head(tile, row, params):
-    return tile.first_token + (row >> params.pack_bits), tile.head + (row & (1 << params.pack_bits) - 1)
+def tokens_of(warpgroups, params, traits: gl.constexpr):
+    """The queries that so many warpgroups hold."""
+    return (
+        warpgroups * (64 // traits.odd_pack) if traits.odd_pack > 0 else 64 * warpgroups >> params.pack_bits
+    )
+
+
+@jit
+def token_and_head(tile, warpgroup, row, params, traits: gl.constexpr):
+    """An odd pack leaves a warpgroup's last rows empty. Their token lies past any sequence."""
+    if traits.odd_pack > 0:
+        token, member = row // traits.odd_pack, row % traits.odd_pack
+        token = gl.where(
+            token < 64 // traits.odd_pack, token + tokens_of(warpgroup, params, traits), MAX_LENGTH
+        )
+        return tile.first_token + token, tile.head + member
+    else:
+        row += 64 * warpgroup
+        return tile.first_token + (row >> params.pack_bits), tile.head + (row & (1 << params.pack_bits) - 1)
 
 
 @jit

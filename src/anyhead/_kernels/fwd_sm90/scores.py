@@ -1,17 +1,26 @@
 """The score options for one step, in two parts, so that the rare ones stay out of the main loop."""
 
 from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
+from anyhead._kernels.common.sm90.pages import without_missing_pages
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.sm90.wgmma import column_parts, product_layout, row_numbers
 from anyhead._kernels.fwd_sm90.layout import token_and_head
-from anyhead._kernels.fwd_sm90.work_descriptor import AT_EDGE, MASKED, block_of, tile_of
+from anyhead._kernels.fwd_sm90.work_descriptor import (
+    AT_EDGE,
+    LACKS_PAGES,
+    MASKED,
+    NEGATED,
+    block_of,
+    softmax_scale,
+    tile_of,
+)
 from anyhead._runtime.gluon import gl, jit
 
 
 @jit
 def _coords(descriptor, params, warpgroup, traits: gl.constexpr):
     tile = tile_of(descriptor)
-    token, head = token_and_head(tile, 64 * warpgroup + row_numbers(traits.block_k), params)
+    token, head = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
     own, step = column_parts(traits.block_k)
     origin = block_of(descriptor) * traits.block_k + own
     return Coords(
@@ -32,7 +41,7 @@ def with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup
     place = (smem.mask, stage * traits.warpgroups + warpgroup)
     return apply_score_options(
         scores,
-        scoring.scale,
+        softmax_scale(tile_of(descriptor), params, traits),
         scoring,
         at,
         traits.biased,
@@ -45,8 +54,14 @@ def with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup
 
 @jit
 def with_rare_options(scores, smem, params, descriptor, flags, warpgroup, traits: gl.constexpr):
-    """Any other mask, and the window's edges."""
+    """Any other mask, the window's edges, and pages that are missing."""
     at = _coords(descriptor, params, warpgroup, traits)
+    if traits.k_scaled and flags & NEGATED:
+        scores = -scores
+    if len(traits.tables) > 0 and flags & LACKS_PAGES:
+        for i in gl.static_range(len(traits.tables)):
+            pages = params.caches[traits.tables[i]].pages
+            scores = without_missing_pages(scores, pages, at.seq, block_of(descriptor))
     has_mask: gl.constexpr = traits.masked and len(smem.mask) == 0
     return apply_score_options(
         scores, None, params.scoring, at, False,

@@ -6,8 +6,8 @@ A warp holds a descriptor in one register, with a field in each lane.
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
+from anyhead._kernels.common.lanes import from_lane, lane_layout, lanes
 from anyhead._kernels.common.sequences import Sequence
-from anyhead._kernels.common.sm90.lanes import from_lane, lane_layout, lanes
 from anyhead._runtime.gluon import gl, jit
 
 # A step's flags. Most steps have none.
@@ -16,7 +16,9 @@ DONE = gl.constexpr(2)  # no tile follows, so the step's K is a dummy
 AT_EDGE = gl.constexpr(4)  # some of the keys lie outside some query's window
 MASKED = gl.constexpr(8)  # the mask's block is partial
 PROMOTE = gl.constexpr(16)  # the accumulator is promoted after the step's V
-PAST_END = gl.constexpr(32)  # times the count of the block's keys that lie past the sequence's end
+LACKS_PAGES = gl.constexpr(32)  # some page of the tile is missing
+NEGATED = gl.constexpr(64)  # K's scale is negative, and the tile's is its magnitude
+PAST_END = gl.constexpr(128)  # times the count of the block's keys that lie past the sequence's end
 
 NO_FIXUP = gl.constexpr(0)  # fix-ups count from 1
 
@@ -28,25 +30,28 @@ class FwdSm90Tile(NamedTuple):
     first_token: Value
     fixup_in: Value  # from which it continues
     fixup_out: Value  # in which it ends, unfinished
+    splits: Value  # of a listed tile
+    scale_bits: Value  # of its softmax's scale, if K has one of its own
 
 
 @jit
-def blank_descriptor(warps: gl.constexpr):
+def blank_descriptor():
     """That of a tile with no queries."""
-    return gl.zeros([32], gl.int32, lane_layout(warps))
+    return gl.zeros([32], gl.int32, lane_layout(gl.num_warps()))
 
 
 @jit
 def for_tile(tile):
-    descriptor, fields = blank_descriptor(1), tile.seq[:] + tile[1:]
+    descriptor, fields = blank_descriptor(), tile.seq[:] + tile[1:]
     for i in gl.static_range(len(fields)):
-        descriptor = gl.where(lanes(1) == i + 2, fields[i], descriptor)
+        descriptor = gl.where(lanes(gl.num_warps()) == i + 2, fields[i], descriptor)
     return descriptor
 
 
 @jit
 def for_step(descriptor, flags, block):
-    return gl.where(lanes(1) == 0, flags, gl.where(lanes(1) == 1, block, descriptor))
+    lane = lanes(gl.num_warps())
+    return gl.where(lane == 0, flags, gl.where(lane == 1, block, descriptor))
 
 
 @jit
@@ -60,8 +65,13 @@ def block_of(descriptor):
 
 
 @jit
+def softmax_scale(tile, params, traits: gl.constexpr):
+    return tile.scale_bits.to(gl.float32, bitcast=True) if traits.k_scaled else params.scoring.scale
+
+
+@jit
 def tile_of(descriptor):
     fields = ()
-    for lane in gl.static_range(2, 13):
+    for lane in gl.static_range(2, 15):
         fields += (from_lane(descriptor, gl.to_tensor(lane)),)
     return FwdSm90Tile(Sequence(*fields[:6]), *fields[6:])

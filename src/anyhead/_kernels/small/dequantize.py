@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyhead._kernels.common.arguments import Head, optional, strided
+from anyhead._kernels.common.arguments import Head, optional
 from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.heads import load_head, store_head
+from anyhead._kernels.common.kv_cache import cache_of, key_rows, row_scales_of
 from anyhead._kernels.common.loaders import LOADERS
+from anyhead._kernels.common.sequences import Sequence
 from anyhead._runtime.compiler import Launch
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import cdiv, chunk_edges, padded
@@ -16,16 +18,17 @@ from anyhead._spec.chunks import cdiv, chunk_edges, padded
 
 @triton.jit
 def dequantize_rows(
-    source, out, kv_lens, heads, capacity, first, end,
+    cache, out, kv_lens, heads, capacity, first, end,
     head: tl.constexpr, width: tl.constexpr, loader: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
-    """Tokens `first` to `end` go to `out`, which is (batch, capacity, heads, width)."""
+    """Tokens `first` to `end` go to `out`, which is (batch, capacity, heads, width). A missing page gives zeros."""
     programs = tl.cdiv((end - first) * heads, block)
     batch, row = tl.program_id(0) // programs, tl.program_id(0) % programs * block + tl.arange(0, block)
-    token = first + row // heads
-    ok = token < tl.minimum(tl.load(kv_lens + batch, given(kv_lens), other=end), end)
-    rows = batch * source.batch_stride + token * source.token_stride + row % heads * source.head_stride
-    chunks = load_head(source, source.data + rows, ok, 0, head, loader, out.dtype.element_ty)
+    seq, step, kv_head = Sequence(batch, 0, 0, 0, 0, 0), row // heads, row % heads
+    ok = first + step < tl.minimum(tl.load(kv_lens + batch, given(kv_lens), other=end), end)
+    rows, stored = key_rows(cache, seq, kv_head, first, step, ok, False)
+    scales = None if cache.row_scales is None else row_scales_of(cache, seq, kv_head, first, step, stored)
+    chunks = load_head(cache.rows, rows, stored, 0, head, loader, out.dtype.element_ty, scales)
     places = out + (batch.to(tl.int64) * capacity * heads + row) * width
     store_head(places, ok, 0, chunks, tl.full([block], 1, out.dtype.element_ty), head)
 
@@ -43,7 +46,7 @@ def dequantizing(call: Call, source: Source, first: int, buffer: Tensor) -> Laun
     stored, capacity = source.format, buffer.shape[1]
     end = min(first + capacity, source.length)
     arguments = (
-        strided(source.data, use_alignment=stored.block == 1),
+        cache_of(source, use_alignment=stored.block == 1),
         buffer,
         optional(call.kv_lens, torch.int32, buffer.device),
         source.heads,

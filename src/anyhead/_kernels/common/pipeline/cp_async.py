@@ -2,7 +2,9 @@
 
 Rows are copied as they are stored, with the whole 16-byte lines that they touch, since narrower copies must
 fit the L1 cache. Gluon's buffers cannot have rows of any length. So the stages lie past those buffers, in the
-launch's "own_shared" bytes, and are addressed in bytes.
+launch's "own_shared" bytes, and are addressed in bytes. So are the lists of the rows' addresses.
+
+The lists follow the stages, so that a stage's last row can be read in whole units.
 
 Every thread commits the same groups of copies, empty ones too, so that a fixed count of them is in flight.
 """
@@ -14,7 +16,7 @@ from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 from anyhead._spec.call import Source
-from anyhead._spec.chunks import binary_edges, lines_of, smem_pitch
+from anyhead._spec.chunks import lines_of, smem_pitch
 
 
 class CpAsyncPipeline(NamedTuple):
@@ -30,7 +32,7 @@ class RowLayout:
     block_bytes: int
     row_bytes: int
     aligned: bool
-    edges: tuple[int, ...]  # of chunks of 16-byte lines, each copied by neighbouring threads
+    lines: int  # of 16 bytes, that a row may touch
     pitch: int  # bytes from row to row in a stage
     ragged: bool  # the tensor ends within a line
 
@@ -46,7 +48,7 @@ def row_layout(source: Source, within: Source) -> RowLayout:
         block_bytes=stored.block_bytes * units,
         row_bytes=within.row_bytes,
         aligned=within.granule == 16,
-        edges=binary_edges(lines),
+        lines=lines,
         pitch=smem_pitch(lines),
         ragged=(data.data_ptr() + (last + 1) * data.itemsize) % 16 != 0,
     )
@@ -71,12 +73,6 @@ def _awaiting(pending: int) -> str:
     return f"cp.async.wait_group {pending};"
 
 
-@constexpr_function
-def _copy_layout(lines: int, warps: int):
-    lanes = min(lines, 32)
-    return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [warps, 1], [1, 0])
-
-
 @jit
 def make_cp_async_pipeline(own_shared: gl.constexpr):
     locate: gl.constexpr = (
@@ -96,30 +92,42 @@ def stage_after(stage, stages: gl.constexpr):
 
 
 @jit
-def producer_copy_rows(pipeline, offset, addresses, last_line, rows: gl.constexpr, warps: gl.constexpr):
-    """Starts to copy the rows at `addresses`, a buffer in shared memory. An address of 0 gives zeros."""
-    for i in gl.static_range(len(rows.edges) - 1):
-        _copy_lines(
-            addresses, pipeline.start + offset, last_line, rows.edges[i], rows.edges[i + 1], rows, warps
-        )
+def list_rows(pipeline, listed_at, rows, stored):
+    """Leaves each row's address at this offset, for any thread to read after a barrier. 0 stands for zeros."""
+    places = pipeline.start + listed_at + 8 * gl.arange(0, rows.shape[0], rows.type.layout)
+    operands = [places, gl.where(stored, rows.to(gl.int64), 0)]
+    gl.inline_asm_elementwise("st.shared.b64 [$1], $2;", "=r,r,l", operands, gl.int32, False, 1)
 
 
 @jit
-def _copy_lines(
-    addresses, to, last_line, first: gl.constexpr, end: gl.constexpr, rows: gl.constexpr, warps: gl.constexpr
-):
-    layout: gl.constexpr = _copy_layout(end - first, warps)
-    row = addresses.load(gl.SliceLayout(1, layout))[:, None]
-    offset = (first + gl.arange(0, end - first, gl.SliceLayout(0, layout))[None, :]) * 16
-    place = to + gl.arange(0, addresses.shape[0], gl.SliceLayout(1, layout))[:, None] * rows.pitch + offset
-    lead = 0 if rows.aligned else row.to(gl.int32) & 15
-    size = gl.where(row == 0, 0, clamp(lead + rows.row_bytes - offset, 0, 16))
-    line = row - lead + offset
-    if rows.ragged:
-        operands = (place, line, size, last_line)
-        gl.inline_asm_elementwise(_COPY_UNLESS_LAST, "=r,r,l,r,l", operands, gl.int32, False, 1)
-    else:
-        gl.inline_asm_elementwise(_COPY, "=r,r,l,r", [place, line, size], gl.int32, False, 1)
+def listed_rows(pipeline, listed_at, row):
+    return gl.inline_asm_elementwise(
+        "ld.shared.b64 $0, [$1];", "=l,r", [pipeline.start + listed_at + 8 * row], gl.int64, False, 1
+    )
+
+
+@jit
+def producer_copy_rows(pipeline, offset, listed_at, last_line, count: gl.constexpr, rows: gl.constexpr):
+    """Starts to copy the listed rows. Neighbouring threads take a row's lines, so no sector is asked for twice."""
+    threads: gl.constexpr = 32 * gl.num_warps()
+    thread, found = gl.arange(0, threads, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), ()
+    for first in gl.static_range(0, count * rows.lines, threads):
+        number = (first + thread).to(gl.uint32)
+        if first + threads > count * rows.lines:
+            number = gl.minimum(number, count * rows.lines - 1)
+        row, byte = (number // rows.lines).to(gl.int32), (number % rows.lines).to(gl.int32) * 16
+        found += ((listed_rows(pipeline, listed_at, row), byte, row * rows.pitch + byte),)
+    for i in gl.static_range(len(found)):
+        address, byte, place = found[i]
+        lead = 0 if rows.aligned else address.to(gl.int32) & 15
+        size = gl.where(address == 0, 0, clamp(lead + rows.row_bytes - byte, 0, 16))
+        operands = (pipeline.start + offset + place, address - lead + byte, size)
+        if rows.ragged:
+            gl.inline_asm_elementwise(
+                _COPY_UNLESS_LAST, "=r,r,l,r,l", operands + (last_line,), gl.int32, False, 1
+            )
+        else:
+            gl.inline_asm_elementwise(_COPY, "=r,r,l,r", operands, gl.int32, False, 1)
 
 
 @jit

@@ -48,12 +48,16 @@ def key_grid(call: Call, block_k: int, slices: int = 1) -> TileGrid:
     return TileGrid(tiles, slices if slices > 1 else None, heads, batches, None)
 
 
+def heads_that_fit(streamed_bytes: int) -> int:
+    return max(_SECTION_BYTES // streamed_bytes, 1)
+
+
 def in_sections(grid: TileGrid, streamed_bytes: int, sharers: int, least: int = 1) -> TileGrid:
     """Tiles of one length run side by side, so that no long one starts late.
 
     A section has as many heads as the L2 cache holds, where each `sharers` of them read the same bytes.
     """
-    most, heads = max(max(_SECTION_BYTES // streamed_bytes, 1) * sharers, least), grid.heads * grid.batches
+    most, heads = max(heads_that_fit(streamed_bytes) * sharers, least), grid.heads * grid.batches
     return grid._replace(section=cdiv(heads, cdiv(heads, most)))  # a small last one would start too late
 
 

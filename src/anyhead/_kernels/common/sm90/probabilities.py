@@ -5,7 +5,7 @@ maximum taken, and the block's P computed again.
 """
 
 from anyhead._kernels.common.softmax import max_offset_for, probabilities
-from anyhead._runtime.gluon import gl, jit
+from anyhead._runtime.gluon import constexpr_function, gl, jit
 
 
 def lazy_max_offset(dtype: gl.dtype, is_long: bool) -> float:
@@ -36,14 +36,19 @@ def packed_probabilities(scores, row_max, dtype: gl.constexpr, biased: gl.conste
     return rounded_pairs(p, dtype), lane_sums(p)
 
 
+@constexpr_function
+def sum_limit(dtype: gl.dtype, biased: bool, block_k: int) -> float:
+    """It bounds a thread's sum in one step, and so each term. Under a mask of finfo.min every term is 1."""
+    return 65504.0 if dtype == gl.float16 else block_k / 4 if biased else 1.0
+
+
 @jit
 def exceeds_row_max(row_sum, dtype: gl.constexpr, biased: gl.constexpr, block_k: gl.constexpr):
     """Whether a probability may be too large. Each warp finds its own answer, so that they need not meet.
 
     Triton has no way from a tensor to such a scalar, so one PTX scope spans the two statements.
     """
-    # It bounds a thread's sum in one step, and so each term. Under a mask of finfo.min every term is 1.
-    limit: gl.constexpr = 65504.0 if dtype == gl.float16 else block_k / 4 if biased else 1.0
+    limit: gl.constexpr = sum_limit(dtype, biased, block_k)
     compare: gl.constexpr = (
         "{ .reg .pred above; setp.gt.f32 above, $2, $4; setp.gt.or.f32 above, $3, $4, above;"
     )

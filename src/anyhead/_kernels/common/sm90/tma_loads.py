@@ -27,6 +27,14 @@ def chunk_buffers(descriptors, count: gl.constexpr):
 
 
 @jit
+def swizzled_buffers(dtype: gl.constexpr, count: gl.constexpr, rows: gl.constexpr, columns: gl.constexpr):
+    """Laid out as TMA would lay them out."""
+    return gl.allocate_shared_memory(
+        dtype, [count, rows, columns], gl.NVMMASharedLayout(min(2 * columns, 128), 16)
+    )
+
+
+@jit
 def matrices(buffers, index):
     """A block's chunks, as (rows, columns)."""
     chunks = ()
