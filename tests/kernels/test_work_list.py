@@ -33,9 +33,7 @@ def listing(route, monkeypatch):
 
 def splits_in(work):
     """Of each sequence that has queries."""
-    entries = [
-        work_list.Entry(x[:6], *x[6:]) for x in work.entries.view(work.count, -1)[work.positions].tolist()
-    ]
+    entries = [work_list.Entry(x[:6], *x[6:]) for x in work.entries.view(work.count, -1).tolist()]
     return [entry.splits for entry in entries if entry.tiles]
 
 

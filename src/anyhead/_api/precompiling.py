@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -56,8 +57,12 @@ def _launches(largest: Call, gpu: Gpu) -> "Iterator[Launch]":
             plan = plan_for(call, gpu)
         except ValueError:  # a forced family may refuse some of the sizes
             continue
-        sizes: dict[str, Any] = {"whole_tiles": plan.whole_tiles > 0, "scratch_keys": plan.scratch_keys > 0}
-        sizes["listing"] = plan.listing is not None
+        sizes: dict[str, Any] = {
+            "wave": 0,
+            "whole_tiles": plan.whole_tiles > 0,
+            "scratch_keys": plan.scratch_keys > 0,
+        }
+        sizes["listing"] = plan.listing and (call.batch + 1).bit_length()
         kind = (
             replace(plan, reason="", splits=(plan.splits - 1).bit_length(), **sizes),
             forward_interval(call, plan, call.product_dtype),
@@ -76,6 +81,6 @@ def _writes(call: Call, gpu: Gpu) -> "Iterator[Launch]":
     caches = [
         replace(x, table=None) for x in ((call.k,) if call.v.is_prefix_of(call.k) else (call.k, call.v))
     ]
-    writes = [Write(cache, call.q.new_empty(1, 2, cache.heads, cache.dim)) for cache in caches]
-    for dtype in (torch.int32, torch.int64):
-        yield to_slots(writes, call.q.new_empty(2, dtype=dtype), None, gpu.has_pdl)
+    for tokens, dtype in product((1, call.q.shape[:2].numel()), (torch.int32, torch.int64)):
+        writes = [Write(cache, call.q.new_empty(1, tokens, cache.heads, cache.dim)) for cache in caches]
+        yield to_slots(writes, call.q.new_empty(tokens, dtype=dtype), None, gpu.has_pdl)

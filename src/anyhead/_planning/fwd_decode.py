@@ -1,10 +1,12 @@
 """Plans for `fwd_decode`."""
 
+from dataclasses import replace
 from itertools import product
 
 import torch
 
 from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
+from anyhead._planning import sm90
 from anyhead._planning.entries import ForwardKernel, Pick, TableFormat
 from anyhead._planning.split_kv import with_splits
 from anyhead._planning.tables import keys
@@ -48,7 +50,12 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     assert isinstance(config, FwdDecodeConfig)
     config = config if _fits(config, problem, target) else safe
     unsplit = Plan(KERNEL.name, KERNEL.family, config, reason, target.name, tuning, key, pdl=target.has_pdl)
+    unsplit = replace(unsplit, stored_by_tma=_uses_tma(problem, target))
     return with_splits(unsplit, problem, target, config.programs_per_processor)
+
+
+def _uses_tma(problem: Problem, target: Gpu) -> bool:
+    return sm90.is_sm90(target) and problem.suits_tma and not (problem.gathered or problem.mask_itemsize)
 
 
 def _key(problem: Problem, target: Gpu) -> TableKey:

@@ -73,6 +73,7 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
         streams_mask=with_mask is not None,
         loads=loads,
         scratch_keys=scratch_keys(problem) if loads is Loads.SCRATCH else 0,
+        stored_by_tma=loads is Loads.CONVERTED and problem.suits_tma,
         raw_stages=raw_stages(problem, target),
         producer_warps=producer_warps(config, problem),
         skips_idle=serves_a_cache(problem),

@@ -6,7 +6,7 @@ from anyhead._kernels.fwd_sm90.config import FwdSm90Config
 from anyhead._planning.fwd_sm90_loads import is_in_segments, loads_for, scratch_keys
 from anyhead._planning.fwd_sm90_tiles import pack_for, small_tiles, tokens_per_tile, with_room_for_mask
 from anyhead._spec.chunks import cdiv, padded
-from anyhead._spec.plan import INVARIANT_SEGMENT, Config, Loads
+from anyhead._spec.plan import INVARIANT_SEGMENT, MAX_LISTED_BATCH, Config, Loads
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
@@ -52,7 +52,7 @@ def _waves(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
 
 def is_listed(problem: Problem, target: Gpu) -> bool:
     """Where the host cannot tell how long the tiles are; or may not split them but at fixed keys."""
-    if is_in_segments(problem) or not problem.tokens:
+    if is_in_segments(problem) or not problem.tokens or problem.batch > MAX_LISTED_BATCH:
         return False
     if problem.packed and problem.has_lengths and problem.batch > 1:
         return True

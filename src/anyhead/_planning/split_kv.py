@@ -3,9 +3,8 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from anyhead._spec.call import MAX_INDEX
 from anyhead._spec.chunks import cdiv, padded
-from anyhead._spec.plan import MAX_BALANCED_BATCH, MAX_SPLITS, Listing, Plan
+from anyhead._spec.plan import MAX_BALANCED_BATCH, MAX_LISTED_BATCH, MAX_SPLITS, Listing, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import KB, Gpu
 
@@ -29,10 +28,11 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
         return plan
     if _is_worth_balancing(problem):
         if problem.packed or problem.batch > MAX_BALANCED_BATCH:
-            return replace(plan, least_shared=0, listing=listing_for(problem, block_q, room, False))
+            return replace(plan, listing=listing_for(problem, block_q, room, False))
     if _is_worth_balancing(problem) and m_tiles <= 2:
         most = problem.kv_len // _FEWEST_KEYS_TO_SPLIT
-        return replace(plan, splits=1 + min(max(_BALANCED_WAVES * room // tiles, 1), most), balances=True)
+        splits = 1 + min(max(_BALANCED_WAVES * room // tiles, 1), most)
+        return replace(plan, splits=splits, balances=True, wave=room * problem.batch // tiles)
     has_even_rows = problem.kv_heads == slices == 1 and not problem.packed and not problem.selects_per_query
     whole = tiles // room * room if has_even_rows and problem.q_len * 4 <= problem.kv_len else 0
     if not 0 < tiles - whole < 2 * room:
@@ -43,21 +43,18 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
 
 def listing_for(problem: Problem, block_q: int, programs: int, is_persistent: bool) -> Listing:
     """A kernel that is not persistent launches a program for each item that there may be."""
-    items = 9 * programs // 2
+    most = _MOST_PARTIAL_BYTES // (4 * problem.v_dim)
+    if not is_persistent:
+        return Listing(programs, _BALANCED_WAVES, min(2 * _BALANCED_WAVES * programs * block_q, most))
     rows = problem.tokens * problem.kv_heads * problem.group
-    places = min(
-        items * block_q, rows * cdiv(problem.capacity, 256), _MOST_PARTIAL_BYTES // (4 * problem.v_dim)
-    )
-    if is_persistent:
-        return Listing(programs, _BALANCED_WAVES + 1, places, MAX_INDEX)
-    return Listing(programs, _BALANCED_WAVES, places, _BALANCED_WAVES * programs + programs // 8)
+    return Listing(programs, 3, min(9 * programs // 2 * block_q, rows * cdiv(problem.capacity, 256), most))
 
 
 def _is_worth_balancing(problem: Problem) -> bool:
     return (
         problem.has_lengths
         and not problem.gathered
-        and problem.batch > 1
+        and 1 < problem.batch <= MAX_LISTED_BATCH
         and _FEWEST_KEYS_TO_BALANCE <= problem.kv_len < 2**31 // problem.batch
     )
 

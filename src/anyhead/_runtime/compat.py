@@ -133,8 +133,11 @@ def tensor_map(descriptor: object, encoding: TmaEncoding) -> object:
     return make_tensordesc_arg(descriptor, encoding, *unused)[0]
 
 
-def with_block_shape(encoding: TmaEncoding, *leading_axes: int) -> TmaEncoding:
-    return encoding | {"block_size": [*leading_axes, encoding["block_size"][-1]]}
+def with_block_shape(encoding: TmaEncoding, sizes: tuple[int, ...]) -> TmaEncoding:
+    """A size of 0 stays as it is."""
+    return encoding | {
+        "block_size": [new or old for new, old in zip(sizes, encoding["block_size"], strict=True)]
+    }
 
 
 def interpreted_int64(value: int) -> object:

@@ -24,11 +24,12 @@ class _Address:
 
     tensor: Tensor
     lead: int = 0  # in bytes
-    rows: tuple[int, int] | None = None  # how a block's rows lie on two axes, which the kernel need not know
+    box: tuple[int, ...] = ()  # a block's true sizes, if the kernel need not know them; 0 keeps Triton's
+    element: torch.dtype | None = None  # if it is not the tensor's
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
+        return self.element or self.tensor.dtype
 
     def data_ptr(self) -> int:
         return (self.tensor.data_ptr() - self.lead) % 2**64
@@ -37,7 +38,7 @@ class _Address:
 def for_queries(q: Tensor, pack: int, edges: tuple[int, ...]) -> list[TensorDescriptor | None]:
     """Axes: batch, token, head, column. A block is `pack` heads of as many tokens as make 64 rows."""
     return _per_chunk(
-        _Address(q, rows=(64 // pack, pack)), list(q.shape), [*used_strides(q)[:3], 1], 64, edges
+        _Address(q, box=(1, 64 // pack, pack, 0)), list(q.shape), [*used_strides(q)[:3], 1], 64, edges
     )
 
 
@@ -61,6 +62,25 @@ def for_runs(pages: Tensor, run: int, edges: tuple[int, ...]) -> list[TensorDesc
     return for_keys(pages, len(pages), run, tuple(accumulate(widths, initial=0)))
 
 
+def for_stored_rows(rows: Tensor, batch: int, run: int, pitch: int) -> TensorDescriptor:
+    """Axes: batch or page, head, token, word. A block is `run` rows of `pitch` bytes, with no swizzle.
+
+    Heads that start within a 16-byte line cannot have an axis. They lie side by side on the last one.
+    """
+    _, tokens, heads, width = rows.shape
+    batch_stride, token_stride, head_stride, _ = (stride * rows.itemsize for stride in used_strides(rows))
+    row_bytes = width * rows.itemsize
+    if head_stride % 16:
+        heads, head_stride, row_bytes = 1, 0, row_bytes + (heads - 1) * head_stride
+    base = _Address(rows, box=(1, 1, run, pitch // 4), element=torch.int32)
+    shape, steps = (
+        [batch, heads, tokens, row_bytes // 4],
+        [batch_stride // 4, head_stride // 4, token_stride // 4, 1],
+    )
+    with blamed_on_triton("to describe a tensor for TMA"):
+        return TensorDescriptor(base, shape, steps, [1, 1, 8, 4], gl.NVMMASharedLayout(0, 32, rank=4))
+
+
 def for_zeros(mapped: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """With the axes of `for_keys`, for blocks that lie wholly outside it."""
     return _per_chunk(_Address(mapped), [1] * 5, [8, 8, 8, 8, 1], rows, (0, columns))[0]
@@ -75,8 +95,8 @@ def for_mask(mask: Tensor, block_k: int) -> TensorDescriptor:
 def encoder(descriptor: TensorDescriptor, encoding: compat.TmaEncoding) -> Callable[[int], object]:
     """Encodes this descriptor for a tensor at any address. It keeps no tensor alive."""
     fields, lead = vars(descriptor) | {"base": None}, descriptor.base.lead
-    if rows := descriptor.base.rows:
-        encoding = compat.with_block_shape(encoding, 1, *rows)
+    if box := descriptor.base.box:
+        encoding = compat.with_block_shape(encoding, box)
 
     @lru_cache(maxsize=_ADDRESSES_KEPT)
     def encode(address: int) -> object:

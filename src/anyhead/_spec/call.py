@@ -60,6 +60,19 @@ class Source:
         )
         return gcd(16, data.data_ptr(), self.row_bytes, *steps) if data.stride(3) == 1 else 0
 
+    @property
+    def suits_tma(self) -> bool:
+        """Whether TMA can bring a run of rows as they are stored. A head may start within a 16-byte line."""
+        batch, token, head, _ = (stride * self.data.itemsize for stride in used_strides(self.data))
+        return (
+            self.granule > 0
+            and self.row_scales is None
+            and self.row_bytes <= 992
+            and gcd(self.data.data_ptr(), batch, token) % 16 == 0
+            and (self.row_bytes + head % 16 * (self.heads - 1)) % 4 == 0
+            and (head % 16 == 0 or head * self.heads < 2**31)
+        )
+
     def is_paged_like(self, other: "Source") -> bool:
         """Whether both have the same table and count of pages, or neither has any."""
         return _is_same(self.table, other.table) and self.data.shape[:2] == other.data.shape[:2]
@@ -128,6 +141,17 @@ class Call:
     @property
     def biased_without_mask(self) -> bool:
         return not 1e-20 < self.scale < 1e20 or any(option is not None for option in self.score)
+
+    @property
+    def run(self) -> int:
+        """As `Source.run`, for both. It is 1 if only one of them is paged."""
+        return min(self.k.run, self.v.run) if (self.k.table is None) == (self.v.table is None) else 1
+
+    @property
+    def tables(self) -> tuple[int, ...]:
+        """Of K (0) and V (1), those whose page tables must be read."""
+        sources = (self.k,) if self.v.is_paged_like(self.k) else (self.k, self.v)
+        return tuple(i for i, source in enumerate(sources) if source.table is not None)
 
     @property
     def has_window(self) -> bool:

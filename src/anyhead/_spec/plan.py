@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 MAX_SPLITS = 256
 MAX_BALANCED_BATCH = 256
+MAX_LISTED_BATCH = 2046
 LEAST_PAGE = 16  # TMA takes pages of any multiple of this
 INVARIANT_SEGMENT = 2048  # under `batch_invariant`, `fwd_sm90` starts its softmax afresh after so many keys
 
@@ -80,7 +81,6 @@ class Listing(NamedTuple):
     programs: int  # that run at once
     waves: int  # of splits to aim for, where memory is the bound
     places: int  # for partial results
-    spare_items: int  # that splitting may add
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,7 @@ class Plan:
     splits: int = 1  # programs that share one tile's keys
     whole_tiles: int = 0  # the first tiles, which fill whole waves of programs, are not split
     balances: bool = False  # each sequence's splits follow its entry in `kv_lens`; `splits` bounds their mean
+    wave: int = 0  # if it does, the splits of all sequences together that fill the GPU once
     persistent_ctas: int = 0  # if set, this many work through all the tiles
     uses_stream_k: bool = False  # they share the last tiles' keys, so that all end together
     schedules_dynamically: bool = False  # each takes the next tile when it is free, since tiles differ
@@ -108,6 +109,7 @@ class Plan:
     streams_mask: bool = False  # TMA brings the mask's blocks along with K's
     loads: Loads | None = None
     scratch_keys: int = 0  # if set, K and V are dequantised to scratch space, this many keys at a time
+    stored_by_tma: bool = False  # TMA brings the rows that are decoded from shared memory
     raw_stages: int = 0  # of rows that wait to be converted
     producer_warps: int = 1
     skips_idle: bool = False  # a warpgroup with no rows in a tile sits it out

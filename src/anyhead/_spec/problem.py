@@ -6,6 +6,7 @@ import torch
 
 from anyhead._spec.call import UNBOUNDED, Call, Source, is_aligned
 from anyhead._spec.formats import Format, least_granule
+from anyhead._spec.plan import LEAST_PAGE
 
 _FEWEST_ROWS_TO_REALIGN = 4096
 
@@ -33,7 +34,8 @@ class Problem(NamedTuple):
     packed: bool
     has_lengths: bool
     paged: bool
-    run: int  # see `Source.run`; 1 if K and V are not paged alike
+    run: int  # see `Call.run`
+    suits_tma: bool  # see `Source.suits_tma`
     gathered: bool
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
@@ -109,7 +111,8 @@ def describe(call: Call) -> Problem:
         packed=packing is not None,
         has_lengths=call.kv_lens is not None,
         paged=call.k.table is not None or call.v.table is not None,
-        run=call.k.run if call.v.is_paged_like(call.k) else 1,
+        run=call.run,
+        suits_tma=call.run >= LEAST_PAGE and call.k.suits_tma and call.v.suits_tma,
         gathered=gathered,
         selects_per_query=call.selects_per_query,
         mask_itemsize=0 if call.mask is None else call.mask.itemsize,
@@ -155,9 +158,7 @@ def _straddles_sectors(source: Source, call: Call) -> bool:
 
 
 def _suits_scratch(call: Call) -> bool:
-    """Each sequence apart; the same keys in K and V; and no window that leaves most of them out."""
-    return (
-        (call.packing is None or call.packing.kv_starts is None)
-        and call.v.is_paged_like(call.k)
-        and 2 * (call.left + call.q.shape[1]) >= call.k.length
-    )
+    """Each sequence apart; and no window that leaves most of them out."""
+    return (call.packing is None or call.packing.kv_starts is None) and 2 * (
+        call.left + call.q.shape[1]
+    ) >= call.k.length

@@ -151,6 +151,7 @@ def with_combine(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Par
         plan.whole_tiles,
         runs,
         min(call.k.length, call.left + call.right + q_len),
+        plan.wave,
     )
     expected = plan.splits * (4 if plan.balances else 1)
     tile = next((tile for tile in _TILES if expected <= tile[1]), _TILES[-1])
@@ -170,7 +171,7 @@ def with_listed_combine(call: Call, plan: Plan, result: Result, work: WorkList) 
     assert plan.listing is not None
     (batch, q_len, q_heads, v_dim), places = result.out.data.shape, plan.listing.places
     acc_o, stats = (call.q.new_empty(1, 1, places, width, dtype=torch.float32) for width in (v_dim, 2))
-    partials = Partials(acc_o, stats, 1, 0, null(torch.int32, call.q.device), 0)
+    partials = Partials(acc_o, stats, 1, 0, null(torch.int32, call.q.device), 0, 0)
     most = (cdiv(batch * q_len * q_heads, GROUP_ROWS.value) + call.batch) * cdiv(v_dim, 128)
     combine = Launch(
         combine_listed,

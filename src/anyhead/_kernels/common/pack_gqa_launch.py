@@ -42,11 +42,13 @@ def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int 
         heads, tokens = call.k.heads * slices, out.shape[:2].numel()
         work, listed = listing(call, plan, heads, rows_per_token, block_q)
         partials, combining = with_listed_combine(call, plan, result, work)
-        programs = min(count, tokens * cdiv(rows_per_token, block_q) * heads) + plan.listing.spare_items
+        programs = min(count, tokens * cdiv(rows_per_token, block_q) * heads) + plan.listing.places // (
+            2 * block_q
+        )
         return Tiling(programs, grid, Output(result, partials, work), [listed], [combining])
     if plan.splits == 1:
         nothing = null(torch.float32, device)
-        partials = Partials(nothing.view(0, 0, 0, 0), nothing, 1, count, null(torch.int32, device), 0)
+        partials = Partials(nothing.view(0, 0, 0, 0), nothing, 1, count, null(torch.int32, device), 0, 0)
         return Tiling(count, grid, Output(result, partials, None), [], [])
     rows, split_tiles = out.shape[:3].numel(), count - plan.whole_tiles
     if plan.whole_tiles:  # there is one KV head, and the tiles that are split hold the first rows

@@ -12,6 +12,7 @@ Buffers
 Who waits for whom
     The warps meet when K has arrived, and again for a V of its own. Each meeting frees the previous stage's
     copy of that operand, and the first publishes the addresses. Triton puts a barrier after P's store.
+    Where TMA brings the rows, each warp waits for the stage's barrier in place of those two meetings.
 """
 
 from dataclasses import dataclass
@@ -50,6 +51,14 @@ from anyhead._kernels.fwd_decode.mma import (
     operand_buffers,
     product_layout,
 )
+from anyhead._kernels.fwd_decode.tma_loads import (
+    await_block,
+    fill_stages,
+    find_block,
+    load_block,
+    prepare_stages,
+    without_missing_pages,
+)
 from anyhead._runtime.gluon import gl, jit
 
 
@@ -67,7 +76,9 @@ class FwdDecodeTraits:
     pipeline_bytes: int
     v_in_k: bool
     gathered: bool
-    scattered: bool  # gathered or paged
+    scattered: bool  # each key's rows are looked up: it is gathered, or paged and not loaded by TMA
+    run: int  # keys that TMA brings at a time; 0 if the threads copy the rows
+    tables: tuple[int, ...]  # that TMA's loads follow
     pdl: bool
     biased: bool  # the mask aside
     masked: bool
@@ -82,6 +93,7 @@ class DecodeInputs(NamedTuple):
     scoring: Value
     mask: Value
     key_list: Value
+    lacks_pages: Value
 
 
 class DecodeState(NamedTuple):
@@ -136,18 +148,27 @@ def _step(
     fused: gl.constexpr = not (traits.biased or masked)
     at = _coords(state, smem, tile, rows, traits)
     ahead, end = block + traits.stages - 1, blocks.end
-    look_up(smem, stage_before(stage, traits.stages), inputs, tile, ahead, end, traits)
-    start = advance(smem, stage, ahead < end, 0, traits)
+    if traits.run > 0:
+        found = find_block(inputs, tile, ahead, traits)
+        start = await_block(smem.pipeline, stage, inputs, tile, block, blocks, traits)
+    else:
+        look_up(smem, stage_before(stage, traits.stages), inputs, tile, ahead, end, traits)
+        start = advance(smem, stage, ahead < end, 0, traits)
     k = staged_at(start, smem, stage, inputs.k, tile, 0)
     scores = multiply_qk(k, inputs.q, traits, load_k).permute(1, 0)
     scores = apply_score_options(
         scores, tile.scale, inputs.scoring, at, not fused,
         entries, masked, _already_read, traits.scattered or is_at_edge(blocks, block),
     )  # fmt: skip
+    if len(traits.tables) > 0 and inputs.lacks_pages:
+        scores = without_missing_pages(scores, inputs, at, traits)
     row_max, rescale = update_row_max(scores, row_max, tile.scale, fused, max_offset_for(traits.dtype))
     p = probabilities(scores, row_max, fused)
     inputs.p.store(p.to(traits.dtype).permute(1, 0))  # each warp needs all of it
-    if not traits.v_in_k:
+    if traits.run > 0:  # the warps have met for the row max, so all have left the previous stage
+        load_block(smem.pipeline, stage_before(stage, traits.stages), inputs, found, ahead < end, traits)
+        start += traits.v_start
+    elif not traits.v_in_k:
         start = advance(smem, stage, ahead < end, 1, traits)
     per_column = gl.convert_layout(
         rescale, gl.SliceLayout(0, product_layout(traits.warps)), assert_trivial=True
@@ -196,20 +217,29 @@ def _no_blocks_yet(first, traits: gl.constexpr):
 
 @jit
 def fwd_decode(
-    q, k, v, seqs, scoring, mask, selection, output, grid,
+    k_rows, v_rows, q, k, v, seqs, scoring, mask, selection, output, grid,
     traits: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
 ):  # fmt: skip
+    """`k_rows` and `v_rows` are for `tma_rows`, which finds them by their places."""
+    smem = allocate_storage(k, v, seqs, grid.tiles.heads, traits)
+    if traits.run > 0:
+        prepare_stages(smem.pipeline, traits)
     sequence, lane = gl.arange(0, MAX_BALANCED, lane_layout(traits.warps)), lanes(traits.warps)
     tile = find_packed_tile(
         seqs, scoring, k.scales, output, grid, sequence, lane, traits.block_q, traits.block_k, traits.pdl
     )
+    if tile.first_token >= tile.seq.q_len:  # a spare CTA must soon make room for the next
+        return
     blocks = blocks_to_visit(tile, selection, scoring, traits.block_k)
     key_list = find_key_list(selection, tile.seq, tile.first_token) if traits.gathered else None
     queries, p = operand_buffers(traits)
-    inputs = DecodeInputs(queries, p, k, v, scoring, mask, key_list)
-    smem = allocate_storage(k, v, seqs, grid.tiles.heads, traits)
+    inputs = DecodeInputs(queries, p, k, v, scoring, mask, key_list, False)
     q_units = _load_queries(q, tile, seqs, grid, traits)
-    fill(smem, inputs, tile, blocks.first, blocks.end, traits)
+    if traits.run > 0:
+        is_lacking = fill_stages(smem.pipeline, inputs, tile, blocks, traits)
+        inputs = DecodeInputs(queries, p, k, v, scoring, mask, key_list, is_lacking)
+    else:
+        fill(smem, inputs, tile, blocks.first, blocks.end, traits)
     for i in gl.static_range(len(q_units)):
         inputs.q.index(i).store(q_units[i].to(traits.dtype))
     state = _no_blocks_yet(blocks.first, traits)

@@ -6,6 +6,7 @@ from anyhead._kernels.common import arguments, pack_gqa_launch
 from anyhead._kernels.common.arguments import DTYPES
 from anyhead._kernels.common.kv_cache import cache_of
 from anyhead._kernels.common.pipeline.cp_async import row_layout
+from anyhead._kernels.common.pipeline.tma_rows import stored_descriptors
 from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.staged_rows import STAGED_LOADERS
 from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
@@ -27,6 +28,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     # With long steps, the scan of even one row is much of a call's time.
     use_alignment = selection is None and (has_many_rows(call) or config.block_k > 32)
     given = (
+        *stored_descriptors(call, (traits.k,) if traits.v_in_k else (traits.k, traits.v), traits.run),
         arguments.strided(call.q),
         *(cache_of(x, use_alignment=False) for x in (call.k, call.v)),
         arguments.sequences(call),
@@ -66,7 +68,9 @@ def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
         pipeline_bytes=config.stages * (stage_bytes + 16 * config.block_k),
         v_in_k=v_in_k,
         gathered=call.gathered,
-        scattered=call.gathered or call.k.table is not None or call.v.table is not None,
+        scattered=call.gathered or (bool(call.tables) and not plan.stored_by_tma),
+        run=min(call.run, config.block_k) if plan.stored_by_tma else 0,
+        tables=call.tables if plan.stored_by_tma else (),
         pdl=plan.pdl,
         biased=call.biased_without_mask or call.k.scale is not None,
         masked=call.mask is not None,

@@ -27,8 +27,8 @@ from anyhead._kernels.common.block_range import narrowed
 from anyhead._kernels.common.lanes import lane_layout, lanes
 from anyhead._kernels.common.mask_scan import scan_mask
 from anyhead._kernels.common.pack_gqa import blocks_to_visit, find_packed_tile
+from anyhead._kernels.common.page_tables import lacks_pages
 from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
-from anyhead._kernels.common.sm90.pages import lacks_pages
 from anyhead._kernels.fwd_latent_sm90.pv_warpgroup import pv_warpgroup
 from anyhead._kernels.fwd_latent_sm90.qk_warpgroup import qk_warpgroup
 from anyhead._kernels.fwd_latent_sm90.storage import allocate_storage, find_block, load_halves, load_rest

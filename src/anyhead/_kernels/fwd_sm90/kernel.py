@@ -41,10 +41,10 @@ def _kv_buffers(descriptors, head: gl.constexpr, dtype: gl.constexpr, traits: gl
 
 @jit
 def fwd_sm90(
-    q0, q1, q2, k0, k1, k2, v0, v1, mask, blank, params, result,
+    k_rows, v_rows, q0, q1, q2, k0, k1, k2, v0, v1, mask, blank, params, result,
     load_k: gl.constexpr, load_v: gl.constexpr, traits: gl.constexpr,
 ):  # fmt: skip
-    """It takes a TMA descriptor for each chunk of Q, K and V, and one for the mask."""
+    """It takes a TMA descriptor for each chunk of Q, K and V, and one for the mask. See `tma_rows` for the first two."""
     sources = Sources(
         present(q0, q1, q2),
         present(k0, k1, k2),

@@ -11,6 +11,7 @@ from anyhead._kernels.common.arguments import DTYPES, Head, Result, null
 from anyhead._kernels.common.combine import with_combine, with_listed_combine
 from anyhead._kernels.common.kv_cache import cache_of
 from anyhead._kernels.common.pipeline.cp_async import row_layout
+from anyhead._kernels.common.pipeline.tma_rows import stored_descriptors
 from anyhead._kernels.common.portable_options import fusion_options
 from anyhead._kernels.common.scheduler.persistent import Scheduler, scheduler_for
 from anyhead._kernels.common.scheduler.tiles import TileGrid, in_sections, query_grid, tile_count
@@ -121,7 +122,6 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
     registers, producer_registers, _ = _registers(plan, config)
     promote_every = forward_interval(call, plan, call.product_dtype)
     is_long = promote_every > 0 and not call.batch_invariant
-    sources = (call.k,) if call.v.is_paged_like(call.k) else (call.k, call.v)
     return FwdSm90Traits(
         k=Head(call.k.dim, tma_edges(call.k.dim)),
         v=Head(call.v.dim, tma_value_edges(call.v.dim)),
@@ -141,17 +141,18 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
         k_scaled=call.k.scale is not None,
         listed=plan.listing is not None,
         skips_idle=plan.skips_idle,
-        run=min(call.k.run, config.block_k) if plan.loads is Loads.PAGES else 0,
-        tables=tuple(i for i, source in enumerate(sources) if source.table is not None),
+        run=min(call.run, config.block_k) if plan.loads is Loads.PAGES else 0,
+        tables=call.tables,
         by_row=plan.loads.is_by_row,
         stored=tuple(row_layout(x, x) for x in (call.k, call.v)) if plan.loads is Loads.CONVERTED else (),
         raw_stages=plan.raw_stages,
+        raw_run=min(call.run, config.block_k) if plan.stored_by_tma else 0,
         producer_warps=plan.producer_warps,
     )
 
 
 def _descriptors(call: Call, plan: Plan, traits: FwdSm90Traits, k: Tensor, v: Tensor) -> tuple[object, ...]:
-    """For the chunks of Q, K and V; for the mask; and for zeros."""
+    """For stored rows; for the chunks of Q, K and V; for the mask; and for zeros."""
     pairs, blank = ((k[..., : call.k.dim], traits.k.edges), (v[..., : call.v.dim], traits.v.edges)), None
     if traits.by_row:
         keys = values = [None] * MAX_TMA_CHUNKS
@@ -161,7 +162,8 @@ def _descriptors(call: Call, plan: Plan, traits: FwdSm90Traits, k: Tensor, v: Te
     else:
         keys, values = (tma.for_keys(x, call.batch, traits.block_k, edges) for x, edges in pairs)
     mask = tma.for_mask(call.mask, traits.block_k) if plan.streams_mask and call.mask is not None else None
-    return *tma.for_queries(call.q, plan.pack, traits.k.edges), *keys, *values[:2], mask, blank
+    stored = stored_descriptors(call, traits.stored, traits.raw_run)
+    return *stored, *tma.for_queries(call.q, plan.pack, traits.k.edges), *keys, *values[:2], mask, blank
 
 
 def _grid(call: Call, plan: Plan, tokens_per_tile: int, keys: int) -> TileGrid:

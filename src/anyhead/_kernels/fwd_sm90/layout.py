@@ -36,6 +36,7 @@ class FwdSm90Traits:
     by_row: bool  # the producer copies rows itself
     stored: tuple[RowLayout, ...]  # K's and V's, if it converts them too
     raw_stages: int
+    raw_run: int  # keys that TMA brings to a raw stage at a time; 0 if the threads copy them
     producer_warps: int
 
     @property

@@ -6,6 +6,7 @@ from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp, given
 from anyhead._kernels.common.block_range import BlockRange, is_at_edge, next_block
 from anyhead._kernels.common.lanes import lanes
+from anyhead._kernels.common.page_tables import lacks_pages
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.scheduler.persistent import (
     first_work,
@@ -16,8 +17,13 @@ from anyhead._kernels.common.scheduler.persistent import (
 )
 from anyhead._kernels.common.scheduler.work_list import first_item, next_item
 from anyhead._kernels.common.sequences import Sequence, is_sized_in_memory, visible_keys
-from anyhead._kernels.common.sm90.pages import lacks_pages
-from anyhead._kernels.fwd_sm90.row_steps import allocate_row_storage, begin_rows, end_rows, start_rows
+from anyhead._kernels.fwd_sm90.row_steps import (
+    allocate_row_storage,
+    begin_rows,
+    end_rows,
+    start_rows,
+    start_runs,
+)
 from anyhead._kernels.fwd_sm90.tiles import listed_tile, scale_with_ks, scheduled_tile
 from anyhead._kernels.fwd_sm90.tma_steps import find_block, load_mask, load_queries, no_block, start_step
 from anyhead._kernels.fwd_sm90.work_descriptor import (
@@ -88,7 +94,8 @@ def _load_tile(
     # PAST_END is cheaper than AT_EDGE, and is enough where the window reaches the sequence's end.
     sees_the_end = visible_keys(seq, tile.first_token, params.scoring)[1] == seq.kv_len
     blocks = BlockRange(block, end, blocks.inner_first, gl.where(sees_the_end, end, blocks.inner_end))
-    kv_head, first_step, previous = tile.head // params.seqs.group, step, block
+    kv_head, first_step = tile.head // params.seqs.group, step
+    segment = block // max(traits.promote_every, 1)
     descriptor, of_tile = _described(tile, seq, kv_head, blocks, params, traits)
     # An accumulator from a fix-up holds at most the blocks before this one, and they count towards promotion.
     carried = gl.where(tile.fixup_in != NO_FIXUP, gl.minimum(block, traits.promote_every), 0)
@@ -104,26 +111,33 @@ def _load_tile(
             + of_tile
         )
         if traits.invariant:
-            flags += (block // traits.promote_every != previous // traits.promote_every) * PROMOTE
+            flags += (block // traits.promote_every != segment) * PROMOTE
+            segment = block // traits.promote_every
         elif traits.promote_every > 0:
             summed = carried + step - first_step
             flags += ((summed > 0) & (summed % traits.promote_every == 0)) * PROMOTE
         descriptor = for_step(descriptor, flags, block)
-        if traits.by_row:
+        if traits.raw_run > 0:
+            of_q, values = start_runs(
+                (visits, q_read), values, sources, smem, rows, params, seq, kv_head, block, step, descriptor, flags,
+                load_k, load_v, traits,
+            )  # fmt: skip
+            visits, q_read = of_q
+        elif traits.by_row:
             visits, q_read = start_rows(
                 (visits, q_read), sources, smem, rows, params, seq, kv_head, block, step, descriptor,
                 load_k, load_v, traits,
             )  # fmt: skip
         else:
-            keys = find_block(params, seq, kv_head, block, flags, traits)
+            keys, next_values = find_block(params, seq, kv_head, block, flags, traits)
             stage, full = start_step(sources, smem, step, descriptor, flags, keys, values, traits)
             if len(sources.mask) > 0:
                 if masked:
                     load_mask(sources, smem, stage, full, params.mask, tile, block, traits)
             if step == first_step:
                 load_queries(sources, smem, full, params, tile, step, visits, q_read, traits)
-            values = keys
-        step, previous = step + 1, block
+            values = next_values
+        step += 1
         block, masked = _next_block(params.mask, tile, block + 1, end, traits)
     if not traits.by_row:
         visits, q_read = visits + 1, (q_read[1], step - 1)
@@ -172,8 +186,9 @@ def produce(sources, smem, params, load_k: gl.constexpr, load_v: gl.constexpr, t
     zero, rows = gl.to_tensor(0), ()
     if traits.by_row:
         rows = allocate_row_storage(traits)
-        begin_rows(rows, traits)
-    dummy = no_block(zero, traits)
+        dummy = begin_rows(rows, traits)
+    else:
+        dummy = no_block(zero, traits)
     state = ProducerState(zero, zero, dummy, (zero - traits.stages,) * 2)
     if traits.listed:
         state = _load_listed(state, sources, smem, rows, params, load_k, load_v, traits)
@@ -182,10 +197,28 @@ def produce(sources, smem, params, load_k: gl.constexpr, load_v: gl.constexpr, t
     descriptor = for_step(blank_descriptor(), zero + DONE, zero)
     if traits.by_row:
         no_keys = Sequence(zero, zero, zero, zero, zero, zero)
-        of_q = start_rows(
-            (state.visits, state.q_read), sources, smem, rows, params, no_keys, zero, zero, state.step, descriptor,
-            load_k, load_v, traits,
-        )  # fmt: skip
+        of_q = (state.visits, state.q_read)
+        if traits.raw_run > 0:
+            of_q = start_runs(
+                of_q, state.next_v, sources, smem, rows, params, no_keys, zero, zero, state.step, descriptor, zero,
+                load_k, load_v, traits,
+            )[0]  # fmt: skip
+        else:
+            of_q = start_rows(
+                of_q,
+                sources,
+                smem,
+                rows,
+                params,
+                no_keys,
+                zero,
+                zero,
+                state.step,
+                descriptor,
+                load_k,
+                load_v,
+                traits,
+            )
         end_rows(of_q, sources, smem, rows, params, state.step + 1, load_k, load_v, traits)
     else:
         start_step(sources, smem, state.step, descriptor, zero + DONE, dummy, state.next_v, traits)

@@ -9,9 +9,9 @@ Each step has a slot with its descriptor, and the addresses and scales of its K 
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.arithmetic import anchored
+from anyhead._kernels.common.arithmetic import anchored, divided
 from anyhead._kernels.common.kv_cache import key_rows, row_scales_of
-from anyhead._kernels.common.lanes import lane_layout
+from anyhead._kernels.common.lanes import from_lane, lane_layout, lanes
 from anyhead._kernels.common.pipeline.cp_async import (
     await_group,
     await_own_copies,
@@ -22,11 +22,31 @@ from anyhead._kernels.common.pipeline.cp_async import (
     producer_copy_rows,
 )
 from anyhead._kernels.common.pipeline.tma import producer_acquire
+from anyhead._kernels.common.pipeline.tma_rows import (
+    await_stage,
+    clear_stale_rows,
+    find_both,
+    head_offset,
+    init_barriers,
+    load_stored_runs,
+    no_runs,
+)
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.staged_rows import decoded, doublings, last_line_of, layout_of_keys
 from anyhead._kernels.fwd_sm90.tma_steps import load_queries, publish
-from anyhead._kernels.fwd_sm90.work_descriptor import FIRST, flags_of, tile_of
-from anyhead._runtime.gluon import barrier, constexpr_function, cp_async, cp_async_arrive, fence_async_shared, gl, jit
+from anyhead._kernels.fwd_sm90.work_descriptor import FIRST, PAST_END, flags_of, tile_of
+from anyhead._runtime.gluon import (
+    barrier,
+    constexpr_function,
+    cp_async,
+    cp_async_arrive,
+    fence_async_shared,
+    gl,
+    jit,
+)
+
+# With TMA, spare lanes of a step's descriptor have its leads, and the count of its V's rows that exist.
+_K_LEAD, _V_LEAD, _V_ROWS = map(gl.constexpr, (29, 30, 31))
 
 
 class RowStorage(NamedTuple):
@@ -81,6 +101,11 @@ def _list_at(rows, step, of_v: gl.constexpr, traits: gl.constexpr):
 
 
 @jit
+def _barriers_at(rows, traits: gl.constexpr):
+    return rows.raw.start + traits.raw_stages * _raw_bytes(traits)
+
+
+@jit
 def _raw_at(step, of_v: gl.constexpr, traits: gl.constexpr):
     stage = (step.to(gl.uint32) % traits.raw_stages).to(gl.int32)
     return stage * _raw_bytes(traits) + of_v * traits.block_k * traits.stored[0].pitch
@@ -93,9 +118,15 @@ def _keys(traits: gl.constexpr):
 
 @jit
 def begin_rows(rows, traits: gl.constexpr):
-    """The first step has no V."""
-    zeros = _keys(traits) * 0
-    list_rows(rows.raw, _list_at(rows, gl.to_tensor(0), 1, traits), zeros, zeros != 0)
+    """The first step has no V. With TMA, it gives where that is found, and the count of its rows."""
+    zero = gl.to_tensor(0)
+    if traits.raw_run > 0:
+        init_barriers(_barriers_at(rows, traits), traits.raw_stages, 2 * traits.block_k // traits.raw_run)
+        barrier()
+        return no_runs(zero), zero
+    else:
+        list_rows(rows.raw, _list_at(rows, zero, 1, traits), _keys(traits) * 0, _keys(traits) < 0)
+        return ()
 
 
 @jit
@@ -130,13 +161,16 @@ def _copy(rows, listed_at, head: gl.constexpr, buffers, traits: gl.constexpr):
 
 @jit
 def _convert_chunk(
-    rows, cache, step, to, first: gl.constexpr, of_v: gl.constexpr, loader: gl.constexpr, traits: gl.constexpr
-):
+    rows, cache, step, descriptor, to,
+    first: gl.constexpr, of_v: gl.constexpr, loader: gl.constexpr, traits: gl.constexpr,
+):  # fmt: skip
     stored: gl.constexpr = traits.stored[of_v]
     layout: gl.constexpr = _decoding_layout(traits.block_k, max(to.shape[1] // 32, 1), traits.producer_warps)
     key = gl.arange(0, traits.block_k, layout_of_keys(layout))
     leads, scales = key * 0, None
-    if not stored.aligned:
+    if traits.raw_run > 0:
+        leads += from_lane(descriptor, _K_LEAD + of_v)
+    elif not stored.aligned:
         leads = listed_rows(rows.raw, _list_at(rows, step, of_v, traits), key).to(gl.int32) & 15
     if cache.row_scales is not None:
         scales = rows.scales.index(2 * _slot(rows, step) + of_v).load(key.type.layout)
@@ -169,16 +203,48 @@ def _hand_on(state, sources, smem, params, stage, step, descriptor, traits: gl.c
 def _convert(
     state, sources, smem, rows, params, step, load_k: gl.constexpr, load_v: gl.constexpr, traits: gl.constexpr
 ):
-    await_group(traits.raw_stages - 1)
+    if traits.raw_run > 0:
+        turn, raw_stage = divided(step, gl.to_tensor(traits.raw_stages))
+        await_stage(_barriers_at(rows, traits), raw_stage, turn & 1)
+    else:
+        await_group(traits.raw_stages - 1)
     descriptor = rows.descriptors.index(_slot(rows, step)).load(lane_layout(traits.producer_warps))
+    if traits.raw_run > 0:
+        start, kept = rows.raw.start + _raw_at(step, 1, traits), from_lane(descriptor, _V_ROWS)
+        clear_stale_rows(start, kept, traits.stored[1].pitch, traits.block_k)
     stage = producer_acquire(smem.pipeline, step)
     k, v = matrices(smem.k, stage), matrices(smem.v, stage)
     for i in gl.static_range(len(k)):
-        _convert_chunk(rows, params.caches[0], step, k[i], traits.k.edges[i], 0, load_k, traits)
+        _convert_chunk(rows, params.caches[0], step, descriptor, k[i], traits.k.edges[i], 0, load_k, traits)
     for i in gl.static_range(len(v)):
-        _convert_chunk(rows, params.caches[1], step, v[i], traits.v.edges[i], 1, load_v, traits)
+        _convert_chunk(rows, params.caches[1], step, descriptor, v[i], traits.v.edges[i], 1, load_v, traits)
     fence_async_shared()
     return _hand_on(state, sources, smem, params, stage, step, descriptor, traits)
+
+
+@jit
+def start_runs(
+    state, values, sources, smem, rows, params, seq, kv_head, block, step, descriptor, flags,
+    load_k: gl.constexpr, load_v: gl.constexpr, traits: gl.constexpr,
+):  # fmt: skip
+    """As `start_rows`, where TMA fills the raw stages. It takes this step's V, and gives the next one's."""
+    k, v = params.caches
+    tables: gl.constexpr = traits.tables
+    keys, next_values = find_both(k, v, seq, kv_head, block, tables, traits.block_k, traits.raw_run)
+    if step >= traits.raw_stages:
+        state = _convert(state, sources, smem, rows, params, step - traits.raw_stages, load_k, load_v, traits)
+    found, full = (keys, values[0]), _barriers_at(rows, traits) + 8 * (step % traits.raw_stages)
+    lane = lanes(traits.producer_warps)
+    for i in gl.static_range(2):
+        load_stored_runs(
+            rows.raw.start + _raw_at(step, i, traits), full, params.caches[i], found[i], True,
+            "fwd_sm90", i, traits.stored[i].pitch, traits.block_k, traits.raw_run,
+        )  # fmt: skip
+        descriptor = gl.where(
+            lane == _K_LEAD + i, head_offset(params.caches[i], found[i].kv_head) & 15, descriptor
+        )
+    rows.descriptors.index(_slot(rows, step)).store(gl.where(lane == _V_ROWS, values[1], descriptor))
+    return state, (next_values, traits.block_k - flags // PAST_END)
 
 
 @jit
@@ -232,7 +298,7 @@ def end_rows(
 ):
     """Hands on the steps that are still in the raw stages."""
     if traits.raw_stages > 0:
-        for step in range(steps - (traits.raw_stages - 1), steps):
+        for step in range(steps - traits.raw_stages + (traits.raw_run == 0), steps):
             producer_commit()
             if step >= 0:
                 state = _convert(state, sources, smem, rows, params, step, load_k, load_v, traits)

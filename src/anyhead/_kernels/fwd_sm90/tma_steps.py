@@ -2,7 +2,7 @@
 
 from anyhead._kernels.common.arguments import mask_row_of
 from anyhead._kernels.common.pipeline.tma import producer_acquire, producer_await_release, producer_expect
-from anyhead._kernels.common.sm90.pages import load_runs, no_origins, origins_of
+from anyhead._kernels.common.sm90.pages import load_runs, no_origins, origins_of, without_runs_missing_from
 from anyhead._kernels.common.sm90.tma_loads import block_origin, clipped_origin, load_chunks, matrices
 from anyhead._kernels.fwd_sm90.layout import q_buffer, tokens_of
 from anyhead._kernels.fwd_sm90.work_descriptor import FIRST, LACKS_PAGES, MASKED, PAST_END
@@ -20,11 +20,17 @@ def no_block(zero, traits: gl.constexpr):
 
 @jit
 def find_block(params, seq, kv_head, block, flags, traits: gl.constexpr):
+    """Where its K lies, and its V."""
     if traits.run > 0:
-        origins = origins_of(params.caches[0].pages, seq, block, traits.block_k, traits.run)
-        return origins, kv_head, flags & (LACKS_PAGES | -PAST_END) == 0
+        keys = origins_of(params.caches[0].pages, seq, block, traits.block_k, traits.run)
+        values, is_whole = keys, flags & (LACKS_PAGES | -PAST_END) == 0
+        if len(traits.tables) == 2:
+            values = origins_of(params.caches[1].pages, seq, block, traits.block_k, traits.run)
+            values = without_runs_missing_from(values, keys)
+        return (keys, kv_head, is_whole), (values, kv_head, is_whole)
     else:
-        return block_origin(seq, kv_head, block, params.segment.first, traits.block_k)
+        origin = block_origin(seq, kv_head, block, params.segment.first, traits.block_k)
+        return origin, origin
 
 
 @jit

@@ -23,6 +23,7 @@ from anyhead._spec.formats import Fp8Format
 from anyhead._spec.writes import Write
 
 _NUMBERS = 1024  # of a program
+_FEW_PROGRAMS = 512
 
 
 @dataclass(frozen=True)
@@ -234,8 +235,14 @@ def _launch(
         *(encoders + absent)[:2],
         pdl,
     )
-    options = (("enable_fp_fusion", False), *pdl_options(pdl))
-    return Launch(write_cache_rows, sum(side.programs for side in sides), arguments, options)
+    programs = sum(side.programs for side in sides)
+    # A decoding step waits for this kernel, so there each thread takes few numbers.
+    options = (
+        ("num_warps", 16 if programs <= _FEW_PROGRAMS else 4),
+        ("enable_fp_fusion", False),
+        *pdl_options(pdl),
+    )
+    return Launch(write_cache_rows, programs, arguments, options)
 
 
 def _traits(write: Write) -> RowTraits:

@@ -8,7 +8,7 @@ from torch import Tensor
 from anyhead._kernels.common.arguments import Head, optional
 from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.heads import load_head, store_head
-from anyhead._kernels.common.kv_cache import cache_of, key_rows, row_scales_of
+from anyhead._kernels.common.kv_cache import Cache, cache_of, key_rows, row_scales_of
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.common.sequences import Sequence
 from anyhead._runtime.compiler import Launch
@@ -18,7 +18,7 @@ from anyhead._spec.chunks import cdiv, chunk_edges, padded
 
 @triton.jit
 def dequantize_rows(
-    cache, out, kv_lens, heads, capacity, first, end,
+    cache, k_pages, out, kv_lens, heads, capacity, first, end,
     head: tl.constexpr, width: tl.constexpr, loader: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
     """Tokens `first` to `end` go to `out`, which is (batch, capacity, heads, width). A missing page gives zeros."""
@@ -27,6 +27,10 @@ def dequantize_rows(
     seq, step, kv_head = Sequence(batch, 0, 0, 0, 0, 0), row // heads, row % heads
     ok = first + step < tl.minimum(tl.load(kv_lens + batch, given(kv_lens), other=end), end)
     rows, stored = key_rows(cache, seq, kv_head, first, step, ok, False)
+    if k_pages is not None:  # V must be zero where K has no page
+        stored &= key_rows(
+            Cache(cache.rows, k_pages, cache.scales, None), seq, kv_head, first, step, ok, False
+        )[1]
     scales = None if cache.row_scales is None else row_scales_of(cache, seq, kv_head, first, step, stored)
     chunks = load_head(cache.rows, rows, stored, 0, head, loader, out.dtype.element_ty, scales)
     places = out + (batch.to(tl.int64) * capacity * heads + row) * width
@@ -47,6 +51,7 @@ def dequantizing(call: Call, source: Source, first: int, buffer: Tensor) -> Laun
     end = min(first + capacity, source.length)
     arguments = (
         cache_of(source, use_alignment=stored.block == 1),
+        None if source.is_paged_like(call.k) else cache_of(call.k, False).pages,
         buffer,
         optional(call.kv_lens, torch.int32, buffer.device),
         source.heads,

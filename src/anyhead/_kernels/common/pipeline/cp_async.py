@@ -16,7 +16,7 @@ from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 from anyhead._spec.call import Source
-from anyhead._spec.chunks import lines_of, smem_pitch
+from anyhead._spec.chunks import binary_edges, lines_of, smem_pitch
 
 
 class CpAsyncPipeline(NamedTuple):
@@ -32,8 +32,9 @@ class RowLayout:
     block_bytes: int
     row_bytes: int
     aligned: bool
-    lines: int  # of 16 bytes, that a row may touch
+    edges: tuple[int, ...]  # of chunks of 16-byte lines, each copied by neighbouring threads
     pitch: int  # bytes from row to row in a stage
+    least_lines: int  # that any row touches
     ragged: bool  # the tensor ends within a line
 
 
@@ -48,24 +49,27 @@ def row_layout(source: Source, within: Source) -> RowLayout:
         block_bytes=stored.block_bytes * units,
         row_bytes=within.row_bytes,
         aligned=within.granule == 16,
-        lines=lines,
+        edges=binary_edges(lines),
         pitch=smem_pitch(lines),
+        least_lines=lines_of(within.row_bytes, 16),
         ragged=(data.data_ptr() + (last + 1) * data.itemsize) % 16 != 0,
     )
 
 
 # A copy reads its whole line, however few bytes it keeps. So a tensor's last line is read in pairs of bytes.
-_COPY = gl.constexpr("cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3;")
-_COPY_UNLESS_LAST = gl.constexpr(f"""{{
+_COPY = gl.constexpr("""{
+    .reg .pred skips; setp.le.s32 skips, $3, 0; cp.async.cg.shared.global.L2::128B [$1], [$2], 16, skips;
+}""")
+_COPY_UNLESS_LAST = gl.constexpr("""{
     .reg .pred p; .reg .b16 pair; .reg .b32 left, to; .reg .b64 from;
-    setp.ne.u64 p, $2, $4; @p {_COPY.value} @p bra DONE;
-    mov.b32 left, 0; st.shared.v4.b32 [$1], {{left, left, left, left}};
+    setp.ne.u64 p, $2, $4; @p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3; @p bra DONE;
+    mov.b32 left, 0; st.shared.v4.b32 [$1], {left, left, left, left};
     mov.b32 left, $3; mov.b32 to, $1; mov.b64 from, $2;
     NEXT: setp.eq.s32 p, left, 0; @p bra DONE;
     ld.global.b16 pair, [from]; st.shared.b16 [to], pair;
     sub.s32 left, left, 2; add.s32 to, to, 2; add.s64 from, from, 2; bra NEXT;
     DONE:
-}}""")
+}""")
 
 
 @constexpr_function
@@ -106,28 +110,39 @@ def listed_rows(pipeline, listed_at, row):
     )
 
 
+@constexpr_function
+def _copy_layout(lines: int, warps: int):
+    lanes = min(lines, 32)
+    return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [warps, 1], [1, 0])
+
+
 @jit
 def producer_copy_rows(pipeline, offset, listed_at, last_line, count: gl.constexpr, rows: gl.constexpr):
-    """Starts to copy the listed rows. Neighbouring threads take a row's lines, so no sector is asked for twice."""
-    threads: gl.constexpr = 32 * gl.num_warps()
-    thread, found = gl.arange(0, threads, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), ()
-    for first in gl.static_range(0, count * rows.lines, threads):
-        number = (first + thread).to(gl.uint32)
-        if first + threads > count * rows.lines:
-            number = gl.minimum(number, count * rows.lines - 1)
-        row, byte = (number // rows.lines).to(gl.int32), (number % rows.lines).to(gl.int32) * 16
-        found += ((listed_rows(pipeline, listed_at, row), byte, row * rows.pitch + byte),)
-    for i in gl.static_range(len(found)):
-        address, byte, place = found[i]
-        lead = 0 if rows.aligned else address.to(gl.int32) & 15
-        size = gl.where(address == 0, 0, clamp(lead + rows.row_bytes - byte, 0, 16))
-        operands = (pipeline.start + offset + place, address - lead + byte, size)
-        if rows.ragged:
-            gl.inline_asm_elementwise(
-                _COPY_UNLESS_LAST, "=r,r,l,r,l", operands + (last_line,), gl.int32, False, 1
-            )
-        else:
-            gl.inline_asm_elementwise(_COPY, "=r,r,l,r", operands, gl.int32, False, 1)
+    """Starts to copy the rows whose addresses are listed."""
+    to = pipeline.start + offset
+    for i in gl.static_range(len(rows.edges) - 1):
+        _copy_lines(pipeline, to, listed_at, last_line, rows.edges[i], rows.edges[i + 1], count, rows)
+
+
+@jit
+def _copy_lines(
+    pipeline, to, listed_at, last_line,
+    first: gl.constexpr, end: gl.constexpr, count: gl.constexpr, rows: gl.constexpr,
+):  # fmt: skip
+    layout: gl.constexpr = _copy_layout(end - first, gl.num_warps())
+    number = gl.arange(0, count, gl.SliceLayout(1, layout))
+    row = listed_rows(pipeline, listed_at, number)[:, None]
+    offset = (first + gl.arange(0, end - first, gl.SliceLayout(0, layout))[None, :]) * 16
+    lead = 0 if rows.aligned else row.to(gl.int32) & 15
+    is_touched: gl.constexpr = end <= rows.least_lines and not rows.ragged
+    size = gl.where(row == 0, 0, 16 if is_touched else clamp(lead + rows.row_bytes - offset, 0, 16))
+    operands = (to + number[:, None] * rows.pitch + offset, row - lead + offset, size)
+    if rows.ragged:
+        gl.inline_asm_elementwise(
+            _COPY_UNLESS_LAST, "=r,r,l,r,l", operands + (last_line,), gl.int32, False, 1
+        )
+    else:
+        gl.inline_asm_elementwise(_COPY, "=r,r,l,r", operands, gl.int32, False, 1)
 
 
 @jit

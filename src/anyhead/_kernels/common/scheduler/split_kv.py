@@ -21,6 +21,7 @@ class Partials(NamedTuple):
     whole_tiles: Value  # the first tiles are not split
     runs: Value  # (batch, 2), if splits follow `kv_lens`: each sequence's first split and their count
     longest: Value  # the most keys that a tile can see
+    wave: Value  # the splits, over all sequences, that fill the GPU once
 
 
 class Split(NamedTuple):
@@ -45,7 +46,11 @@ def _balanced(
     number, tile = divided(tl.program_id(0), per_sequence)
     exists = sequence < batches
     blocks = (clamp(tl.load(kv_lens + sequence, exists, other=0), 1, partials.longest) - 1) // block_k + 1
-    size = (tl.sum(tl.where(exists, blocks, 0), 0) - 1) // ((partials.splits - 1) * batches) + 1
+    total, longest = tl.sum(tl.where(exists, blocks, 0), 0), tl.max(blocks, 0)
+    size = (total - 1) // ((partials.splits - 1) * batches) + 1
+    alike = tl.minimum(partials.wave // batches, partials.splits)
+    if (alike > 0) & (longest.to(tl.float32) * partials.wave < 1.2 * total.to(tl.float32) * alike):
+        size = (longest - 1) // alike + 1  # sequences of about one length end together in a single wave
     counts = tl.where(exists, (blocks - 1) // tl.maximum(size, _FEWEST_KEYS // block_k) + 1, 0)
     ends = tl.cumsum(counts, 0)
     batch = tl.sum((exists & (ends <= number)).to(tl.int32), 0)

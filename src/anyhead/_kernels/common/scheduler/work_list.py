@@ -20,15 +20,15 @@ from anyhead._kernels.common.sequences import Sequence
 COMPUTE_END, ITEMS, COMPUTE_NEXT, MEMORY_NEXT, COMPUTE_CTAS, ROW_GROUPS = map(tl.constexpr, range(6))
 HEADER = tl.constexpr(8)
 FIELDS = tl.constexpr(12)  # of an entry
+BUCKETS = tl.constexpr(4)  # each queue's long items, and then its short ones
 GROUP_ROWS = tl.constexpr(4)  # that one program combines at a time
 
 
 class WorkList(NamedTuple):
     header: Value
-    item_ends: Value  # after each entry's items
-    entries: Value  # one for each sequence, in the order of the work
-    group_ends: Value  # after each sequence's groups of rows to combine, in the sequences' own order
-    positions: Value  # of each sequence's entry
+    entries: Value  # one for each sequence
+    item_ends: Value  # (buckets, sequences): after each one's items, which are all in one bucket
+    group_ends: Value  # after each sequence's groups of rows to combine
     count: Value
     heads: Value  # that have tiles of their own
 
@@ -67,14 +67,14 @@ def _fresh(pointer, mask=None, other=None):
 
 @triton.jit
 def _owner(ends, count, number, lane):
-    """The first of the ascending ends that lies past `number`. Each round narrows the range 32 times."""
+    """The first of the ascending ends that lies past `number`. Each round narrows the range 128 times."""
     low, size = number * 0, count
     while size > 1:
-        size = (size + 31) >> 5
-        probe = low + (lane + 1) * size - 1
-        low += size * tl.sum(
-            ((probe < count) & (_fresh(ends + probe, probe < count, 0) <= number)).to(tl.int32), 0
-        )
+        size, passed = (size + 127) >> 7, lane * 0
+        for i in tl.static_range(4):
+            probe = low + (32 * i + lane + 1) * size - 1
+            passed += ((probe < count) & (_fresh(ends + probe, probe < count, 0) <= number)).to(tl.int32)
+        low += size * tl.sum(passed, 0)
     return tl.minimum(low, count - 1)
 
 
@@ -101,7 +101,7 @@ def item_count(work):
 @triton.jit
 def listed_item(work, index, lane):
     """A sequence's last tiles come first, and its heads side by side. `lane` is a range of 32."""
-    entry = _entry_at(work, _owner(work.item_ends, work.count, index, lane))
+    entry = _entry_at(work, divided(_owner(work.item_ends, BUCKETS * work.count, index, lane), work.count)[1])
     grid = TileGrid(tl.maximum(entry.tiles * entry.splits, 1), None, work.heads, 1, entry.section)
     _, head, _, number = tile_coords(grid, index - entry.first_item)
     rank, split = divided(number, entry.splits)
@@ -126,7 +126,7 @@ def row_group_count(work):
 def row_group(work, number, q_heads):
     """The entry of the sequence whose rows these are, and their numbers within it."""
     owner = _owner(work.group_ends, work.count, number, tl.arange(0, 32))
-    entry, end = _entry_at(work, _fresh(work.positions + owner)), _fresh(work.group_ends + owner)
+    entry, end = _entry_at(work, owner), _fresh(work.group_ends + owner)
     first = end - tl.cdiv(entry.seq.q_len * q_heads, GROUP_ROWS)
     return entry, (number - first) * GROUP_ROWS + tl.arange(0, GROUP_ROWS)
 

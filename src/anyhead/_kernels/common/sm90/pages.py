@@ -5,37 +5,12 @@ TMA brings a run of keys at a time: the most that divide both a page and a block
 
 from anyhead._kernels.common.arithmetic import anchored, divided
 from anyhead._kernels.common.lanes import from_lane, lanes
+from anyhead._kernels.common.page_tables import is_missing, lacks_key, table_entries
 from anyhead._kernels.common.sm90.wgmma import column_parts
 from anyhead._runtime.gluon import gl, jit, reinterpret, tma_load
 
 # A block's origins are one vector. It has each run's page, or -1; its end; and its first row.
 _END, _ROW = gl.constexpr(8), gl.constexpr(16)
-
-
-@jit
-def _entries(pages, seq, entry, ok):
-    """Each entry's page, or -1 where it names none."""
-    page = gl.load(pages.table + seq.index * pages.batch_stride + entry, ok, other=-1)
-    return gl.where(page.to(gl.uint32) < pages.count.to(gl.uint32), page, -1)
-
-
-@jit
-def lacks_pages(pages, seq, blocks, block_k: gl.constexpr):
-    """Whether a page of these blocks is missing. That also brings their part of the table into the L1 cache."""
-    warps: gl.constexpr = gl.num_warps()
-    step = gl.arange(0, 256 * warps, gl.BlockedLayout([1], [32], [warps], [0]))
-    end_key = gl.minimum(blocks.end * block_k, seq.kv_len)
-    first, end = (
-        divided(blocks.first * block_k, pages.size)[0],
-        divided(end_key + pages.size - 1, pages.size)[0],
-    )
-    least = gl.zeros_like(step).reshape(8, 32 * warps)
-    least = gl.min(least, 0)
-    for start in range(first, end, 256 * warps):
-        entry = start + step
-        page = gl.where(entry < end, _entries(pages, seq, entry, entry < end), 0)
-        least = gl.minimum(least, gl.min(page.reshape(8, 32 * warps), 0))
-    return gl.min(least, 0) < 0
 
 
 @jit
@@ -45,8 +20,7 @@ def without_missing_pages(scores, pages, seq, block):
     word = anchored(0)
     while word < block_k // 32:
         key = block * block_k + 32 * word + lanes(4)
-        page = _entries(pages, seq, divided(key, pages.size)[0], key < seq.kv_len)
-        missing = gl.sum((page < 0).to(gl.int32) << lanes(4), 0)
+        missing = gl.sum(lacks_key(pages, seq, key).to(gl.int32) << lanes(4), 0)
         is_hidden = (step // 32 == word) & (missing >> own >> (step & 31) & 1 != 0)
         scores, word = gl.where(is_hidden[None, :], float("-inf"), scores), word + 1
     return scores
@@ -64,8 +38,15 @@ def origins_of(pages, seq, block, block_k: gl.constexpr, run: gl.constexpr):
     key = block * block_k + (lane & 7) * run % block_k
     entry, within = divided(key, pages.size)
     count = gl.minimum(seq.kv_len - key, run)
-    page = _entries(pages, seq, entry, count > 0)
+    page = table_entries(pages, seq, entry, count > 0)
+    page = gl.where(is_missing(pages, page), -1, page)
     return gl.where(lane < _END, page, gl.where(lane < _ROW, within + count, run - count))
+
+
+@jit
+def without_runs_missing_from(origins, others):
+    """V is zero wherever K has no page, since 0 times NaN is NaN."""
+    return gl.where((lanes(gl.num_warps()) < _END) & (others < 0), -1, origins)
 
 
 @jit
