@@ -72,6 +72,18 @@ def test_offsets_out_of_range_or_out_of_order(route, bounds):
         assert torch.equal(out, anyhead.varlen_attention(q, k, v, ints(q.device, [0, 9, 37, 37])))
 
 
+@pytest.mark.parametrize("bounds", [[-5, 9, 999, EXTREMES[0]], [30, 9, EXTREMES[1], 20]], ids=str)
+def test_a_listed_batch_with_offsets_and_lengths_out_of_range(route, bounds):
+    route.skip_unless(route.family != "cpu")
+    q, k, v = route.inputs(2048, 37, batch=3)
+    given, lengths = (q[0], *route.store(k, v)), ints(q.device, [70, *EXTREMES])
+    out = anyhead.varlen_attention(*given, ints(q.device, bounds), kv_lens=lengths, causal=True)
+    if bounds[0] < 0:
+        starts = ints(q.device, [0, 9, 37, 37])
+        clean = anyhead.varlen_attention(*given, starts, kv_lens=lengths, causal=True)
+        assert torch.equal(out[:9], clean[:9]) and out[:9].any()
+
+
 def test_slots_out_of_range(cuda):
     cache, new = (
         anyhead.quantize(torch.zeros(3, 5, 1, 96, device=cuda), "q8_0"),

@@ -165,3 +165,14 @@ def test_gradients_through_a_packed_mask_and_causal_flags(device):
         return [anyhead.varlen_attention(q, k, v, ints(device, bounds), mask=mask, causal=causal)]
 
     assert_gradients_right(ours, plainly, {"q": q, "k": k, "v": v}, [torch.randn_like(q)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [((2, 89, 50), "89"), ((3, 2, 50, 50), r"\(3, 2, 50, 50\)"), ((90, 90), "90")],
+    ids=["too few rows", "too many sequences", "a column for each packed key"],
+)
+def test_a_packed_mask_of_another_shape_is_refused(shape, message):
+    q, k, v = (x[0] for x in qkv("cpu", 90, 90, 32))
+    with pytest.raises(ValueError, match=f"mask.*{message}"):
+        anyhead.varlen_attention(q, k, v, ints("cpu", [0, 50, 90]), mask=torch.ones(shape, dtype=torch.bool))

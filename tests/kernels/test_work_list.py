@@ -1,4 +1,4 @@
-"""Batches whose work the device lists: prompts beside sequences that decode, in tables far wider than either."""
+"""Batches whose work the device lists: prompts beside sequences that decode, in far wider tables."""
 
 import math
 from dataclasses import replace

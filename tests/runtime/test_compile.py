@@ -52,7 +52,7 @@ def expected_family(name, target):
         return name.split()[1]
     if target == "sm_75":
         return "tile" if "bf16" in name or "fp32" in name or "Gluon" in name else "turing"
-    if target == "sm_90" and name in ON_HOPPER:
+    if target == "sm_90" and (name in ON_HOPPER or name.startswith("serving")):
         return "hopper"
     return "mma" if MMA_INSTRUCTIONS[target] else "tile"
 
@@ -175,7 +175,7 @@ def check_report(target, report, release):
             assert instructions == {"cp.async.bulk.tensor", "wgmma.mma_async"}, name
             assert not kernel["serialised"], name
             assert name not in ("d40", "d72") or int(name[1:]) in kernel["product_widths"], name
-            assert kernel["has_one_copy"] == ("latent" not in name), name
+            assert kernel["has_one_copy"] == ("latent" not in name and "q8_0" not in name), name
             continue
         assert kernel["shared_bytes"] <= kernel["estimated_bytes"], name
         if family == "turing":

@@ -19,6 +19,7 @@ from anyhead._runtime.ptx.narrowing import narrowed  # noqa: E402
 from anyhead._runtime.ptx.one_copy import with_one_copy  # noqa: E402
 from anyhead._runtime.ptx.operand_copies import without_operand_copies  # noqa: E402
 from anyhead._runtime.ptx.sm90 import REWRITTEN  # noqa: E402
+from anyhead._runtime.ptx.tma_bursts import in_bursts  # noqa: E402
 
 TWO_CONSUMERS = """
     mov.u32 %r1, %tid.x;
@@ -168,6 +169,31 @@ def test_a_fence_that_may_order_something_stays(between):
 def test_another_count_of_fences_is_left_alone(last):
     ptx = (FENCE + PRODUCT) * 2 + last
     assert without_repeated_fences(ptx) == ptx
+
+
+MEETING = "\tbar.sync 2, 128;\n"
+
+
+def election(guard, condition=9):
+    return f"\telect.sync %r1|%p1{guard}, -1;\n\tand.pred %p{guard}, %p{condition}, %p1{guard};\n"
+
+
+def tma_load(guard):
+    return f"\t@%p{guard} cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes [%r1];\n"
+
+
+def test_loads_that_follow_one_another_need_one_meeting_and_one_thread():
+    ptx = "".join(MEETING + election(guard) + tma_load(guard) for guard in (1, 2, 3))
+    assert in_bursts(ptx) == MEETING + "".join(election(guard) + tma_load(1) for guard in (1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("between", "condition"),
+    [("", 8), ("$L__BB0_1:", 9), ("ld.shared.b32 %r1, [%r2];", 9), ("bar.sync 3, 256;", 9), (SCORES, 9)],
+)
+def test_a_meeting_that_may_order_something_stays(between, condition):
+    ptx = f"{election(1)}{tma_load(1)}{between}\n{MEETING}{election(2, condition)}{tma_load(2)}"
+    assert in_bursts(ptx) == ptx
 
 
 def test_the_rewriters_are_part_of_the_disk_caches_key():

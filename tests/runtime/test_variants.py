@@ -47,6 +47,7 @@ def test_new_lengths_compile_only_a_few_kernels():
     script = "import test_variants as t; print([t.counts_of_variants(step) for step in (19, 20)])"
     for counts in literal_eval(in_a_fresh_process(script)):
         assert counts.pop("masked") <= 12, counts  # with the passes over the mask
+        assert counts.pop("quantised") <= 12, counts  # read in three ways: decoding, converting, from scratch
         assert max(counts.values()) <= 10, counts
 
 

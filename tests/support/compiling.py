@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ from anyhead._kernels.small import cache_write
 from anyhead._planning import fwd_decode, fwd_portable_fitting
 from anyhead._runtime.compiler import compile_variant
 from anyhead._runtime.launcher import flat_signature
+from anyhead._spec.call import Packing
 from anyhead._spec.formats import FORMATS
 from anyhead._spec.options import from_keywords
 from anyhead._spec.problem import describe
@@ -56,6 +58,13 @@ def call(
     return checked_call(q, k, k[..., :v_dim] if v_dim else cache(), from_keywords(**options))
 
 
+def mixed(dim, **layer):
+    """A packed batch over pages, whose work the device lists."""
+    one, ints = call(dim, group=4, paged=True, causal=True, **layer), partial(meta, dtype=torch.int32)
+    k, v = (replace(x, table=ints(8, 256)) for x in (one.k, one.v))
+    return replace(one, k=k, v=v, kv_lens=ints(8), packing=Packing(ints(9), None, None, None))
+
+
 def shapes():
     """Name: (call, the targets that compile it by default; "newest" stands for the newest Triton's)."""
     options = {"mask": meta(4, 4096), "softcap": 30.0, "causal": True}
@@ -82,6 +91,11 @@ def shapes():
         "latent long": (call(576, 256, 512, group=16, keys=2**16), ""),
         "d72 padding": (call(72, mask=meta(1, 1, 1, 4096, dtype=torch.bool)), "sm_90"),
         "192/128": (call(192, v_dim=128), ""),
+        "serving d128": (mixed(128), "sm_80 sm_90 newest-sm_90"),
+        "serving latent": (mixed(576, v_dim=512), "sm_90"),
+        "serving q8_0": (call(64, 32, dtype=torch.bfloat16, format="q8_0", group=4), "sm_90 newest-sm_90"),
+        "serving invariant": (replace(call(64, 1, causal=True), batch_invariant=True), "sm_90"),
+        "decoding q8_0": (call(64, 1, dtype=torch.bfloat16, format="q8_0", paged=True), "newest-sm_90"),
         "d9": (call(9), "sm_80"),
         "d40 fp32": (call(40, dtype=torch.float32), "sm_80"),
         "selected": (call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)), "sm_80"),

@@ -47,9 +47,9 @@ def failures_of(numbers, family=None):
     device = "cuda" if torch.cuda.is_available() and family != "cpu" and not is_interpreted else "cpu"
     failures, kernels = {}, Counter()
 
-    def counting(call, plan, usual=forward._execute):
+    def counting(call, before, overwritten, plan, usual=forward._execute):
         kernels[f"{plan.family} {type(plan.config).__name__}" if plan.config else plan.family] += 1
-        return usual(call, plan)
+        return usual(call, before, overwritten, plan)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(forward, "_execute", counting))

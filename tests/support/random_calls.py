@@ -16,7 +16,7 @@ import anyhead
 from anyhead._api.checks.lengths import is_readable
 
 CASES_OF_A_KIND = 25
-BLOCKS = {"q1_0": 128, "q2_0": 64, "f8_e4m3": 1, "f16": 1, "bf16": 1, "f32": 1, None: 1}
+BLOCKS = {"q1_0": 128, "q2_0": 64, None: 1} | {name: 1 for name in FORMATS if name[0] in "fb"}
 ALIGNED_LAYOUTS = [
     lambda x: x,
     lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
@@ -93,7 +93,7 @@ class Case:
         torch.manual_seed(number)
         self.kind, self.random, self.device = kind_of(number), Random(number), device
         self.batch, self.q_len, self.kv_len, self.kv_heads, self.heads = self._sizes(most_scores)
-        self.is_packed = self.kind.mask_dtype is None and self.chance(0.3)
+        self.is_packed = self.chance(0.3) and not (self.kind.mask_dtype and self.kind.differentiates)
         self.options = self._options()
         self.q_lens = self.integers(0, self.q_len + 1, self.batch)
         self.q_lens[0] = self.q_len
@@ -135,7 +135,7 @@ class Case:
     def _options(self):
         kind, random, options = self.kind, self.random, {}
         if self.chance(0.4):
-            options["causal"] = True
+            options["causal"] = self.chance(0.8) or self.integers(0, 2, self.batch).bool()
         if self.chance(0.25):
             options["window"] = tuple(random.choice([None, random.randint(0, self.kv_len)]) for _ in "lr")
         if self.chance(0.25):
@@ -196,7 +196,7 @@ class Case:
     def stored(self, k, v):
         """As the kernels get them."""
         kind, random = self.kind, Random(str(self))
-        size, caches = random.choice([1, 5, 16, 16, 64]), []
+        size, caches = random.choice([1, 5, 16, 16, 48, 64]), []
         for x, format, layout in zip((k, v), kind.formats, self.layouts[1:], strict=True):
             if kind.is_paged:
                 (x,) = paged((x,), size, format)
@@ -235,7 +235,10 @@ class Case:
         if not self.is_packed:
             return options
         last_on_last = self.keys_in_use().sum(1) - self.q_lens
-        return {"q_offset": last_on_last, "mask": self.queries_in_use()[:, None, :, None]} | options
+        used = self.queries_in_use()[:, None, :, None]
+        mask = options.get("mask", used)
+        mask = mask.where(used, False if mask.dtype == torch.bool else -math.inf)
+        return {"q_offset": last_on_last} | options | {"mask": mask}
 
 
 def running_sum(lengths):

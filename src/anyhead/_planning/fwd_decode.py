@@ -50,12 +50,17 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     assert isinstance(config, FwdDecodeConfig)
     config = config if _fits(config, problem, target) else safe
     unsplit = Plan(KERNEL.name, KERNEL.family, config, reason, target.name, tuning, key, pdl=target.has_pdl)
-    unsplit = replace(unsplit, stored_by_tma=_uses_tma(problem, target))
+    if deeper := _for_tma(config, problem, target):
+        unsplit = replace(unsplit, config=deeper, stored_by_tma=True)
     return with_splits(unsplit, problem, target, config.programs_per_processor)
 
 
-def _uses_tma(problem: Problem, target: Gpu) -> bool:
-    return sm90.is_sm90(target) and problem.suits_tma and not (problem.gathered or problem.mask_itemsize)
+def _for_tma(config: FwdDecodeConfig, problem: Problem, target: Gpu) -> FwdDecodeConfig | None:
+    """TMA refills a stage only in the middle of the next step, so it needs three."""
+    if not sm90.is_sm90(target) or not problem.suits_tma or problem.gathered or problem.mask_itemsize:
+        return None
+    deeper = (replace(config, stages=stages) for stages in (4, 3))
+    return next((config for config in deeper if _fits(config, problem, target)), None)
 
 
 def _key(problem: Problem, target: Gpu) -> TableKey:

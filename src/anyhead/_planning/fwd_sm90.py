@@ -8,12 +8,14 @@ from anyhead._planning.entries import SAFE_RULE, ForwardKernel, Pick, TableForma
 from anyhead._planning.fwd_sm90_costs import (
     duration,
     is_listed,
+    mostly_decodes,
     saved_by_stream_k,
     schedules_dynamically,
     splits_for,
 )
 from anyhead._planning.fwd_sm90_loads import loads_for, scratch_keys, serves_a_cache
 from anyhead._planning.fwd_sm90_tiles import (
+    deepest,
     fitting_configs,
     is_brief,
     kind_of_scores,
@@ -58,6 +60,9 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     ]
     config, tuning = min(choices, key=lambda choice: duration(choice[0], problem, target))
     assert isinstance(config, FwdSm90Config)
+    lists = is_listed(problem, target)
+    if lists and mostly_decodes(problem) and not loads.is_by_row:
+        config, tuning = deepest(config, problem, target), SAFE_RULE
     if (k_width := tma_edges(problem.head_dim)[-1]) != problem.head_dim:
         reason += f"; Q·K computes head size {problem.head_dim} as {k_width}"
     with_mask = with_room_for_mask(config, problem, target)
@@ -77,7 +82,7 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
         raw_stages=raw_stages(problem, target),
         producer_warps=producer_warps(config, problem),
         skips_idle=serves_a_cache(problem),
-        listing=listing_for(problem, config.block_q, target.processors, True) if is_listed(problem, target) else None,
+        listing=listing_for(problem, config.block_q, target.processors, True) if lists else None,
     )  # fmt: skip
 
 

@@ -15,6 +15,7 @@ _TILE_START = 96
 _FIXUP = 850
 _COMBINE = 600
 _FEWEST_KEYS_OF_A_SPLIT = 256
+_ROWS_AS_SLOW_AS_MEMORY = 200
 _FEW_SEQUENCES = 30  # up to here, the spare tiles of a packed batch come last
 
 
@@ -23,7 +24,7 @@ def duration(config: Config, problem: Problem, target: Gpu) -> float:
     assert isinstance(config, FwdSm90Config)
     waves = _waves(config, problem, target)
     if is_listed(problem, target):  # its splits fill the GPU, and its idle warpgroups cost nothing
-        return -config.warpgroups if problem.rows > 256 else config.warpgroups
+        return config.warpgroups if mostly_decodes(problem) else -config.warpgroups
     splits = splits_for(config, problem, target)
     longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START + _COMBINE * (splits > 1)
     # Under a causal mask, short tiles fill the last wave.
@@ -60,6 +61,11 @@ def is_listed(problem: Problem, target: Gpu) -> bool:
     if problem.has_lengths and problem.batch > 1:
         return is_long
     return problem.batch_invariant and is_long and small_tiles(problem) < 4 * target.processors
+
+
+def mostly_decodes(problem: Problem) -> bool:
+    """Whether reading each sequence's keys takes longer than the products, if all are equally long."""
+    return problem.tokens * problem.group <= _ROWS_AS_SLOW_AS_MEMORY * problem.batch
 
 
 def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu) -> bool:

@@ -38,6 +38,11 @@ def fitting_configs(problem: Problem, target: Gpu) -> Iterator[FwdSm90Config]:
                 break
 
 
+def deepest(config: FwdSm90Config, problem: Problem, target: Gpu) -> FwdSm90Config:
+    """With the most bytes in flight, for tiles that wait for memory."""
+    return _fitted(FwdSm90Config(64, config.warpgroups, 6), problem, target) or config
+
+
 def raw_stages(problem: Problem, target: Gpu) -> int:
     return _by_row(problem, target)[1] if loads_for(problem) is Loads.CONVERTED else 0
 

@@ -57,7 +57,7 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
 
 
 def for_runs(pages: Tensor, run: int, edges: tuple[int, ...]) -> list[TensorDescriptor | None]:
-    """As `for_keys`, with a page as a batch entry. A block is one run of keys, and at most one swizzle wide."""
+    """As `for_keys`, with a page as a batch entry. A block is one run of keys, at most one swizzle wide."""
     widths = (min(end - start, 64) for start, end in pairwise(edges))
     return for_keys(pages, len(pages), run, tuple(accumulate(widths, initial=0)))
 

@@ -144,8 +144,9 @@ class Call:
 
     @property
     def run(self) -> int:
-        """As `Source.run`, for both. It is 1 if only one of them is paged."""
-        return min(self.k.run, self.v.run) if (self.k.table is None) == (self.v.table is None) else 1
+        """As `Source.run`, for both. It is 1 unless their pages have one size."""
+        k, v = self.k, self.v
+        return k.run if (k.table is None, k.data.shape[1]) == (v.table is None, v.data.shape[1]) else 1
 
     @property
     def tables(self) -> tuple[int, ...]:

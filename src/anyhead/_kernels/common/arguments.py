@@ -122,8 +122,9 @@ def sequences(call: Call) -> Sequences:
 def result(call: Call, out: Tensor, lse: Tensor | None) -> Result:
     lses, sinks = (optional(x, torch.float32, call.q.device) for x in (lse, call.sinks))
     rows = Strided(out, None, None, None, None) if out.is_contiguous() else strided(out)
-    scales = (None,) * 3 if call.v.scale is None else (call.v.scale, call.v.scale.stride(0), call.group)
-    return Result(rows, lses, sinks, gain_of(call.v), *scales, as_bytes(call.lost))
+    scale = call.v.scale
+    stride, group = (None, None) if scale is None else (scale.stride(0), call.group)
+    return Result(rows, lses, sinks, gain_of(call.v), scale, stride, group, as_bytes(call.lost))
 
 
 def as_bytes(flags: Tensor | None) -> Tensor | None:

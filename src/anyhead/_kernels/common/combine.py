@@ -97,15 +97,15 @@ def combine_splits(
 
 @triton.jit
 def combine_listed(
-    partials, result, work, batches, q_len, q_heads, v_dim,
-    block_splits: tl.constexpr, block_columns: tl.constexpr, pdl: tl.constexpr,
+    partials, result, work, batches, q_len, q_heads,
+    v_dim: tl.constexpr, block_splits: tl.constexpr, block_columns: tl.constexpr, pdl: tl.constexpr,
 ):  # fmt: skip
-    """For the sequences that a work list splits. It merges one split after another, as `fwd_sm90` does segments.
+    """For the sequences that a work list splits. It merges in order, as `fwd_sm90` does segments.
 
     The kernel before it lets it start only once the list is there, so it reads that without waiting.
     """
     pdl_launch_dependents(pdl)
-    slabs = tl.cdiv(v_dim.to(tl.int32), block_columns)
+    slabs: tl.constexpr = (v_dim + block_columns - 1) // block_columns
     for index in tl.range(tl.program_id(0), row_group_count(work) * slabs, tl.num_programs(0), num_stages=1):
         group, slab = index // slabs, index % slabs
         entry, own_row = row_group(work, group, q_heads)
@@ -115,14 +115,20 @@ def combine_listed(
         row_sum, out = tl.zeros_like(max_score), tl.zeros([ok.shape[0], block_columns], tl.float32)
         pdl_wait(pdl)
         for start in tl.range(0, entry.splits, block_splits, num_stages=1):
-            parts = ()
+            rows, stats = (
+                partials.acc_o + (places + start) * v_dim + column[None, :],
+                partials.stats + 2 * (places + start),
+            )
+            left, parts = tl.where(ok[:, None], entry.splits - start, 0), ()
             for i in tl.static_range(block_splits):
-                place, used = places + start + i, ok[:, None] & flag(start + i < entry.splits)
-                acc_o = tl.load(
-                    partials.acc_o + place * v_dim + column[None, :], used & (column < v_dim)[None, :], 0.0
+                acc_o = tl.load(rows + i * v_dim, (i < left) & (column < v_dim)[None, :], 0.0)
+                parts += (
+                    (
+                        acc_o,
+                        tl.load(stats + 2 * i, i < left, float("-inf")),
+                        tl.load(stats + 2 * i + 1, i < left, 0.0),
+                    ),
                 )
-                stats = partials.stats + 2 * place
-                parts += ((acc_o, tl.load(stats, used, float("-inf")), tl.load(stats + 1, used, 0.0)),)
             for i in tl.static_range(block_splits):
                 max_score, row_sum, rescale, factor = merged(max_score, row_sum, parts[i][1], parts[i][2])
                 out = tl.fma(out, rescale, parts[i][0] * factor)
@@ -153,13 +159,13 @@ def with_combine(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Par
         min(call.k.length, call.left + call.right + q_len),
         plan.wave,
     )
-    expected = plan.splits * (4 if plan.balances else 1)
-    tile = next((tile for tile in _TILES if expected <= tile[1]), _TILES[-1])
+    tile = next((tile for tile in _TILES if plan.splits + 2 * plan.balances <= tile[1]), _TILES[-1])
     block_rows, _, block_columns = tile
+    width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
     combine = Launch(
         combine_splits,
         cdiv(rows, block_rows) * cdiv(v_dim, block_columns),
-        (partials, result, rows, q_len, q_heads, _width(v_dim), *tile, plan.pdl),
+        (partials, result, rows, q_len, q_heads, width, *tile, plan.pdl),
         (("num_warps", 1), *pdl_options(plan.pdl)),
         scratch=tuple(x for x in (partials.acc_o, partials.stats, runs) if x.numel()),
     )
@@ -176,12 +182,8 @@ def with_listed_combine(call: Call, plan: Plan, result: Result, work: WorkList) 
     combine = Launch(
         combine_listed,
         min(most, 3 * plan.listing.programs),
-        (partials, result, work, batch, q_len, q_heads, _width(v_dim), 16, 128, plan.pdl),
+        (partials, result, work, batch, q_len, q_heads, v_dim, 16, 128, plan.pdl),
         (*fusion_options(call), *pdl_options(plan.pdl)),
         scratch=(acc_o, stats),
     )
     return partials, combine
-
-
-def _width(v_dim: int) -> Stride:
-    return (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)

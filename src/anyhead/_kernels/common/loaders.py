@@ -17,6 +17,10 @@ BOTH = tl.constexpr(0x10001)  # times a number, puts it in both halves of a uint
 Q8_0, IQ4_NL, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0 = (
     tl.constexpr(SHIFTS[name]) for name in ("q8_0", "iq4_nl", "q5_1", "q5_0", "q4_1", "q4_0", "q2_0")
 )
+_WHOLE, _WHOLE_BITS = (
+    tl.constexpr(1.5 * 2**23),
+    tl.constexpr(0x4B400000),
+)  # an fp32 number whose last bit is 1
 _IQ4_BYTES = bytes(level + 128 for level in codecs.IQ4_LEVELS)
 IQ4_WORDS = tl.constexpr(tuple(int.from_bytes(_IQ4_BYTES[i : i + 4], "little") for i in range(0, 16, 4)))
 
@@ -58,9 +62,12 @@ def _high_byte(shift: int) -> int:
     return 0x64 - 4 * shift
 
 
-@triton.constexpr_function
-def _spreading(shift: int) -> str:
-    return f"prmt.b32 $0, $1, {_high_byte(shift)}, 0x4140;"
+@triton.jit
+def _in_register(number: tl.constexpr):
+    """An instruction holds one constant. Given two, the assembler would load the other anew for each use."""
+    hidden: tl.constexpr = """{ .reg .b32 a, b; mov.b32 a, %lanemask_eq; mov.b32 b, %lanemask_lt;
+        lop3.b32 $0, a, b, $1, 0xEA; }"""
+    return tl.inline_asm_elementwise(hidden, "=r,n", [number], tl.uint32, True, 1)
 
 
 @triton.jit
@@ -70,7 +77,10 @@ def _bytes(units, first: tl.constexpr, shift: tl.constexpr):
     if units.block.dtype.is_ptr():
         return (word | word << 8) & 255 * BOTH | _high_byte(shift) * 256 * BOTH
     else:
-        return tl.inline_asm_elementwise(_spreading(shift), "=r,r", [word], tl.uint32, True, 1)
+        operands = [word, _in_register(_high_byte(shift))]
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, 0x4140;", "=r,r,r", operands, tl.uint32, True, 1
+        )
 
 
 @triton.jit
@@ -206,9 +216,22 @@ def f8_e5m2(elements, ok, dtype: tl.constexpr):
 
 
 @triton.jit
+def _signed_byte_in_fp32(words, byte: tl.constexpr):
+    """One integer product takes the byte out and adds it to the last bits of _WHOLE."""
+    operands = [words, 1 << 8 * byte, _in_register(_WHOLE_BITS)]
+    return tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,n,r", operands, tl.int32, True, 1)
+
+
+@triton.jit
 def q8_0(units, dtype: tl.constexpr):
-    codes = unpaired(in_order(_bytes(units, 1, Q8_0), _bytes(units, 9, Q8_0)) ^ 128 * BOTH, tl.float16)
-    return _scaled(units, _plus(units, codes, -(1024 + 128) * 0.5**Q8_0), dtype)
+    if units.block.dtype.is_ptr() or dtype == tl.float16:
+        codes = unpaired(in_order(_bytes(units, 1, Q8_0), _bytes(units, 9, Q8_0)) ^ 128 * BOTH, tl.float16)
+        return _scaled(units, _plus(units, codes, -(1024 + 128) * 0.5**Q8_0), dtype)
+    else:
+        words = in_order(word_at(units, 1 + units.pair), word_at(units, 9 + units.pair))
+        raised = tl.interleave(_signed_byte_in_fp32(words, 0), _signed_byte_in_fp32(words, 1))
+        step = _half(units, 0, dtype) * 0.5**Q8_0
+        return tl.fma(raised.to(tl.float32, bitcast=True), step, step * -_WHOLE)
 
 
 @triton.jit

@@ -22,13 +22,18 @@ def lacks_key(pages, seq, key):
 
 @jit
 def lacks_pages(pages, seq, blocks, block_k: gl.constexpr):
-    """Whether a page of these blocks is missing. That also brings their part of the table into the L1 cache."""
+    """Whether a page of these blocks is missing."""
     threads: gl.constexpr = 32 * gl.num_warps()
     thread = gl.arange(0, threads, lane_layout(gl.num_warps()))
     end_key, lacks = gl.minimum(blocks.end * block_k, seq.kv_len), thread < 0
     first, end = [divided(key, pages.size)[0] for key in (blocks.first * block_k, end_key + pages.size - 1)]
-    for start in range(first, end, 4 * threads):
-        for i in gl.static_range(4):
-            entry = start + i * threads + thread
-            lacks |= (entry < end) & is_missing(pages, table_entries(pages, seq, entry, entry < end))
+    table = pages.table + seq.index * pages.batch_stride
+    for start in range(first, end, 8 * threads):
+        found = ()
+        for i in gl.static_range(8):  # all are on their way before any is needed
+            found += (
+                gl.load(table + start + thread + i * threads, thread < end - start - i * threads, other=0),
+            )
+        for i in gl.static_range(8):
+            lacks |= is_missing(pages, found[i])
     return gl.max(lacks.to(gl.int32), 0) != 0

@@ -96,7 +96,7 @@ def max_logit_of(row_max, scale, fused: tl.constexpr):
 def merged(earlier_max, earlier_sum, max_score, row_sum):
     """The max logit and the row sum over two runs of keys, and the factor for each run's accumulator."""
     top = tl.maximum(tl.maximum(earlier_max, max_score), LOWEST)
-    earlier_factor, factor = tl.exp(earlier_max - top), tl.exp(max_score - top)
+    earlier_factor, factor = tl.exp2((earlier_max - top) * LOG2_E), tl.exp2((max_score - top) * LOG2_E)
     return top, tl.fma(earlier_sum, earlier_factor, row_sum * factor), earlier_factor, factor
 
 

@@ -44,6 +44,7 @@ class FwdLatentTraits:
     dtype: gl.dtype
     stages: int
     run: int  # keys that lie together, and that one copy brings
+    page_is_run: bool
     paged: bool  # as TMA finds it: a copy in scratch space is not
     biased: bool  # the mask aside
     masked: bool

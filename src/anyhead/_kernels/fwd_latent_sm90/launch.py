@@ -14,11 +14,18 @@ from anyhead._kernels.small.summarize_mask import without_summary
 from anyhead._runtime import tma
 from anyhead._runtime.compiler import Launch, pdl_options
 from anyhead._runtime.gluon import GluonASTSource
+from anyhead._runtime.ptx.hook import with_rewriters
+from anyhead._runtime.ptx.tma_bursts import in_bursts
 from anyhead._spec.call import Call
 from anyhead._spec.plan import Loads, Plan
 from anyhead._spec.promotion import forward_interval
 
-_OPTIONS = (("source", GluonASTSource), ("num_warps", 4), ("maxnreg", 168), *pdl_options(True))
+_OPTIONS = (
+    *with_rewriters(GluonASTSource, (in_bursts,)),
+    ("num_warps", 4),
+    ("maxnreg", 168),
+    *pdl_options(True),
+)
 
 
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
@@ -51,6 +58,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
             dtype=DTYPES[call.product_dtype],
             stages=config.stages,
             run=run,
+            page_is_run=data.shape[1] == run,
             paged=paged,
             biased=call.biased_without_mask or call.k.scale is not None,
             masked=masked,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.pipeline.tma import make_tma_pipeline, producer_expect
-from anyhead._kernels.common.sm90.pages import load_runs, origins_of
+from anyhead._kernels.common.sm90.pages import load_runs, look_up_runs
 from anyhead._kernels.common.sm90.tma_loads import block_origin
 from anyhead._runtime.gluon import gl, jit, reinterpret, tma_load
 
@@ -43,7 +43,7 @@ def allocate_storage(source, blank, traits: gl.constexpr):
 @jit
 def find_block(work, block, traits: gl.constexpr):
     if traits.paged:
-        return origins_of(work.pages, work.tile.seq, block, 64, traits.run)
+        return look_up_runs(work.pages, work.tile.seq, block, 64, traits.run, traits.page_is_run)
     else:
         return block_origin(work.tile.seq, work.tile.kv_head, block, 0, 64)
 
@@ -53,8 +53,9 @@ def _load_columns(smem, work, block, found, first, to, full, traits: gl.constexp
     """Fills a buffer with the block's columns from `first` on."""
     source = smem.source
     if traits.paged:
-        is_whole = (not work.lacks_pages) & (block * 64 + 64 <= work.tile.seq.kv_len)
-        load_runs((source,), smem.blank, found, is_whole, work.tile.kv_head, first, (to,), full)
+        keys = gl.minimum(work.tile.seq.kv_len - block * 64, 64)
+        runs = found + (gl.to_tensor(0), work.tile.kv_head, keys, work.lacks_pages)
+        load_runs((source,), smem.blank, runs, first, (to,), full)
     else:
         pieces = reinterpret(to, source.dtype, [to.shape[1] // 64] + source.block_type.shape, source.layout)
         for i in gl.static_range(gl.constexpr(pieces.shape[0])):

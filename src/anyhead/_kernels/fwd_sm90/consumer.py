@@ -73,7 +73,7 @@ def _multiply(p, acc_o, smem, stage, visits, params, descriptor, flags, warpgrou
 
 @jit
 def _sit_out(smem, step, like, warpgroup, traits: gl.constexpr):
-    """Passes on the steps of a tile in which the warpgroup has no rows. It gives the step that ends the tile."""
+    """Passes on the steps of a tile in which the warpgroup has no rows, and gives the step that ends it."""
     is_idle = gl.to_tensor(True)
     while is_idle:
         stage = consumer_wait(smem.pipeline, step)

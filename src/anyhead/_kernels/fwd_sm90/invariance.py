@@ -15,7 +15,7 @@ from anyhead._runtime.gluon import gl, jit
 
 @jit
 def where_exceeded(raised, rescale, scores, row_max, dtype: gl.constexpr, traits: gl.constexpr):
-    """The raised max and its rescale for the rows that a usual step would refuse, and no change for the rest."""
+    """The raised max and its rescale for the rows that a usual step would refuse. The rest keep theirs."""
     sums = lane_sums(probabilities(scores, row_max, not traits.biased))
     is_over = gl.max((sums > sum_limit(dtype, traits.biased, traits.block_k)).to(gl.int32), 1)
     is_over = gl.convert_layout(is_over, rescale.type.layout, assert_trivial=True) != 0

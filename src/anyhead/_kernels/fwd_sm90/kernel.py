@@ -19,11 +19,11 @@ Who waits for whom
 """
 
 from anyhead._kernels.common.pipeline.tma import make_tma_pipeline
-from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, present, swizzled_buffers
+from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, matrices, present, swizzled_buffers
 from anyhead._kernels.fwd_sm90.consumer import consume
 from anyhead._kernels.fwd_sm90.layout import FwdSm90Storage, Sources
 from anyhead._kernels.fwd_sm90.producer import produce
-from anyhead._runtime.gluon import gl, jit
+from anyhead._runtime.gluon import fence_async_shared, gl, jit
 
 
 @jit
@@ -40,11 +40,22 @@ def _kv_buffers(descriptors, head: gl.constexpr, dtype: gl.constexpr, traits: gl
 
 
 @jit
+def _clear(q):
+    """TMA never fills the rows that an odd pack leaves, and they too could make a warp raise its row max."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
+    for index in gl.static_range(gl.constexpr(q[0].shape[0])):
+        chunks = matrices(q, index)
+        for i in gl.static_range(len(chunks)):
+            chunks[i].store(gl.full([64, chunks[i].shape[1]], 0, q[0].dtype, layout))
+    fence_async_shared()
+
+
+@jit
 def fwd_sm90(
     k_rows, v_rows, q0, q1, q2, k0, k1, k2, v0, v1, mask, blank, params, result,
     load_k: gl.constexpr, load_v: gl.constexpr, traits: gl.constexpr,
 ):  # fmt: skip
-    """It takes a TMA descriptor for each chunk of Q, K and V, and one for the mask. See `tma_rows` for the first two."""
+    """It takes `tma_rows`' two descriptors, then one for each chunk of Q, K and V, and the mask's."""
     sources = Sources(
         present(q0, q1, q2),
         present(k0, k1, k2),
@@ -60,6 +71,8 @@ def fwd_sm90(
         gl.allocate_shared_memory(gl.int32, [traits.stages, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         make_tma_pipeline(traits.stages, traits.warpgroups),
     )
+    if traits.odd_pack > 0:
+        _clear(smem.q)
     # A partition's arguments must stand in the call itself, so each count has its own.
     first, second, third, fourth = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2), gl.to_tensor(3)
     if traits.warpgroups == 2:

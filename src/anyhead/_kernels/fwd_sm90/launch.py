@@ -122,6 +122,7 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
     registers, producer_registers, _ = _registers(plan, config)
     promote_every = forward_interval(call, plan, call.product_dtype)
     is_long = promote_every > 0 and not call.batch_invariant
+    run = min(call.run, config.block_k) if plan.loads is Loads.PAGES else 0
     return FwdSm90Traits(
         k=Head(call.k.dim, tma_edges(call.k.dim)),
         v=Head(call.v.dim, tma_value_edges(call.v.dim)),
@@ -141,7 +142,8 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
         k_scaled=call.k.scale is not None,
         listed=plan.listing is not None,
         skips_idle=plan.skips_idle,
-        run=min(call.run, config.block_k) if plan.loads is Loads.PAGES else 0,
+        run=run,
+        page_is_run=run == call.k.data.shape[1],
         tables=call.tables,
         by_row=plan.loads.is_by_row,
         stored=tuple(row_layout(x, x) for x in (call.k, call.v)) if plan.loads is Loads.CONVERTED else (),

@@ -32,6 +32,7 @@ class FwdSm90Traits:
     listed: bool
     skips_idle: bool
     run: int  # keys that TMA brings from a page at a time; 0 if it reads no pages
+    page_is_run: bool
     tables: tuple[int, ...]  # of the caches, those whose tables differ
     by_row: bool  # the producer copies rows itself
     stored: tuple[RowLayout, ...]  # K's and V's, if it converts them too

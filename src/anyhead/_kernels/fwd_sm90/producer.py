@@ -25,7 +25,15 @@ from anyhead._kernels.fwd_sm90.row_steps import (
     start_runs,
 )
 from anyhead._kernels.fwd_sm90.tiles import listed_tile, scale_with_ks, scheduled_tile
-from anyhead._kernels.fwd_sm90.tma_steps import find_block, load_mask, load_queries, no_block, start_step
+from anyhead._kernels.fwd_sm90.tma_steps import (
+    find_block,
+    load_mask,
+    load_queries,
+    no_block,
+    no_window,
+    start_step,
+    window_over,
+)
 from anyhead._kernels.fwd_sm90.work_descriptor import (
     AT_EDGE,
     DONE,
@@ -65,12 +73,14 @@ def _next_block(mask, tile, block, end, traits: gl.constexpr):
 def _described(tile, seq, kv_head, blocks, params, traits: gl.constexpr):
     """The tile's descriptor, and the flags that all its steps have."""
     flags, scale_bits = 0, 0
-    for i in gl.static_range(len(traits.tables)):
+    tables: gl.constexpr = 0 if traits.run > 0 else len(traits.tables)  # runs tell of their own pages
+    for i in gl.static_range(tables):
         flags |= lacks_pages(params.caches[traits.tables[i]].pages, seq, blocks, traits.block_k) * LACKS_PAGES
     if traits.k_scaled:
         scale, is_negated = scale_with_ks(params, kv_head, traits)
         flags, scale_bits = flags | is_negated * NEGATED, scale.to(gl.int32, bitcast=True)
-    return for_tile(FwdSm90Tile(seq, *tile[1:-1], scale_bits)), flags
+    _, batch, head, first_token, source, target, places, _ = tile
+    return for_tile(FwdSm90Tile(seq, batch, head, first_token, source, target, places, scale_bits)), flags
 
 
 @jit
@@ -99,6 +109,7 @@ def _load_tile(
     descriptor, of_tile = _described(tile, seq, kv_head, blocks, params, traits)
     # An accumulator from a fix-up holds at most the blocks before this one, and they count towards promotion.
     carried = gl.where(tile.fixup_in != NO_FIXUP, gl.minimum(block, traits.promote_every), 0)
+    window = no_window(block * 0, traits) if traits.run > 0 else ()
     if step == 0:
         pdl_wait(True)
     while block < end:
@@ -110,6 +121,9 @@ def _load_tile(
             + past_end * PAST_END
             + of_tile
         )
+        if traits.run > 0:
+            window = window_over(window, params, seq, block, traits)
+            flags += window[-1] * LACKS_PAGES
         if traits.invariant:
             flags += (block // traits.promote_every != segment) * PROMOTE
             segment = block // traits.promote_every
@@ -119,8 +133,8 @@ def _load_tile(
         descriptor = for_step(descriptor, flags, block)
         if traits.raw_run > 0:
             of_q, values = start_runs(
-                (visits, q_read), values, sources, smem, rows, params, seq, kv_head, block, step, descriptor, flags,
-                load_k, load_v, traits,
+                (visits, q_read), values, sources, smem, rows, params, seq, kv_head, block, step,
+                descriptor, flags, load_k, load_v, traits,
             )  # fmt: skip
             visits, q_read = of_q
         elif traits.by_row:
@@ -129,7 +143,7 @@ def _load_tile(
                 load_k, load_v, traits,
             )  # fmt: skip
         else:
-            keys, next_values = find_block(params, seq, kv_head, block, flags, traits)
+            keys, next_values = find_block(window, params, seq, kv_head, block, flags, traits)
             stage, full = start_step(sources, smem, step, descriptor, flags, keys, values, traits)
             if len(sources.mask) > 0:
                 if masked:
@@ -200,8 +214,8 @@ def produce(sources, smem, params, load_k: gl.constexpr, load_v: gl.constexpr, t
         of_q = (state.visits, state.q_read)
         if traits.raw_run > 0:
             of_q = start_runs(
-                of_q, state.next_v, sources, smem, rows, params, no_keys, zero, zero, state.step, descriptor, zero,
-                load_k, load_v, traits,
+                of_q, state.next_v, sources, smem, rows, params, no_keys, zero, zero, state.step,
+                descriptor, zero, load_k, load_v, traits,
             )[0]  # fmt: skip
         else:
             of_q = start_rows(

@@ -53,9 +53,8 @@ def scheduled_tile(item, params, traits: gl.constexpr):
         blocks, gl.maximum(blocks.first, params.segment.first), gl.minimum(blocks.end, params.segment.end)
     )
     head = _first_head(pack, params, traits)
-    return FwdSm90Tile(seq, batch, head, first_token, *_fixups_of(item, params), 0, 0), blocks_of_item(
-        item, blocks
-    )
+    source, target = _fixups_of(item, params)
+    return FwdSm90Tile(seq, batch, head, first_token, source, target, 0, 0), blocks_of_item(item, blocks)
 
 
 @jit

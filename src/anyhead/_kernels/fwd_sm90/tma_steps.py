@@ -1,33 +1,58 @@
 """A step's loads through TMA: always Q and the mask, and K and V unless the producer copies their rows."""
 
 from anyhead._kernels.common.arguments import mask_row_of
+from anyhead._kernels.common.lanes import lanes
 from anyhead._kernels.common.pipeline.tma import producer_acquire, producer_await_release, producer_expect
-from anyhead._kernels.common.sm90.pages import load_runs, no_origins, origins_of, without_runs_missing_from
+from anyhead._kernels.common.sm90.pages import load_runs, look_up_runs
 from anyhead._kernels.common.sm90.tma_loads import block_origin, clipped_origin, load_chunks, matrices
 from anyhead._kernels.fwd_sm90.layout import q_buffer, tokens_of
-from anyhead._kernels.fwd_sm90.work_descriptor import FIRST, LACKS_PAGES, MASKED, PAST_END
+from anyhead._kernels.fwd_sm90.work_descriptor import FIRST, MASKED, PAST_END
 from anyhead._runtime.gluon import barrier, gl, jit, tma_load
+
+
+@jit
+def no_window(zero, traits: gl.constexpr):
+    """A window is the runs that were looked up at once.
+
+    It has its first block, K's pages and V's, the runs' starts, and whether a page is missing.
+    """
+    nothing = gl.full_like(lanes(1), -1)
+    return zero - 32, nothing, nothing, zero if traits.page_is_run else nothing, zero != 0
+
+
+@jit
+def window_over(window, params, seq, block, traits: gl.constexpr):
+    """The same window if it holds this block, and else the one that begins with it."""
+    if block - window[0] >= 32 * traits.run // traits.block_k:
+        k, v = params.caches
+        keys, within = look_up_runs(k.pages, seq, block, traits.block_k, traits.run, traits.page_is_run)
+        values = keys
+        if len(traits.tables) == 2:  # V is zero wherever K has no page, since 0 times NaN is NaN
+            values = look_up_runs(v.pages, seq, block, traits.block_k, traits.run, traits.page_is_run)[0]
+            values = gl.where(keys < 0, -1, values)
+        exists = block * traits.block_k + lanes(1) * traits.run < seq.kv_len
+        window = (block + 0, keys, values, gl.to_tensor(within), gl.min(gl.where(exists, values, 0), 0) < 0)
+    return window
 
 
 @jit
 def no_block(zero, traits: gl.constexpr):
     """Where the first step's V and the last one's K come from."""
     if traits.run > 0:
-        return no_origins(), zero, zero != 0
+        _, nothing, _, within, is_lacking = no_window(zero, traits)
+        return nothing, within, zero, zero, zero, is_lacking
     else:
         return clipped_origin(zero, zero, zero, zero + 1, traits.block_k)
 
 
 @jit
-def find_block(params, seq, kv_head, block, flags, traits: gl.constexpr):
+def find_block(window, params, seq, kv_head, block, flags, traits: gl.constexpr):
     """Where its K lies, and its V."""
     if traits.run > 0:
-        keys = origins_of(params.caches[0].pages, seq, block, traits.block_k, traits.run)
-        values, is_whole = keys, flags & (LACKS_PAGES | -PAST_END) == 0
-        if len(traits.tables) == 2:
-            values = origins_of(params.caches[1].pages, seq, block, traits.block_k, traits.run)
-            values = without_runs_missing_from(values, keys)
-        return (keys, kv_head, is_whole), (values, kv_head, is_whole)
+        first, keys, values, within, is_lacking = window
+        lane = (block - first) * (traits.block_k // traits.run)
+        both = (within, lane, kv_head, traits.block_k - flags // PAST_END, is_lacking)
+        return (keys,) + both, (values,) + both
     else:
         origin = block_origin(seq, kv_head, block, params.segment.first, traits.block_k)
         return origin, origin
@@ -56,8 +81,7 @@ def publish(sources, smem, stage, descriptor, flags, kv_bytes: gl.constexpr, tra
 @jit
 def _load_block(descriptors, blank, found, head: gl.constexpr, buffers, stage, full):
     if len(blank) > 0:
-        origins, kv_head, is_whole = found
-        load_runs(descriptors, blank[0], origins, is_whole, kv_head, 0, matrices(buffers, stage), full)
+        load_runs(descriptors, blank[0], found, 0, matrices(buffers, stage), full)
     else:
         load_chunks(descriptors, found, head, buffers, stage, full)
 

@@ -16,7 +16,7 @@ DONE = gl.constexpr(2)  # no tile follows, so the step's K is a dummy
 AT_EDGE = gl.constexpr(4)  # some of the keys lie outside some query's window
 MASKED = gl.constexpr(8)  # the mask's block is partial
 PROMOTE = gl.constexpr(16)  # the accumulator is promoted after the step's V
-LACKS_PAGES = gl.constexpr(32)  # some page of the tile is missing
+LACKS_PAGES = gl.constexpr(32)  # some of the block's pages may be missing
 NEGATED = gl.constexpr(64)  # K's scale is negative, and the tile's is its magnitude
 PAST_END = gl.constexpr(128)  # times the count of the block's keys that lie past the sequence's end
 

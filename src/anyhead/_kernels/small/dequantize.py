@@ -21,7 +21,7 @@ def dequantize_rows(
     cache, k_pages, out, kv_lens, heads, capacity, first, end,
     head: tl.constexpr, width: tl.constexpr, loader: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
-    """Tokens `first` to `end` go to `out`, which is (batch, capacity, heads, width). A missing page gives zeros."""
+    """Tokens `first` to `end` go to `out`: (batch, capacity, heads, width). A missing page gives zeros."""
     programs = tl.cdiv((end - first) * heads, block)
     batch, row = tl.program_id(0) // programs, tl.program_id(0) % programs * block + tl.arange(0, block)
     seq, step, kv_head = Sequence(batch, 0, 0, 0, 0, 0), row // heads, row % heads

@@ -1,4 +1,4 @@
-"""Makes a `WorkList`, in one program with a lane for each sequence. Attention waits for it, so it does little.
+"""Makes a `WorkList`, in one program with a lane for each sequence. It is brief, as attention waits for it.
 
 A sequence whose tiles are long beside a processor's share of the batch is split, while the room lasts.
 """
@@ -70,7 +70,7 @@ def _keys_seen(seq, first_token, last_token, scoring, block_k: tl.constexpr):
 
 @triton.jit
 def _wanted_splits(shortest, longest, is_few, share, waves):
-    """Rounded down, so that equal sequences fill whole waves. A fresh prompt's short tiles fill its last one."""
+    """Rounded down, so that equal sequences fill whole waves. A new prompt's short tiles fill the last."""
     ratio = (longest + _TILE_START) * 1.001 / share
     of_few = tl.minimum(waves * ratio, longest * (1 / _SHORT_SPLIT))
     of_many = tl.maximum(
@@ -82,7 +82,7 @@ def _wanted_splits(shortest, longest, is_few, share, waves):
 
 @triton.jit
 def _store_header(work, totals, compute_share, programs):
-    """The first queue gets a few CTAs less than its share, so that its short tiles are the last items of all."""
+    """The first queue gets a few CTAs less than its share, so that its short tiles come last of all."""
     compute_end, end = tl.sum(tl.where(tl.arange(0, BUCKETS) < BUCKETS // 2, totals, 0), 0), tl.sum(totals, 0)
     ctas = tl.where(compute_end == end, programs, (0.85 * compute_share * programs).to(tl.int32))
     tl.store(work.header + COMPUTE_END, compute_end)
@@ -107,6 +107,9 @@ def list_work(seqs, scoring, work, tiles, programs, waves, places, traits: tl.co
     cost = unsplit.to(tl.float32) * ((early + late) * 0.5 + _TILE_START)
     share = tl.maximum(tl.sum(cost, 0), 1.0) / programs
 
+    if not traits.is_persistent:  # tiles of about one length end together in a single wave
+        is_alike = tl.max(tl.where(count > 0, longest, 0.0), 0) * tl.sum(unsplit, 0) < 1.2 * share * programs
+        waves = tl.where(is_alike, 1, waves)
     splits, first_segment = _wanted_splits(tl.minimum(early, late), longest, is_few, share, waves), q_len * 0
     if traits.segment > 0:
         blocks = key_blocks(seq, q_len * 0, q_len - 1, scoring, traits.block_k)

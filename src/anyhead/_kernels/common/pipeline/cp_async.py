@@ -97,7 +97,7 @@ def stage_after(stage, stages: gl.constexpr):
 
 @jit
 def list_rows(pipeline, listed_at, rows, stored):
-    """Leaves each row's address at this offset, for any thread to read after a barrier. 0 stands for zeros."""
+    """Leaves each row's address at this offset, for all to read after a barrier. 0 stands for zeros."""
     places = pipeline.start + listed_at + 8 * gl.arange(0, rows.shape[0], rows.type.layout)
     operands = [places, gl.where(stored, rows.to(gl.int64), 0)]
     gl.inline_asm_elementwise("st.shared.b64 [$1], $2;", "=r,r,l", operands, gl.int32, False, 1)

@@ -20,7 +20,8 @@ from anyhead._spec.call import Call
 
 _V_PARAMETER = 9  # a descriptor of four axes is followed by its sizes and strides
 _INIT = gl.constexpr("""{
-    .reg .pred p; setp.ne.s32 p, $3, 0; @p mbarrier.init.shared::cta.b64 [$1], $2; @p fence.proxy.async.shared::cta;
+    .reg .pred p; setp.ne.s32 p, $3, 0;
+    @p mbarrier.init.shared::cta.b64 [$1], $2; @p fence.proxy.async.shared::cta;
 }""")
 _WAIT = gl.constexpr("""{
     .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2; @!done bra.uni AGAIN;
@@ -68,7 +69,7 @@ def _own_run():
 
 @jit
 def init_barriers(at, stages: gl.constexpr, loads: gl.constexpr):
-    """One for each stage, which completes when so many loads have arrived. All threads must meet afterwards."""
+    """One for each stage, which completes when so many loads have arrived. The threads must then meet."""
     operands = [at + 8 * _threads(), loads, (_threads() < stages).to(gl.int32)]
     gl.inline_asm_elementwise(_INIT, "=r,r,r,r,~{memory}", operands, gl.int32, False, 1)
 

@@ -3,14 +3,12 @@
 TMA brings a run of keys at a time: the most that divide both a page and a block.
 """
 
-from anyhead._kernels.common.arithmetic import anchored, divided
+from anyhead._kernels.common.arithmetic import anchored, clamp, divided
 from anyhead._kernels.common.lanes import from_lane, lanes
 from anyhead._kernels.common.page_tables import is_missing, lacks_key, table_entries
+from anyhead._kernels.common.sm90.tma_loads import clipped_origin
 from anyhead._kernels.common.sm90.wgmma import column_parts
 from anyhead._runtime.gluon import gl, jit, reinterpret, tma_load
-
-# A block's origins are one vector. It has each run's page, or -1; its end; and its first row.
-_END, _ROW = gl.constexpr(8), gl.constexpr(16)
 
 
 @jit
@@ -27,26 +25,20 @@ def without_missing_pages(scores, pages, seq, block):
 
 
 @jit
-def no_origins():
-    return gl.full_like(lanes(gl.num_warps()), -1)
+def look_up_runs(pages, seq, block, block_k: gl.constexpr, run: gl.constexpr, page_is_run: gl.constexpr):
+    """A lane for each of the 32 runs from this block on: its page or -1, and where it starts there."""
+    key = block * block_k + lanes(gl.num_warps()) * run
+    if page_is_run:
+        entry, within = key // run, 0
+    else:
+        entry, within = divided(key, pages.size)
+    page = table_entries(pages, seq, entry, key < seq.kv_len)
+    return gl.where(is_missing(pages, page), -1, page), within
 
 
 @jit
-def origins_of(pages, seq, block, block_k: gl.constexpr, run: gl.constexpr):
-    """As `clipped_origin` gives them, for each run of a block."""
-    lane = lanes(gl.num_warps())
-    key = block * block_k + (lane & 7) * run % block_k
-    entry, within = divided(key, pages.size)
-    count = gl.minimum(seq.kv_len - key, run)
-    page = table_entries(pages, seq, entry, count > 0)
-    page = gl.where(is_missing(pages, page), -1, page)
-    return gl.where(lane < _END, page, gl.where(lane < _ROW, within + count, run - count))
-
-
-@jit
-def without_runs_missing_from(origins, others):
-    """V is zero wherever K has no page, since 0 times NaN is NaN."""
-    return gl.where((lanes(gl.num_warps()) < _END) & (others < 0), -1, origins)
+def _start_of(within, lane):
+    return from_lane(within, lane) if len(gl.to_tensor(within).shape) > 0 else 0
 
 
 @jit
@@ -77,22 +69,26 @@ def _blank_run(blank, buffer, run, full, runs: gl.constexpr):
 
 
 @jit
-def load_runs(descriptors, blank, origins, is_whole, kv_head, first, buffers, full):
+def load_runs(descriptors, blank, found, first, buffers, full):
     """Fills the buffers with a block's columns from `first` on. Each has a descriptor for one run.
 
-    Unless the block `is_whole`, a run may end early, or have no page and be filled with zeros from `blank`.
+    `found` has the runs' pages and starts, the block's first lane among those, its KV head, its count of
+    keys, and whether a page may be missing. A run with no page is filled with zeros from `blank`.
     """
-    runs: gl.constexpr = buffers[0].shape[0] // blank.block_type.shape[3]
-    if is_whole:
+    pages, within, lane, kv_head, keys, may_lack = found
+    size: gl.constexpr = blank.block_type.shape[3]
+    runs: gl.constexpr = buffers[0].shape[0] // size
+    if (keys == runs * size) & (not may_lack):
         for whole in gl.static_range(runs):
-            found = [from_lane(origins, gl.to_tensor(whole + field)) for field in (0, _END)]
-            _load_run(descriptors, (found[0], kv_head, found[1], 0), whole, first, buffers, full, runs)
+            origin = (from_lane(pages, lane + whole), kv_head, _start_of(within, lane + whole) + size, 0)
+            _load_run(descriptors, origin, whole, first, buffers, full, runs)
     else:
         run = anchored(0)
         while run < runs:
-            page, end, row = [from_lane(origins, run + field) for field in (0, _END, _ROW)]
+            page, count = from_lane(pages, lane + run), clamp(keys - run * size, 0, size)
             if page >= 0:
-                _load_run(descriptors, (page, kv_head, end, row), run, first, buffers, full, runs)
+                clipped = clipped_origin(page, kv_head, _start_of(within, lane + run), count, size)
+                _load_run(descriptors, clipped, run, first, buffers, full, runs)
             else:
                 for i in gl.static_range(len(buffers)):
                     _blank_run(blank, buffers[i], run, full, runs)
