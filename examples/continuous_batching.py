@@ -39,8 +39,7 @@ class Engine:
 
     def attend(self):
         q, k, v = self.qkv.split([Q_HEADS, KV_HEADS, KV_HEADS], 1)
-        anyhead.write_cache(self.keys, k, self.slots)
-        anyhead.write_cache(self.values, v, self.slots)
+        anyhead.write_cache((self.keys, self.values), (k, v), self.slots)
         self.out = anyhead.varlen_attention(
             q, self.keys, self.values, self.q_starts, kv_lens=self.kv_lens, causal=True
         )

@@ -24,7 +24,7 @@ from anyhead._kernels.common.staged_rows import STAGED_LOADERS
 from anyhead._kernels.fwd_sm90.config import FwdSm90Config
 from anyhead._kernels.fwd_sm90.kernel import fwd_sm90
 from anyhead._kernels.fwd_sm90.layout import Fixups, FwdSm90Params, FwdSm90Traits, Segment
-from anyhead._kernels.fwd_sm90.row_steps import own_shared_bytes
+from anyhead._kernels.fwd_sm90.row_storage import own_shared_bytes
 from anyhead._kernels.small.dequantize import buffer_for, dequantizing
 from anyhead._kernels.small.list_work import listing
 from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary

@@ -18,12 +18,12 @@ from anyhead._kernels.common.scheduler.persistent import (
 from anyhead._kernels.common.scheduler.work_list import first_item, next_item
 from anyhead._kernels.common.sequences import Sequence, is_sized_in_memory, visible_keys
 from anyhead._kernels.fwd_sm90.row_steps import (
-    allocate_row_storage,
     begin_rows,
     end_rows,
     start_rows,
     start_runs,
 )
+from anyhead._kernels.fwd_sm90.row_storage import allocate_row_storage
 from anyhead._kernels.fwd_sm90.tiles import listed_tile, scale_with_ks, scheduled_tile
 from anyhead._kernels.fwd_sm90.tma_steps import (
     find_block,

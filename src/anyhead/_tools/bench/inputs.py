@@ -1,5 +1,6 @@
 """A row's tensors."""
 
+from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 import anyhead
 from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
+from anyhead._api.dispatch.forward import plan_for
 from anyhead._spec.call import Call, Packing
 from anyhead._spec.chunks import cdiv
 from anyhead._spec.options import from_keywords
@@ -44,6 +46,9 @@ class Inputs(NamedTuple):
             checked_call(self.q[0], k[0], v[0], options._replace(packing=self.packing))
             for k, v in self.stored
         ]
+
+    def family(self) -> str:
+        return plan_for(self.calls()[0]).family
 
     def exact(self) -> Exact:
         """The reference for the first set of K and V."""
@@ -132,4 +137,4 @@ def make_inputs(row: Row, dtype: torch.dtype, device: torch.device) -> Inputs:
 
 
 def meta_call(row: Row, dtype: torch.dtype) -> Call:
-    return make_inputs(row, dtype, torch.device("meta")).calls()[0]
+    return replace(make_inputs(row, dtype, torch.device("meta")).calls()[0], batch_invariant=row.invariant)

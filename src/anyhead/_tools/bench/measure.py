@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from anyhead._api.dispatch import forward
 from anyhead._api.dispatch.modes import batch_invariant
@@ -52,20 +53,25 @@ def measure(row: Row, dtype: torch.dtype, device: torch.device, against: str | N
     exact = inputs.exact()
     error = exact.checked_error(out)
     if against is None:
-        peer_calls, left_out = _pytorch(row, inputs)
+        rivals = pytorch_peers(row, inputs)
     else:
-        peer_calls, left_out = {"untuned": _untuned, "invariant": _invariant}[against](inputs, exact)
+        rivals = {"untuned": _untuned, "invariant": _invariant}[against](inputs, exact)
     ours: Calls = [partial(inputs.attend, *kv) for kv in inputs.stored]
-    us, peers_us = beside_peers(ours, peer_calls, partial(microseconds, device=device))
-    limits, moved = ceilings(device, dtype), row.bytes_moved(dtype)
+    return measured(row, inputs.family(), ours, error, rivals, inputs.q)
+
+
+def measured(row: Row, family: str, ours: Calls, error: float, rivals: Rivals, q: Tensor) -> Measurement:
+    """Times calls that have been checked."""
+    peer_calls, left_out = rivals
+    us, peers_us = beside_peers(ours, peer_calls, partial(microseconds, device=q.device))
+    limits, moved = ceilings(q.device, q.dtype), row.bytes_moved(q.dtype)
     floor_us = limits.floor_us(row.flops, row.scores, moved)
-    family = forward.plan_for(inputs.calls()[0]).family
     return Measurement(
         row, family, us, error, floor_us, moved, floor_us == limits.floor_us(0, 0, moved), peers_us, left_out
     )
 
 
-def _pytorch(row: Row, inputs: Inputs) -> Rivals:
+def pytorch_peers(row: Row, inputs: Inputs) -> Rivals:
     keys = slice(row.window or row.kv_len)  # of uneven lengths they get the mean
     q, plain = inputs.q, [(k[:, keys], v[:, keys]) for k, v in inputs.plain]
     exact_for = cache(lambda causal: Exact(q, *plain[0], Options(causal=causal, mask=inputs.mask)))

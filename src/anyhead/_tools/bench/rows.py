@@ -33,10 +33,21 @@ class Row:
     lengths: str = ""  # "even" or "uneven": `kv_lens`, whose mean is `kv_len`
     window: int = 0  # if set, each query sees only this many keys, up to its own
     backward: bool = False  # as well
+    invariant: bool = False  # under `batch_invariant`
+    writes: str = ""  # "plain" or "rotary": the last token goes into the cache first
+    prompt: int = 0  # if set, the tokens of one more sequence, which is prefilled in the same call
+
+    def parts(self) -> tuple["Row", "Row"]:
+        """The sequences that decode, and the prompt."""
+        return replace(self, prompt=0), replace(
+            self, prompt=0, batch=1, q_len=self.prompt, kv_len=self.prompt
+        )
 
     @property
     def scores(self) -> int:
         """Query-key pairs that count, over all heads."""
+        if self.prompt:
+            return sum(part.scores for part in self.parts())
         pairs = self.q_len * (self.top_k or self.window or self.kv_len)
         if self.causal and not (self.top_k or self.window):
             queries = min(self.q_len, self.kv_len)
@@ -62,6 +73,8 @@ class Row:
         )
 
     def bytes_moved(self, dtype: torch.dtype) -> int:
+        if self.prompt:
+            return sum(part.bytes_moved(dtype) for part in self.parts())
         rows = self.batch * self.q_len * self.q_heads
         return self.kv_bytes(dtype) + rows * (self.head_dim + self.v_dim) * dtype.itemsize
 
@@ -76,6 +89,7 @@ class Row:
             kv_len=kv_len,
             top_k=min(self.top_k, 64),
             window=min(self.window, 64),
+            prompt=min(self.prompt, 64),
             target=None,
         )
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 import anyhead
-from anyhead._api.dispatch import forward
 from anyhead._spec.options import Options
 from anyhead._tools.bench.accuracy import Exact, WrongResult
 from anyhead._tools.bench.inputs import make_inputs
@@ -52,7 +51,7 @@ def measure_training(row: Row, dtype: torch.dtype, device: torch.device) -> Meas
         )
 
     us, peers_us = beside_peers(ours, peers, time_of)
-    moved, family = 3 * row.bytes_moved(dtype), forward.plan_for(inputs.calls()[0]).family
+    moved, family = 3 * row.bytes_moved(dtype), inputs.family()
     floor_us = ceilings(device, dtype).floor_us(row.flops, 2 * row.scores, moved)
     return Measurement(row, family, us, error, floor_us, moved, False, peers_us, left_out)
 
