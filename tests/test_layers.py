@@ -22,6 +22,7 @@ MAY_IMPORT = {
     **dict.fromkeys(
         ["_adapters/sdpa", "_adapters/flash_attn", "_adapters/ggml", "_adapters/distributed"], BELOW_ADAPTERS
     ),
+    "_adapters/vllm": BELOW_ADAPTERS,
     "_adapters/transformers": {"_adapters/flash_attn", *BELOW_ADAPTERS},
     **{name: {f"_adapters/{name}"} for name in ("distributed", "flash_attn", "ggml", "transformers")},
     "__init__": {"_adapters/sdpa", "_api"},
