@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
@@ -24,6 +25,7 @@ import transformers
 import vllm
 import vllm_models as models
 from vllm import SamplingParams
+from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backends
 
 IS_0_26 = vllm.__version__.startswith("0.26.")
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -290,12 +292,15 @@ def test_cross_attention_and_an_audio_tower():
     assert any(call.tokens >= 1500 and not call.is_paged for call in calls)
 
 
-@pytest.mark.parametrize("config", [models.llama, models.glm_flash])
+@pytest.mark.parametrize("config", [models.llama, models.dense_latent])
 def test_vllms_switch_for_batch_invariance(build, monkeypatch, config):
+    # vLLM's own invariant matrix products would take minutes in the interpreter.
+    package = "layers" if IS_0_26 else "determinism"
+    monkeypatch.setattr(f"vllm.model_executor.{package}.batch_invariant.init_batch_invariance", lambda *_: None)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     folder, model = build(config())
-    with engine(folder, skip_tokenizer_init=True, max_num_batched_tokens=320) as llm:
-        calls = check(llm, model, LATENT_PROMPTS)
+    with engine(folder, skip_tokenizer_init=True, max_num_batched_tokens=160) as llm:
+        calls = check(llm, model, LATENT_PROMPTS[:2], count=2)
     assert {(call.is_invariant, call.is_paged) for call in calls} == {(True, True)}
 
 
@@ -313,6 +318,101 @@ def test_what_cannot_be_served_is_refused_as_the_model_loads(build, config, sett
     folder, _ = build(config())
     with pytest.raises(ValueError, match=reason), engine(folder, skip_tokenizer_init=True, **settings):
         pass
+
+
+@contextmanager
+def configured(folder, backend):
+    """As while vLLM builds this model."""
+    from vllm.config import set_current_vllm_config
+
+    config = vllm.EngineArgs(str(folder), attention_backend=backend, **SETTINGS).create_engine_config()
+    with set_current_vllm_config(config):
+        yield config
+
+
+def test_a_layer_that_anyhead_cannot_run_is_refused_as_it_is_built(build):
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+    with configured(build(models.llama())[0], "CUSTOM"):
+        with pytest.raises(ValueError, match="brings its own attention kernels"):
+            torch.nn.Sequential(Attention(4, 64, 1.0, prefix="a", attn_backend=TritonAttentionBackend))
+        with pytest.raises(ValueError, match="head_size=64 and head_size_v=32"):
+            torch.nn.Sequential(Attention(4, 64, 1.0, prefix="b", head_size_v=32))
+        with pytest.raises(ValueError, match="has a_new_option=3"):
+            Attention(4, 64, 1.0, prefix="c", a_new_option=3)
+
+
+@pytest.mark.parametrize("backend", ["CUSTOM", "TRITON_ATTN", "CUSTOM but for towers"])
+def test_a_tower_is_anyheads_only_on_request(build, monkeypatch, backend):
+    from vllm.model_executor.layers.attention import MMEncoderAttention
+
+    from anyhead._kernels.cpu import attend as kernel
+
+    calls = []
+    monkeypatch.setattr(kernel, "attend", lambda *arguments: calls.append(arguments))
+    with configured(build(models.gemma3())[0], backend.split()[0]) as config:
+        if "but" in backend:
+            config.model_config.multimodal_config.mm_encoder_attn_backend = Backends.TORCH_SDPA
+        (layer,) = torch.nn.Sequential(MMEncoderAttention(2, 72))
+    layer(*torch.randn(3, 1, 10, 144))
+    assert len(calls) == (backend == "CUSTOM")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int32])
+def test_causal_flags_are_read_from_vllms_buffer_at_each_call(dtype):
+    """Diffusion models pass these. The CPU engine cannot run one, nor replay a graph."""
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    import anyhead
+    from anyhead._adapters.vllm.batches import Batch, CacheAttention, without_table
+
+    starts, lengths, table = (torch.tensor(x).int() for x in ([0, 4, 8], [16, 16], [[0], [1]]))
+    flags = torch.zeros(2, dtype=dtype)
+    batch = Batch.of(CommonAttentionMetadata(starts, starts, lengths, 2, 8, 4, 16, table, None, flags))
+    (q, out), (k, v) = torch.randn(2, 8, 2, 8), torch.randn(2, 2, 16, 2, 8)
+    flags[1] = 1
+    CacheAttention()(batch, q, without_table(k), without_table(v), out)
+    for i, causal in enumerate([False, True]):
+        expected = anyhead.attention(q[None, 4 * i : 4 * i + 4], k[i, None], v[i, None], causal=causal)
+        torch.testing.assert_close(out[4 * i : 4 * i + 4], expected[0])
+
+
+def test_a_cache_is_freed_when_vllm_drops_it():
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    from anyhead._adapters.vllm.caches import KeptViews
+
+    cache, views = torch.zeros(4, 2), KeptViews(lambda x: x[:, :1])
+    memory = StorageWeakRef(cache.untyped_storage())
+    assert views.of(cache) is views.of(cache)
+    del cache
+    assert memory.expired()
+
+
+def test_another_plugins_backend_is_left_in_place(monkeypatch):
+    from vllm.v1.attention.backends import registry
+
+    from anyhead._adapters.vllm import plugin
+
+    warnings = []
+    monkeypatch.setattr(plugin.logger, "warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setitem(registry._ATTN_OVERRIDES, Backends.CUSTOM, "another.Backend")
+    plugin.register()
+    assert Backends.CUSTOM.get_path() == "another.Backend"
+    assert "VLLM_PLUGINS=anyhead" in warnings[0]
+
+
+def test_another_release_is_refused_only_once_anyhead_is_chosen(monkeypatch):
+    from vllm.v1.attention.backends import registry
+
+    from anyhead._adapters.vllm import plugin
+
+    monkeypatch.setattr(vllm, "__version__", "0.30.1")
+    monkeypatch.setattr(registry, "_ATTN_OVERRIDES", {})
+    plugin.register()
+    with pytest.raises(RuntimeError, match=r"vLLM is 0\.30, but anyhead supports 0\.26 and 0\.36"):
+        Backends.CUSTOM.get_class()
 
 
 def test_vllm_serve(build):

@@ -28,7 +28,7 @@ def register() -> None:
             )
         return
     register_backend(slot, selection.BACKEND_PATH)
-    if selection.is_supported():
+    if selection.release() in selection.RELEASES:
         # Towers are built before vLLM looks for the backend. Its own way to replace their layer would hold
         # whatever the backend, miss subclasses, and fail in the next plugin that wants to do the same.
         register_module_module_registration_hook(_on_new_module)

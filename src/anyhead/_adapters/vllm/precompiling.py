@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from anyhead._adapters.vllm.batches import in_vllms_mode, rounded
 from anyhead._adapters.vllm.caches import Pages
 from anyhead._api.paged import Paged
-from anyhead._api.precompile import precompile
+from anyhead._api.precompiling import precompile
 from anyhead._api.quantized import Quantized
 
 Arguments = dict[str, Any]

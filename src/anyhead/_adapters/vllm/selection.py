@@ -6,19 +6,17 @@ RELEASES = ("0.26", "0.36")
 BACKEND_PATH = "anyhead._adapters.vllm.plugin.Backend"
 
 
-def is_supported() -> bool:
+def release() -> str:
     import vllm
 
-    return ".".join(vllm.__version__.split(".")[:2]) in RELEASES
+    return ".".join(vllm.__version__.split(".")[:2])
 
 
 def check_release() -> None:
-    import vllm
-
     # Not an ImportError, whose text vLLM would drop.
-    if not is_supported():
+    if release() not in RELEASES:
         raise RuntimeError(
-            f"vLLM is {vllm.__version__}, but anyhead supports {' and '.join(RELEASES)}; "
+            f"vLLM is {release()}, but anyhead supports {' and '.join(RELEASES)}; "
             "install one of those, or choose another attention backend"
         )
 

@@ -16,6 +16,7 @@ from vllm.v1.attention.backend import (
 from anyhead._adapters.vllm import caches, precompiling
 from anyhead._adapters.vllm.batches import Batch, CacheAttention, in_vllms_mode, without_table
 from anyhead._adapters.vllm.images import Images, images_of
+from anyhead._adapters.vllm.selection import release
 from anyhead._api.attention import varlen_attention
 from anyhead._api.paged import Paged
 
@@ -133,7 +134,8 @@ class AnyheadImpl(AttentionImpl):
                 scale=self.scale, out=out, **options,
             )  # fmt: skip
             return output
-        if (images := attn_metadata.mm_prefix_range) is not None and layer.use_mm_prefix:
+        # In 0.26 a layer's flag is False even in Gemma 3, and does not mean that it opts out.
+        if (images := attn_metadata.mm_prefix_range) and (layer.use_mm_prefix or release() == "0.26"):
             batch, options = images.batch, options | {"window": self._window_in_images(layer, images)}
         self._attend(batch, query, *self._cache(layer, kv_cache), output, scale=self.scale, **options)
         return output
