@@ -132,6 +132,19 @@ def test_speculative_decoding(build, config):
     assert any(call.tokens == 2 * 4 and not call.is_packed for call in calls)
 
 
+def test_a_draft_model(build):
+    """The model drafts for itself, so each draft is accepted if the drafter's attention is right too."""
+    folder, model = build(models.llama())
+    drafts = {"model": str(folder), "num_speculative_tokens": 3, "attention_backend": "CUSTOM"}
+    with engine(
+        folder, speculative_config=drafts | {"method": "draft_model"}, disable_log_stats=False
+    ) as llm:
+        calls = check(llm, model, PROMPTS[:2], count=9)
+        counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    assert counts["vllm:spec_decode_num_accepted_tokens"] == counts["vllm:spec_decode_num_draft_tokens"] > 0
+    assert any(call.tokens == 1 for call in calls)  # the target never has fewer than a token and its drafts
+
+
 @pytest.mark.parametrize("config", [models.bloom, models.glm_flash])
 def test_tensor_parallelism(build, config):
     folder, model = build(config())
@@ -230,7 +243,9 @@ def test_latent_attention_on_an_fp8_cache(build):
     def rounded(x):
         return rounded_to(torch.float8_e4m3fn, x, 0.3)
 
-    model.model.layers[0].self_attn.kv_a_layernorm.register_forward_hook(lambda _, __, latent: rounded(latent))
+    model.model.layers[0].self_attn.kv_a_layernorm.register_forward_hook(
+        lambda _, __, latent: rounded(latent)
+    )
     attend_to_rounded(model, lambda k, v: (torch.cat([k[..., :192], rounded(k[..., 192:])], -1), v))
     with engine(folder, skip_tokenizer_init=True, max_num_batched_tokens=320, kv_cache_dtype="fp8") as llm:
         set_scales(llm, torch.tensor(0.3), torch.tensor(1.0))
@@ -241,14 +256,16 @@ def test_latent_attention_on_an_fp8_cache(build):
 @pytest.mark.parametrize("config", [models.gemma3, models.qwen3_vl])
 def test_a_model_that_reads_images(build, config):
     folder, model = build(config())
-    processor, image = models.processor_for(model.config), models.image_marker(model.config)
+    processor, image = models.processor_for(model.config), models.image_marker(model.config.model_type)
     requests = [
         (f"{models.words(30)} {image} {models.words(4)} {image} {models.words(3)}", [(64, 96), (128, 64)]),
         (models.words(9), []),
         (f"{image} {models.words(2)}", [(96, 96)]),
     ]
     requests = [(text, [models.picture(*size) for size in sizes]) for text, sizes in requests]
-    prompts = [{"prompt": text, "multi_modal_data": {"image": images} if images else {}} for text, images in requests]
+    prompts = [
+        {"prompt": text, "multi_modal_data": {"image": images} if images else {}} for text, images in requests
+    ]
     limits = {"image": 2} if config is models.gemma3 else {"image": 2, "video": 0}
     # On a GPU, vLLM itself keeps Gemma 3's images whole.
     settings = {"disable_chunked_mm_input": config is models.gemma3, "skip_mm_profiling": True}
@@ -296,7 +313,9 @@ def test_cross_attention_and_an_audio_tower():
 def test_vllms_switch_for_batch_invariance(build, monkeypatch, config):
     # vLLM's own invariant matrix products would take minutes in the interpreter.
     package = "layers" if IS_0_26 else "determinism"
-    monkeypatch.setattr(f"vllm.model_executor.{package}.batch_invariant.init_batch_invariance", lambda *_: None)
+    monkeypatch.setattr(
+        f"vllm.model_executor.{package}.batch_invariant.init_batch_invariance", lambda *_: None
+    )
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     folder, model = build(config())
     with engine(folder, skip_tokenizer_init=True, max_num_batched_tokens=160) as llm:
@@ -307,7 +326,11 @@ def test_vllms_switch_for_batch_invariance(build, monkeypatch, config):
 @pytest.mark.parametrize(
     ("config", "settings", "reason"),
     [
-        (models.llama, {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype is int8_per_token_head; use"),
+        (
+            models.llama,
+            {"kv_cache_dtype": "int8_per_token_head"},
+            "kv_cache_dtype is int8_per_token_head; use",
+        ),
         (models.llama, {"block_size": 8}, "block_size is 8; use a multiple of 16"),
         (models.llama, {"hf_overrides": {"rswa_window": 8}}, "rswa_window is 8"),
         (models.glm_flash, {"kv_cache_dtype": "fp8_per_token_head"}, "kv_cache_dtype is fp8_per_token_head"),

@@ -16,7 +16,9 @@ TEXT = dict(
     vocab_size=VOCABULARY, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
     num_key_value_heads=2, max_position_embeddings=1024, pad_token_id=0, bos_token_id=1, eos_token_id=2,
 )  # fmt: skip
-GEMMA_TOKENS = dict(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
+GEMMA_TOKENS = dict(
+    boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>"
+)
 QWEN_TOKENS = dict(
     vision_start_token="<|vision_start|>", vision_end_token="<|vision_end|>", image_token="<|image_pad|>",
     video_token="<|video_pad|>",
@@ -105,8 +107,11 @@ def processor_for(config):
         images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
         return transformers.Gemma3Processor(images, _tokenizer(GEMMA_TOKENS), image_seq_length=16)
     if config.model_type == "qwen3_vl":
-        cuts = dict(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 1024**2})
-        images, videos = transformers.Qwen2VLImageProcessor(**cuts), transformers.Qwen3VLVideoProcessor(**cuts)
+        cuts = dict(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 2048**2})
+        images, videos = (
+            transformers.Qwen2VLImageProcessor(**cuts),
+            transformers.Qwen3VLVideoProcessor(**cuts),
+        )
         return transformers.Qwen3VLProcessor(images, _tokenizer(QWEN_TOKENS), videos)
     return _tokenizer({})
 
@@ -153,6 +158,8 @@ def randomize(model):
         elif weight.ndim > 1:
             inputs = weight.shape[1] if "experts" in name else weight[0].numel()
             weight.copy_(values * 1.3 * inputs**-0.5)
+            if "lm_head" in name:  # an answer that held an image's token would be read as having an image
+                weight[:FIRST_WORD] = 0
         else:
             weight.copy_(0.1 * values + ("norm" in name and name.endswith("weight")))
 
@@ -165,9 +172,9 @@ def picture(height, width, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
-def image_marker(config):
+def image_marker(model_type):
     """What stands for an image in a prompt."""
-    if config.model_type == "gemma3":
+    if model_type == "gemma3":
         return GEMMA_TOKENS["boi_token"]
     return "".join(QWEN_TOKENS[name] for name in ("vision_start_token", "image_token", "vision_end_token"))
 

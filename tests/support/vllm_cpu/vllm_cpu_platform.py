@@ -3,24 +3,19 @@
 Their Triton kernels run in Triton's interpreter, and the models' other operations in PyTorch.
 """
 
-import torch
+import numpy as np
+import triton.language as tl
+import vllm_cpu_operations  # noqa: F401
+from triton.runtime import interpreter
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
 
-_library = torch.library.Library("_C", "FRAGMENT")
-_library.define("init_cpu_memory_env(int[] nodes) -> ()")
-_library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-# Layers look these up as they are built, and then run in PyTorch.
-for _name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick"):
-    _library.define(f"{_name}(Tensor(a!) out, Tensor x) -> ()")
 
-
-def _unpinned(make):
-    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
-
-
-# Pinning needs a GPU, and some of vLLM asks for it on any platform.
-torch.empty, torch.zeros = _unpinned(torch.empty), _unpinned(torch.zeros)
+def _converted(argument, usual=interpreter._implicit_cvt):
+    """Triton 3.6's interpreter fails on a bool."""
+    if isinstance(argument, bool):
+        return tl.tensor(interpreter.TensorHandle(np.array([argument]), tl.int1), tl.int1)
+    return usual(argument)
 
 
 class InterpretedPlatform(CpuPlatform):
@@ -47,6 +42,7 @@ class InterpretedPlatform(CpuPlatform):
         from vllm.v1.sample.ops import topk_topp_sampler
 
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
+        interpreter._implicit_cvt = _converted
         super().update_block_size_for_backend(vllm_config)
 
     @classmethod
@@ -59,6 +55,12 @@ class InterpretedPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config):
         # The limits that the CPU's platform sets for latent attention are those of its own backend.
         scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
-        asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
+        asked = (
+            scheduler.enable_chunked_prefill,
+            scheduler.max_num_batched_tokens,
+            cache.enable_prefix_caching,
+        )
         super().check_and_update_config(vllm_config)
-        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = asked
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = (
+            asked
+        )

@@ -44,7 +44,9 @@ class _Backend(AttentionBackend):
         reasons = super().validate_configuration(**layer)
         config = get_current_vllm_config()
         if not cls.supports_kv_cache_dtype(dtype := layer["kv_cache_dtype"]):
-            reasons.append(f"kv_cache_dtype is {dtype}; use one of {', '.join(cls.supported_kv_cache_dtypes)}")
+            reasons.append(
+                f"kv_cache_dtype is {dtype}; use one of {', '.join(cls.supported_kv_cache_dtypes)}"
+            )
         if not cls.supports_block_size(layer["block_size"]):
             reasons.append(f"block_size is {layer['block_size']}; use a multiple of 16")
         for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):

@@ -30,7 +30,9 @@ def pieces_of(step: CommonAttentionMetadata, first: int, page_size: int, most_ke
     starts, lengths = step.query_start_loc_cpu.tolist(), step.seq_lens_cpu_upper_bound.tolist()
     device = step.block_table_tensor.device
 
-    def piece(sequences: list[int], counts: list[int], first_key: int = 0, offset: int | None = None) -> Piece:
+    def piece(
+        sequences: list[int], counts: list[int], first_key: int = 0, offset: int | None = None
+    ) -> Piece:
         q_starts = [starts[sequences[0]], *(starts[i + 1] for i in sequences)]
         kv_starts = on_device([0, *accumulate(counts)], device)
         keys = torch.arange(sum(counts), dtype=torch.int32, device=device)

@@ -62,7 +62,13 @@ def cached(
 
 
 def packed(
-    config: VllmConfig, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, v_dim: int, options: Arguments
+    config: VllmConfig,
+    dtype: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    v_dim: int,
+    options: Arguments,
 ) -> Arguments:
     tokens, batch = _limits(config)
     return dict(

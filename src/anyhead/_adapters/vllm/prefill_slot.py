@@ -32,6 +32,8 @@ def keep_other_prefill_out(attention_config: Any) -> None:
     slot, chosen = MLAPrefillBackendEnum.CUSTOM, attention_config.mla_prefill_backend
     path = f"{__name__}.{NoPrefillBackend.__name__}"
     if chosen is not None and not (chosen.is_overridden() and chosen.get_path() == path):
-        raise ValueError(f"mla_prefill_backend is {chosen.name}, but anyhead runs its own prefill; leave it out")
+        raise ValueError(
+            f"mla_prefill_backend is {chosen.name}, but anyhead runs its own prefill; leave it out"
+        )
     register_mla_prefill_backend(slot, path)
     attention_config.mla_prefill_backend = slot

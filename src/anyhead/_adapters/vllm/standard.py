@@ -89,7 +89,11 @@ class AnyheadImpl(AttentionImpl):
             # The right side counts only where a sequence is not causal.
             "window": None if sliding_window is None else (sliding_window - 1, sliding_window - 1),
             "softcap": float(logits_soft_cap) if logits_soft_cap else None,
-            **{name: torch.empty(num_heads, dtype=torch.float32) for name, x in self._given.items() if x is not None},
+            **{
+                name: torch.empty(num_heads, dtype=torch.float32)
+                for name, x in self._given.items()
+                if x is not None
+            },
         }
         self._views = caches.KeptViews(self._paged)
         self._attend, self._attend_packed = CacheAttention(), in_vllms_mode(varlen_attention)
