@@ -1,4 +1,4 @@
-"""The plugin in the real engine, against transformers. `scripts/test-vllm` sets the engine up and runs this."""
+"""The plugin in the real engine, against transformers. `scripts/test-vllm` sets it up and runs this."""
 
 import json
 import os

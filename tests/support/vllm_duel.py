@@ -26,12 +26,22 @@ import vllm_models as models
 ON_GPU = torch.cuda.device_count() > 0
 SHRINK = 1 if ON_GPU else 32  # of the timed sizes
 ROUNDS = 5 if ON_GPU else 1
-SMALL = dict(hidden_size=256, num_attention_heads=8, head_dim=128, max_position_embeddings=2048)
-LLAMA_8B = dict(
-    hidden_size=4096 // SHRINK, intermediate_size=14336 // SHRINK, num_attention_heads=32, num_key_value_heads=8,
-    head_dim=128, num_hidden_layers=8 if ON_GPU else 1, max_position_embeddings=16384,
-)  # fmt: skip
-QWEN3_VL_TOWER = dict(hidden_size=1152, num_heads=16, intermediate_size=4304, depth=27 if ON_GPU else 1)
+SMALL = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 128, "max_position_embeddings": 2048}
+LLAMA_8B = {
+    "hidden_size": 4096 // SHRINK,
+    "intermediate_size": 14336 // SHRINK,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "num_hidden_layers": 8 if ON_GPU else 1,
+    "max_position_embeddings": 16384,
+}
+QWEN3_VL_TOWER = {
+    "hidden_size": 1152,
+    "num_heads": 16,
+    "intermediate_size": 4304,
+    "depth": 27 if ON_GPU else 1,
+}
 IMAGES = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "skip_mm_profiling": True}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 CHECKED = {
@@ -41,9 +51,12 @@ CHECKED = {
     "kv_cache_memory_bytes": 2**28,
 }
 TIMED = {
-    "max_model_len": 16384 // SHRINK, "max_num_batched_tokens": 8192 // SHRINK, "max_num_seqs": 64,
-    "kv_cache_memory_bytes": 2**33 // SHRINK, "load_format": "dummy",
-}  # fmt: skip
+    "max_model_len": 16384 // SHRINK,
+    "max_num_batched_tokens": 8192 // SHRINK,
+    "max_num_seqs": 64,
+    "kv_cache_memory_bytes": 2**33 // SHRINK,
+    "load_format": "dummy",
+}
 CASES = {
     "check-decoder": (lambda: models.llama(**SMALL), CHECKED),
     "check-fp8": (lambda: models.llama(**SMALL), CHECKED | {"kv_cache_dtype": "fp8"}),
@@ -181,10 +194,18 @@ def workloads(case):
         "first token, prompt of 8,192, ms": ([text(8192 // SHRINK)], [1], False, None),
         "decoding 1 at 8,192, new tokens/s": ([text(8192 // SHRINK)], [new], True, new),
         "decoding 64 at 2,048, new tokens/s": (
-            [text(2048 // SHRINK, i) for i in range(count)], [new] * count, True, count * new,
+            [text(2048 // SHRINK, i) for i in range(count)],
+            [new] * count,
+            True,
+            count * new,
         ),
-        "128 requests of 256 to 4,096, all tokens/s": (mixed, counts, False, int(lengths.sum()) + sum(counts)),
-    }  # fmt: skip
+        "128 requests of 256 to 4,096, all tokens/s": (
+            mixed,
+            counts,
+            False,
+            int(lengths.sum()) + sum(counts),
+        ),
+    }
 
 
 _workloads = {}
@@ -215,7 +236,8 @@ def compare(case, engines):
             for backend, values in figures.items()
         )
         if len(medians) == 2:
-            row += f"  speed {(medians['anyhead'] / medians['default']) ** (-1 if name.endswith('ms') else 1):.2f}"
+            ratio = medians["anyhead"] / medians["default"]
+            row += f"  speed {1 / ratio if name.endswith('ms') else ratio:.2f}"
         print(f"{case:14} {name:48} {row}")
     return len(engines) == 2
 

@@ -12,17 +12,29 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 256
 FIRST_WORD = 16  # the special tokens come first
-TEXT = dict(
-    vocab_size=VOCABULARY, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
-    num_key_value_heads=2, max_position_embeddings=1024, pad_token_id=0, bos_token_id=1, eos_token_id=2,
-)  # fmt: skip
-GEMMA_TOKENS = dict(
-    boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>"
-)
-QWEN_TOKENS = dict(
-    vision_start_token="<|vision_start|>", vision_end_token="<|vision_end|>", image_token="<|image_pad|>",
-    video_token="<|video_pad|>",
-)  # fmt: skip
+TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+GEMMA_TOKENS = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
+}
+QWEN_TOKENS = {
+    "vision_start_token": "<|vision_start|>",
+    "vision_end_token": "<|vision_end|>",
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+}
 
 
 def llama(**changes):
@@ -49,10 +61,15 @@ def gpt_oss():
     )  # fmt: skip
 
 
-LATENT = dict(
-    num_attention_heads=20, num_key_value_heads=20, q_lora_rank=32, kv_lora_rank=512, qk_rope_head_dim=64,
-    qk_nope_head_dim=192, v_head_dim=256,
-)  # fmt: skip
+LATENT = {
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+}
 
 
 def glm_flash():
@@ -77,11 +94,20 @@ def bert():
 
 def gemma3():
     """A tower of head 72 over whole images, whose 16 tokens see one another in the decoder."""
-    tower = dict(
-        hidden_size=144, num_attention_heads=2, intermediate_size=64, num_hidden_layers=2, image_size=64,
-        patch_size=8, vision_use_head=False,
-    )  # fmt: skip
-    text = TEXT | dict(head_dim=32, sliding_window=20, layer_types=["sliding_attention", "full_attention"])
+    tower = {
+        "hidden_size": 144,
+        "num_attention_heads": 2,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "image_size": 64,
+        "patch_size": 8,
+        "vision_use_head": False,
+    }
+    text = TEXT | {
+        "head_dim": 32,
+        "sliding_window": 20,
+        "layer_types": ["sliding_attention", "full_attention"],
+    }
     return transformers.Gemma3Config(
         text_config=text | {"query_pre_attn_scalar": 32}, vision_config=tower, mm_tokens_per_image=16,
         boi_token_index=4, eoi_token_index=5, image_token_index=6,
@@ -93,8 +119,8 @@ def qwen3_vl(text=None, tower=None):
     text = TEXT | {"head_dim": 64} | (text or {})
     pairs = text["head_dim"] // 2
     sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
-    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=sections, mrope_interleaved=True)
-    tower = dict(hidden_size=144, num_heads=2, intermediate_size=64, depth=2) | (tower or {})
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections, "mrope_interleaved": True}
+    tower = {"hidden_size": 144, "num_heads": 2, "intermediate_size": 64, "depth": 2} | (tower or {})
     return transformers.Qwen3VLConfig(
         text_config=text | {"rope_parameters": rope},
         vision_config=tower | {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": [0]},
@@ -107,7 +133,7 @@ def processor_for(config):
         images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
         return transformers.Gemma3Processor(images, _tokenizer(GEMMA_TOKENS), image_seq_length=16)
     if config.model_type == "qwen3_vl":
-        cuts = dict(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 2048**2})
+        cuts = {"patch_size": 16, "size": {"shortest_edge": 32**2, "longest_edge": 2048**2}}
         images, videos = (
             transformers.Qwen2VLImageProcessor(**cuts),
             transformers.Qwen3VLVideoProcessor(**cuts),

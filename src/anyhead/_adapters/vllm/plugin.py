@@ -1,4 +1,4 @@
-"""The entry point. It runs in every vLLM beside which anyhead is installed, so it loads and changes little."""
+"""The entry point. It runs in every vLLM that has anyhead beside it, so it loads and changes little."""
 
 import logging
 import sys
