@@ -26,7 +26,7 @@ import vllm_models as models
 ON_GPU = torch.cuda.device_count() > 0
 SHRINK = 1 if ON_GPU else 32  # of the timed sizes
 ROUNDS = 5 if ON_GPU else 1
-SMALL = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 128, "max_position_embeddings": 2048}
+SMALL = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 128, "max_position_embeddings": 16384}
 LLAMA_8B = {
     "hidden_size": 4096 // SHRINK,
     "intermediate_size": 14336 // SHRINK,

@@ -45,7 +45,7 @@ def pages(config: VllmConfig, spec: Any, kv_heads: int, row: int) -> Tensor:
 def cached(
     config: VllmConfig, dtype: torch.dtype, heads: int, k: Pages, v: Pages, options: Arguments
 ) -> list[Arguments]:
-    """A mixed step, a decoding step, and one sequence's prefill."""
+    """A mixed step, a decoding step, one sequence's prefill, and perhaps a step with images."""
     tokens, batch = _limits(config)
 
     def over_cache(count: int, *q_shape: int) -> Arguments:
@@ -54,11 +54,11 @@ def cached(
         return dict(q=q, k=Paged(k, table), v=Paged(v, table), kv_lens=_meta(count), **_on_meta(options))
 
     longest = {"max_q_len": rounded(tokens), "max_kv_len": rounded(config.model_config.max_model_len)}
-    return [
-        over_cache(batch, tokens) | {"cu_seqlens_q": _meta(batch + 1), **longest},
-        over_cache(batch, batch, 1 + config.num_speculative_tokens),
-        over_cache(1, 1, tokens),
-    ]
+    mixed = over_cache(batch, tokens) | {"cu_seqlens_q": _meta(batch + 1), **longest}
+    calls = [mixed, over_cache(batch, batch, 1 + config.num_speculative_tokens), over_cache(1, 1, tokens)]
+    if config.model_config.is_mm_prefix_lm:
+        calls.append(mixed | {"causal": _meta(batch, dtype=torch.bool)})
+    return calls
 
 
 def packed(
