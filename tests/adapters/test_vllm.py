@@ -358,7 +358,7 @@ def test_a_layer_that_anyhead_cannot_run_is_refused_as_it_is_built(build):
     from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
     with configured(build(models.llama())[0], "CUSTOM"):
-        with pytest.raises(ValueError, match="brings its own attention kernels"):
+        with pytest.raises(ValueError, match="gives Attention other attention kernels"):
             torch.nn.Sequential(Attention(4, 64, 1.0, prefix="a", attn_backend=TritonAttentionBackend))
         with pytest.raises(ValueError, match="head_size=64 and head_size_v=32"):
             torch.nn.Sequential(Attention(4, 64, 1.0, prefix="b", head_size_v=32))

@@ -64,7 +64,10 @@ CASES = {
     "check-latent": (lambda: models.dense_latent(hidden_size=256), CHECKED),
     "check-vision": (lambda: models.qwen3_vl(SMALL), CHECKED | IMAGES),
     "time-llama": (lambda: models.llama(**LLAMA_8B), TIMED),
-    "time-vision": (lambda: models.qwen3_vl(SMALL, QWEN3_VL_TOWER), TIMED | IMAGES),
+    "time-vision": (
+        lambda: models.qwen3_vl(SMALL, QWEN3_VL_TOWER),
+        TIMED | IMAGES | {"kv_cache_memory_bytes": 2**28},
+    ),
 }
 
 _llm = None  # in an engine's own process
@@ -219,8 +222,9 @@ def measure(case, name):
         _llm.reset_prefix_cache()
         _llm.llm_engine.reset_encoder_cache()
     begin = time.perf_counter()
-    generate(prompts, counts)
+    results = generate(prompts, counts)
     seconds = time.perf_counter() - begin
+    assert stays_cached or not any(x.num_cached_tokens for x in results), "the prefix cache was not emptied"
     return tokens / seconds if tokens else 1000 * seconds
 
 

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor, nn
 from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
-from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata, MLACommonMetadataBuilder
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLAAttention,
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+)
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
@@ -129,7 +133,11 @@ class AnyheadLatentImpl(MLAAttentionImpl):
             caches.write(self._views.of(kv_cache, k_scale).halves, new, slot_mapping.flatten())
 
     def forward_mqa(
-        self, q: Tensor | tuple[Tensor, Tensor], cache: Tensor, metadata: MLACommonMetadata, layer: nn.Module
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        cache: Tensor,
+        metadata: MLACommonMetadata,
+        layer: MLAAttention,
     ) -> tuple[Tensor, None]:
         q = torch.cat(q, -1) if isinstance(q, tuple) else q
         k, v, _ = self._views.of(cache, layer._k_scale)
@@ -162,7 +170,7 @@ class AnyheadLatentImpl(MLAAttentionImpl):
 
         expansion.run(metadata.prefill, attend, output.view(-1, self.num_heads, self.v_head_dim))
 
-    def calls(self, layer: nn.Module, builder: AnyheadLatentBuilder) -> list[dict[str, Any]]:
+    def calls(self, layer: MLAAttention, builder: AnyheadLatentBuilder) -> list[dict[str, Any]]:
         """This layer's largest calls, on meta tensors."""
         config, heads = builder.vllm_config, self.num_heads
         dtype, options = config.model_config.dtype, {"scale": self.scale, "causal": True}

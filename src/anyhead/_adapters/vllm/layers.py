@@ -38,8 +38,8 @@ def _check_is_served(layer: nn.Module, config: VllmConfig) -> None:
         return
     if not (is_ours and isinstance(layer, Attention | MLAAttention)):
         raise ValueError(
-            f"this model's {type(layer).__name__} brings its own attention kernels, which anyhead cannot "
-            "replace; choose another attention backend"
+            f"the model or the platform gives {type(layer).__name__} other attention kernels, which anyhead "
+            "cannot replace; choose another attention backend"
         )
     if isinstance(layer, Attention) and layer.head_size_v != layer.head_size:
         raise ValueError(

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionImpl,
@@ -36,6 +37,8 @@ class AnyheadBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = vllm_config.compilation_config.static_forward_context
+        for name in layer_names:  # some of vLLM's loaders leave this out
+            layers[name].impl.process_weights_after_loading(layers[name].dtype)
         precompiling.compile_once(
             call for name in layer_names for call in layers[name].impl.calls(layers[name], self)
         )
@@ -105,7 +108,7 @@ class AnyheadImpl(AttentionImpl):
                 self._options[name].copy_(torch.as_tensor(values, dtype=torch.float32).detach())
 
     def do_kv_cache_update(
-        self, layer: nn.Module, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+        self, layer: Attention, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if not self._is_encoder and kv_cache.numel():
             k, v = self._cache(layer, kv_cache)
@@ -113,7 +116,7 @@ class AnyheadImpl(AttentionImpl):
 
     def forward(
         self,
-        layer: nn.Module,
+        layer: Attention,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -144,7 +147,7 @@ class AnyheadImpl(AttentionImpl):
         self._attend(batch, query, *self._cache(layer, kv_cache), output, scale=self.scale, **options)
         return output
 
-    def calls(self, layer: nn.Module, builder: AnyheadBuilder) -> list[dict[str, Any]]:
+    def calls(self, layer: Attention, builder: AnyheadBuilder) -> list[dict[str, Any]]:
         """This layer's largest calls, on meta tensors."""
         config, spec = builder.vllm_config, builder.kv_cache_spec
         options = {"scale": self.scale, **self._options}
@@ -157,7 +160,7 @@ class AnyheadImpl(AttentionImpl):
         options["causal"] = layer.attn_type == "decoder"
         return precompiling.cached(config, layer.dtype, self.num_heads, k.pages, v.pages, options)
 
-    def _window_in_images(self, layer: nn.Module, images: Images) -> tuple[int, None] | None:
+    def _window_in_images(self, layer: Attention, images: Images) -> tuple[int, None] | None:
         if self._window is None:
             return None
         # vLLM drops such a range itself, unless the model's window also holds within it.
@@ -168,7 +171,7 @@ class AnyheadImpl(AttentionImpl):
             )
         return self._window - 1, None
 
-    def _cache(self, layer: nn.Module, kv_cache: Tensor) -> tuple[Paged, Paged]:
+    def _cache(self, layer: Attention, kv_cache: Tensor) -> tuple[Paged, Paged]:
         if self.kv_cache_dtype in caches.FP8:
             return self._views.of(kv_cache, layer._k_scale, layer._v_scale)
         return self._views.of(kv_cache)

@@ -3,16 +3,17 @@
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import MMEncoderAttention
 
 from anyhead._adapters.vllm import precompiling
 from anyhead._adapters.vllm.batches import in_vllms_mode, rounded
 from anyhead._api.attention import attention, varlen_attention
 
 
-def take_over(layer: nn.Module, config: VllmConfig) -> None:
-    """`layer` is an `MMEncoderAttention`. It stays vLLM's if the user named a backend for towers."""
+def take_over(layer: MMEncoderAttention, config: VllmConfig) -> None:
+    """The layer stays vLLM's if the user named a backend for towers."""
     multimodal = config.model_config.multimodal_config
     if multimodal is not None and multimodal.mm_encoder_attn_backend is not None:
         return
