@@ -173,7 +173,7 @@ def check(case, model, engines):
             f"{case:14} {name:8} log-probability off by {error.mean():.4f} (at most {error.max():.4f}); "
             f"{is_first.sum():.0f} of {len(error)} tokens are transformers' choice"
         )
-    # Both engines share the model's other rounding errors. A wrong mask or scale gives 0.3 or more.
+    # Both engines share the model's other rounding errors. A scale that is a fifth off gives about 0.3.
     passes = means.get("anyhead", np.inf) <= (1.5 * means["default"] + 0.005 if "default" in means else 0.15)
     print(f"{case:14} {'passes' if passes else 'FAILS'}")
     return passes
