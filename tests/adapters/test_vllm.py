@@ -357,13 +357,16 @@ def test_a_layer_that_anyhead_cannot_run_is_refused_as_it_is_built(build):
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
-    with configured(build(models.llama())[0], "CUSTOM"):
+    with configured(build(models.llama())[0], "CUSTOM") as config:
         with pytest.raises(ValueError, match="gives Attention other attention kernels"):
             torch.nn.Sequential(Attention(4, 64, 1.0, prefix="a", attn_backend=TritonAttentionBackend))
         with pytest.raises(ValueError, match="head_size=64 and head_size_v=32"):
             torch.nn.Sequential(Attention(4, 64, 1.0, prefix="b", head_size_v=32))
         with pytest.raises(ValueError, match="has a_new_option=3"):
             Attention(4, 64, 1.0, prefix="c", a_new_option=3)
+        config.parallel_config.decode_context_parallel_size = 2
+        with pytest.raises(ValueError, match=r"decode_context_parallel_size is 2|DCP not supported"):
+            Attention(4, 64, 1.0, prefix="d")
 
 
 @pytest.mark.parametrize("backend", ["CUSTOM", "TRITON_ATTN", "CUSTOM but for towers"])

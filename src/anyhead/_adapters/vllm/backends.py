@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from anyhead._adapters.vllm import caches
@@ -40,23 +39,14 @@ class _Backend(AttentionBackend):
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:
-        """vLLM's reasons name neither the value nor the fix, and 0.26 does not ask about everything."""
+        """vLLM's reasons name neither the value nor the fix."""
         reasons = super().validate_configuration(**layer)
-        config = get_current_vllm_config()
         if not cls.supports_kv_cache_dtype(dtype := layer["kv_cache_dtype"]):
             reasons.append(
                 f"kv_cache_dtype is {dtype}; use one of {', '.join(cls.supported_kv_cache_dtypes)}"
             )
         if not cls.supports_block_size(layer["block_size"]):
             reasons.append(f"block_size is {layer['block_size']}; use a multiple of 16")
-        for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
-            if (size := getattr(config.parallel_config, name)) > 1:
-                reasons.append(f"{name} is {size}, but anyhead has no context parallelism in vLLM; use 1")
-        if config.model_config is not None and (window := config.model_config.rswa_window) is not None:
-            reasons.append(
-                f"rswa_window is {window}, but anyhead's windows do not keep the prompt in view; "
-                "choose another attention backend"
-            )
         return reasons
 
 

@@ -22,6 +22,7 @@ from vllm.v1.attention.backend import (
 from anyhead._adapters.vllm import caches, expansion, precompiling
 from anyhead._adapters.vllm.batches import Batch, CacheAttention, in_vllms_mode, without_table
 from anyhead._adapters.vllm.prefill_slot import keep_other_prefill_out
+from anyhead._adapters.vllm.refusals import check_layer
 from anyhead._api.attention import varlen_attention
 from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
@@ -103,12 +104,7 @@ class AnyheadLatentImpl(MLAAttentionImpl):
         kv_b_proj: nn.Module,
         **others: Any,
     ) -> None:
-        for name, value in others.items():
-            if value is not None:
-                raise ValueError(
-                    f"this model's latent attention has {name}={value!r}, which anyhead does not serve; "
-                    "choose another attention backend"
-                )
+        check_layer(others)
         keep_other_prefill_out(get_current_vllm_config().attention_config)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype

@@ -17,6 +17,7 @@ from vllm.v1.attention.backend import (
 from anyhead._adapters.vllm import caches, precompiling
 from anyhead._adapters.vllm.batches import Batch, CacheAttention, in_vllms_mode, without_table
 from anyhead._adapters.vllm.images import Images, images_of
+from anyhead._adapters.vllm.refusals import check_layer
 from anyhead._adapters.vllm.selection import release
 from anyhead._api.attention import varlen_attention
 from anyhead._api.paged import Paged
@@ -76,12 +77,7 @@ class AnyheadImpl(AttentionImpl):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
-        for name, value in others.items():
-            if value is not None:
-                raise ValueError(
-                    f"this model's attention has {name}={value!r}, which anyhead does not serve; "
-                    "choose another attention backend"
-                )
+        check_layer(others)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name  # the layer binds that one's cache
