@@ -14,12 +14,12 @@ from inputs import qkv
 
 import anyhead
 
-X = torch.empty(1, 4096, 16, 72, dtype=torch.float16, device="meta")
+X = torch.empty(1, 4096, 16, 576, dtype=torch.float16, device="meta")  # latent, which both blocks move to mma
 ON, OFF = "mma", "hopper"
 
 
 def family():
-    return anyhead.explain(X, X, X, target="sm_90").family
+    return anyhead.explain(X, X, X[..., :512], target="sm_90").family
 
 
 @pytest.fixture(
