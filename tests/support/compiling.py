@@ -61,7 +61,8 @@ def call(
 def mixed(dim, **layer):
     """A packed batch over pages, whose work the device lists."""
     one, ints = call(dim, group=4, paged=True, causal=True, **layer), partial(meta, dtype=torch.int32)
-    k, v = (replace(x, table=ints(8, 256)) for x in (one.k, one.v))
+    table = ints(8, 256)
+    k, v = (replace(x, table=table) for x in (one.k, one.v))
     return replace(one, k=k, v=v, kv_lens=ints(8), packing=Packing(ints(9), None, None, None))
 
 

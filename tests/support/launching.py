@@ -42,6 +42,7 @@ def cases():
     yield attention, (q, k, v), {}, True
     yield attention, (q, k, torch.empty(v.numel() + 1, dtype=v.dtype)[1:].view(v.shape)), {}, True
     yield attention, (q, *paged((k, v), 16, "q8_0")), {"mask": torch.zeros(2000).half()}, True
+    yield attention, (q, *paged((k, v), 16)), {"out": torch.empty_like(q)}, True
 
 
 def addresses_in(value):
@@ -81,8 +82,8 @@ def through_triton(launches, device, addresses):
         binary = compile_variant(launch.variant(), stand_in_gpu.H100)
         descriptors = [x for x in launch.arguments if hasattr(x, "block_shape")]
         for descriptor, encoding in zip(descriptors, binary.metadata.tensordesc_meta or [], strict=True):
-            if descriptor.base.rows:  # Triton knows nothing of how Q's rows are packed
-                encoding["block_size"][1:3] = descriptor.base.rows
+            for axis, size in enumerate(descriptor.base.box):  # Triton does not know these
+                encoding["block_size"][axis] = size or encoding["block_size"][axis]
         binary[launch.programs, 1, 1](*launch.arguments)
 
 
