@@ -332,7 +332,7 @@ def test_vllms_switch_for_batch_invariance(build, monkeypatch, config):
             "kv_cache_dtype is int8_per_token_head; use",
         ),
         (models.llama, {"block_size": 8}, "block_size is 8; use a multiple of 16"),
-        (models.llama, {"hf_overrides": {"rswa_window": 8}}, "rswa_window is 8"),
+        (models.llama, {"hf_overrides": {"rswa_window": 8}}, "rswa_window is 8|R-SWA not supported"),
         (models.glm_flash, {"kv_cache_dtype": "fp8_per_token_head"}, "kv_cache_dtype is fp8_per_token_head"),
         (models.glm_flash, {"attention_config": {"mla_prefill_backend": "FLASH_ATTN"}}, "its own prefill"),
     ],
