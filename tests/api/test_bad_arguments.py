@@ -60,7 +60,7 @@ CALLS = {
     anyhead.Paged: {"pages": x, "table": ints("cpu", [[0]])},
     anyhead.write_cache: {"cache": x.clone(), "new": x[0], "slots": ints("cpu", [0, 1])}
     | dict.fromkeys(["rotary_cos", "rotary_sin"], x[0, 0, :, :4])
-    | {"positions": ints("cpu", [0, 1]), "rotary_interleaved": True},
+    | {"positions": ints("cpu", [0, 1]), "rotary_interleaved": True, "saturate": False},
     anyhead.scaled_dot_product_attention: dict.fromkeys(["query", "key", "value"], x)
     | {"attn_mask": heads, "dropout_p": 0.0, "is_causal": False, "scale": 1.0, "enable_gqa": False},
     ggml.flash_attn_ext: QKV

@@ -65,6 +65,17 @@ def test_a_strided_tensor(device, dtype):
     assert torch.equal(whole.float(), expected)
 
 
+@pytest.mark.parametrize("format", FP8_FORMATS)
+def test_on_request_a_value_that_is_too_large_becomes_the_largest(device, format):
+    cache = anyhead.Quantized.empty((1, 1, 1, 4), format, device=device, scale=0.5)
+    new, slots = torch.tensor([[[1e6, -1e6, 2, math.inf]]], device=device), ints(device, [0])
+    anyhead.write_cache(cache, new, slots, saturate=True)
+    largest = {"f8_e4m3": 448, "f8_e4m3fnuz": 240, "f8_e5m2": 57344}[format] / 2
+    assert cache.dequantize().nan_to_num(7).flatten().tolist() == [largest, -largest, 2, 7]
+    with pytest.raises(ValueError, match="saturate=True, but cache is f32"):
+        anyhead.write_cache(new[None].clone(), new, slots, saturate=True)
+
+
 def test_k_and_v_in_different_formats_and_layouts(device):
     keys = anyhead.quantize(torch.zeros(3, 4, 2, 96, device=device), "q8_0")
     values = torch.zeros(2, 20, 6, 72, dtype=torch.bfloat16, device=device).transpose(1, 2)

@@ -37,6 +37,7 @@ def write_cache(
     rotary_sin: Tensor | None = None,
     positions: Tensor | None = None,
     rotary_interleaved: bool = False,
+    saturate: bool = False,
 ) -> None:
     """Stores `new`, (tokens, kv_heads, dim), at the flat row numbers `slots`, in the cache's format.
 
@@ -49,8 +50,9 @@ def write_cache(
         rotary_cos, rotary_sin: (positions, rotated columns / 2). They rotate K's leading columns first.
         positions: (tokens,); each token's row in those two.
         rotary_interleaved: a pair is two neighbouring columns, and not one from each half.
+        saturate: a value too large for an fp8 cache's scale is stored as the largest that fits.
     """
-    arguments = (cache, new, slots, rotary_cos, rotary_sin, positions, rotary_interleaved)
+    arguments = (cache, new, slots, rotary_cos, rotary_sin, positions, rotary_interleaved, saturate)
     is_pair = isinstance(new, (tuple, list)) and len(new) > 0
     if is_traced(new[0] if is_pair else new):
         _write(*arguments, True)
@@ -59,9 +61,16 @@ def write_cache(
 
 
 def _write(
-    cache: Any, new: Any, slots: Any, cos: Any, sin: Any, positions: Any, interleaved: Any, traced: bool
-) -> None:
+    cache: Any, new: Any, slots: Any, cos: Any, sin: Any, positions: Any, interleaved: Any, saturate: Any,
+    traced: bool,
+) -> None:  # fmt: skip
     caches, writes = _checked_writes(cache, new, slots)
+    if checks.flag("saturate", saturate):
+        if not any(isinstance(write.cache.format, Fp8Format) for write in writes):
+            raise ValueError(
+                f"saturate=True, but cache is {writes[0].cache.format.name}, not fp8; leave it out"
+            )
+        writes = [write._replace(saturates=True) for write in writes]
     first = writes[0].new
     if checks.flag("rotary_interleaved", interleaved) or any(x is not None for x in (cos, sin, positions)):
         writes[0] = writes[0]._replace(rotary=checked_rotary(cos, sin, interleaved, first, 1))
@@ -141,15 +150,16 @@ def _encoded_rows(
             scales, places = scales.amax(1, keepdim=True), places[:, :, :1]
         return [(stored, encoded(new, format.name, scales)), (places[..., None], scales[..., None])]
     if isinstance(format, Fp8Format):
-        return [(stored, _f8_rows(new, target, format, slots).view(stored.dtype))]
+        rows = encoded(new, format.name, target.scale)
+        rows = rows if write.saturates else _without_overflow(rows, new, target, format, slots)
+        return [(stored, rows.view(stored.dtype))]
     if isinstance(pages, Quantized):
         return [(stored, encoded(new, format.name))]
     return [(stored, new if new.dtype == stored.dtype else format.encode(new).view(stored.dtype))]
 
 
-def _f8_rows(new: Tensor, target: Source, format: Fp8Format, slots: Tensor) -> Tensor:
+def _without_overflow(rows: Tensor, new: Tensor, target: Source, format: Fp8Format, slots: Tensor) -> Tensor:
     """The cache's other rows share its scale, so the scale cannot grow to fit these."""
-    rows = encoded(new, format.name, target.scale)
     scale = new.new_ones(1, dtype=torch.float32) if target.scale is None else target.scale.abs()[:, None]
     limits = (scale * format.rounds_to_largest).expand(new.shape)
     if new.device.type != "cpu" or is_traced(new):  # reading it would make the host wait
@@ -163,7 +173,7 @@ def _f8_rows(new: Tensor, target: Source, format: Fp8Format, slots: Tensor) -> T
             )
             raise ValueError(
                 f"new holds {value:g}, but this fp8 cache holds at most ±{limit:g}; "
-                "make the cache a Quantized with a larger scale, or clamp new"
+                "make the cache a Quantized with a larger scale, or pass saturate=True"
             )
     return rows
 

@@ -20,6 +20,7 @@ class Write(NamedTuple):
     new: Tensor  # (batch, tokens, heads, dim)
     rotary: Rotary | None = None
     advances: bool = True  # each token of a sequence is rotated for the next position
+    saturates: bool = False  # a value too large for an fp8 cache becomes the largest, and not NaN
 
     @property
     def shares_scales(self) -> bool:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,11 +18,6 @@ PLAIN = ("auto", "float16", "bfloat16")
 FP8 = ("fp8", "fp8_e4m3", "fp8_e5m2")
 FP8_BY_TOKEN = "fp8_per_token_head"
 _SCALE_BYTES = 4
-_FP8_DTYPES = {
-    "f8_e4m3": torch.float8_e4m3fn,
-    "f8_e4m3fnuz": torch.float8_e4m3fnuz,
-    "f8_e5m2": torch.float8_e5m2,
-}
 
 
 def row_width(head_size: int, cache_dtype: str) -> int:
@@ -51,17 +46,8 @@ def pages_of(rows: Tensor, cache_dtype: str, scale: Tensor) -> Pages:
 def write(pages: tuple[Pages, Pages], new: tuple[Tensor, Tensor], slots: Tensor) -> None:
     if (tokens := slots.shape[0]) < new[0].shape[0]:  # the batch is padded for a graph
         new = new[0][:tokens], new[1][:tokens]
-    if isinstance(pages[0], Quantized):
-        new = _saturated(new[0], pages[0]), _saturated(new[1], pages[1])
-    write_cache(pages, new, slots)
-
-
-def _saturated(new: Tensor, pages: Any) -> Tensor:
-    """vLLM's models count on a value that is too large for the scale becoming the largest, not NaN."""
-    if pages.scale.ndim > 1:  # each token gets a scale that fits it
-        return new
-    limit = pages.scale[:, None] * torch.finfo(_FP8_DTYPES[pages.format]).max
-    return new.clamp(-limit, limit)
+    # vLLM's models count on a value that is too large for the scale becoming the largest.
+    write_cache(pages, new, slots, saturate=isinstance(pages[0], Quantized))
 
 
 class KeptViews(Generic[Views]):

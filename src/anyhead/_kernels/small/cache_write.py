@@ -50,6 +50,7 @@ class Side(NamedTuple):
     parts: Value  # of one token
     programs: Value
     advances: Value
+    saturates: Value
 
 
 class Tables(NamedTuple):
@@ -91,11 +92,13 @@ def _rows_of(tensor, page, row, head):
 
 
 @triton.jit
-def _over_scale(x, cache, page, row, head, ok, traits: tl.constexpr):
-    """A scale for each token is chosen and stored. Under any other, a value that is too large becomes NaN."""
+def _over_scale(x, side, page, row, head, ok, traits: tl.constexpr):
+    """A scale for each token is chosen and stored. Under any other, a value may be too large."""
+    cache = side.cache
     if cache.row_scales is None:
         scale = scale_of(cache.scales, head)
-        x = tl.where(tl.abs(x) > tl.abs(scale) * traits.fp8.rounds_to_largest, float("nan"), x)
+        is_too_large = tl.abs(x) > tl.abs(scale) * traits.fp8.rounds_to_largest
+        x = tl.where(is_too_large & flag(side.saturates == 0), float("nan"), x)
     else:
         peak = tl.max(tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0), 1)[:, None]
         if traits.shares_scales:
@@ -124,7 +127,7 @@ def _write(side, tables, batch, token, part, place, traits: tl.constexpr, encode
         tl.store(to + columns(cache.rows, column), convert(x, to.dtype.element_ty), ok & is_kept)
     else:
         fp8: tl.constexpr = traits.fp8
-        x = _over_scale(x.to(tl.float32), cache, page, row, head, exists & is_kept, traits)
+        x = _over_scale(x.to(tl.float32), side, page, row, head, exists & is_kept, traits)
         tl.store(to + columns(cache.rows, column), fp8_bytes(x, fp8), ok & is_kept)
 
 
@@ -265,7 +268,7 @@ def _side(write: Write, traits: RowTraits) -> Side:
     parts = cdiv(heads * cdiv(dim, traits.run), traits.runs)
     cache = cache_of(write.cache, use_alignment=not traits.words)
     sizes = (*write.cache.data.shape[:2], tokens, heads, parts, batch * tokens * parts, int(write.advances))
-    return Side(strided(_narrowed(write.new)), cache, *sizes)
+    return Side(strided(_narrowed(write.new)), cache, *sizes, int(write.saturates))
 
 
 def _narrowed(x: Tensor) -> Tensor:
