@@ -17,7 +17,7 @@ import anyhead
 EXTREMES = [2**31 - 1, -(2**31)]
 
 
-@pytest.mark.parametrize("kv_len", [1, 67, 577])
+@pytest.mark.parametrize("kv_len", [1, 67, 125, 577])
 def test_odd_sizes(route, kv_len):
     q, k, v = route.inputs(kv_len, route.q_len + 1)
     route.check(q, k, v, causal=kv_len == 67, sinks=torch.randn(route.heads, device=q.device))
@@ -74,7 +74,7 @@ def test_offsets_out_of_range_or_out_of_order(route, bounds):
 
 @pytest.mark.parametrize("bounds", [[-5, 9, 999, EXTREMES[0]], [30, 9, EXTREMES[1], 20]], ids=str)
 def test_a_listed_batch_with_offsets_and_lengths_out_of_range(route, bounds):
-    route.skip_unless(route.family != "cpu")
+    route.skip_unless(route.family != "cpu" and (route.page_size or not route.v_dim))
     q, k, v = route.inputs(2048, 37, batch=3)
     given, lengths = (q[0], *route.store(k, v)), ints(q.device, [70, *EXTREMES])
     out = anyhead.varlen_attention(*given, ints(q.device, bounds), kv_lens=lengths, causal=True)

@@ -10,7 +10,7 @@ from reference import as_dense, check, check_gradients, gradients, reference
 
 import anyhead
 from anyhead._api.dispatch import forward
-from anyhead._planning import fwd_sm90_tiles, planner
+from anyhead._planning import fwd_sm90_loads, planner
 from anyhead._spec import promotion
 
 
@@ -98,9 +98,9 @@ def test_sums_in_two_levels(route, unsplit, frequent_promotion, hidden):
 
 
 def test_two_levels_across_fixups(cuda, frequent_promotion, monkeypatch):
-    monkeypatch.setattr(fwd_sm90_tiles, "_SCRATCH_BYTES", 2**22)
+    monkeypatch.setattr(fwd_sm90_loads, "_SCRATCH_BYTES", 2**22)
     planner.plan.cache_clear()
-    q, k, v = qkv(cuda, 2300, 3000, 96, heads=16)
+    q, k, v = qkv(cuda, 2300, 3300, 96, heads=16)
     check(q, k, v)
     check(q, stored_as(k, "q8_0"), stored_as(v, "q8_0"), causal=True)
     planner.plan.cache_clear()

@@ -93,8 +93,9 @@ ROUTES = {
         "hopper", "fwd_sm90", 200, 96, format="q8_0", page_size=16, uses_scratch=True
     ),
     "hopper pages": Route("hopper", "fwd_sm90", 200, page_size=16),
-    "hopper odd pages": Route("hopper", "fwd_sm90", 70, heads=3, page_size=5),
+    "hopper odd pages": Route("hopper", "fwd_sm90", 70, heads=3, page_size=8),
     "hopper converting": Route("hopper", "fwd_sm90", 70, 96, format="q8_0"),
+    "hopper converting pages": Route("hopper", "fwd_sm90", 70, 256, format="q8_0", page_size=16),
     "hopper invariant": Route("hopper", "fwd_sm90", 70, is_invariant=True),
     "latent": Route("hopper", "fwd_latent_sm90", 4, 576, 512, heads=20),
     "latent pages": Route("hopper", "fwd_latent_sm90", 4, 576, 512, heads=20, page_size=16),

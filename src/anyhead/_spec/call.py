@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyhead._spec.dropout import Dropout
-from anyhead._spec.formats import Format
+from anyhead._spec.formats import Format, least_granule
 from anyhead._spec.score_options import ScoreOptions
 
 MAX_HEAD_DIM = 1024
@@ -65,7 +65,7 @@ class Source:
         """Whether TMA can bring a run of rows as they are stored. A head may start within a 16-byte line."""
         batch, token, head, _ = (stride * self.data.itemsize for stride in used_strides(self.data))
         return (
-            self.granule > 0
+            self.granule >= least_granule(self.format)
             and self.row_scales is None
             and self.row_bytes <= 992
             and gcd(self.data.data_ptr(), batch, token) % 16 == 0

@@ -60,16 +60,19 @@ def row_layout(source: Source, within: Source) -> RowLayout:
 _COPY = gl.constexpr("""{
     .reg .pred skips; setp.le.s32 skips, $3, 0; cp.async.cg.shared.global.L2::128B [$1], [$2], 16, skips;
 }""")
-_COPY_UNLESS_LAST = gl.constexpr("""{
-    .reg .pred p; .reg .b16 pair; .reg .b32 left, to; .reg .b64 from;
-    setp.ne.u64 p, $2, $4; @p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3; @p bra DONE;
-    mov.b32 left, 0; st.shared.v4.b32 [$1], {left, left, left, left};
-    mov.b32 left, $3; mov.b32 to, $1; mov.b64 from, $2;
-    NEXT: setp.eq.s32 p, left, 0; @p bra DONE;
-    ld.global.b16 pair, [from]; st.shared.b16 [to], pair;
-    sub.s32 left, left, 2; add.s32 to, to, 2; add.s64 from, from, 2; bra NEXT;
+_COPY_PAIRS = " ".join(
+    f"setp.gt.and.s32 reads, $3, {at}, last; @reads ld.global.b16 pair, [$2 + {at}]; "
+    f"@reads st.shared.b16 [$1 + {at}], pair;"
+    for at in range(0, 16, 2)
+)
+# A warp branches only as a whole. Lanes that part need not join again before a barrier, which then hangs.
+_COPY_UNLESS_LAST = gl.constexpr(f"""{{
+    .reg .pred last, reads; .reg .b16 pair; .reg .b32 zero;
+    setp.eq.u64 last, $2, $4; @!last cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3;
+    vote.sync.any.pred reads, last, -1; @!reads bra.uni DONE;
+    mov.b32 zero, 0; @last st.shared.v4.b32 [$1], {{zero, zero, zero, zero}}; {_COPY_PAIRS}
     DONE:
-}""")
+}}""")
 
 
 @constexpr_function

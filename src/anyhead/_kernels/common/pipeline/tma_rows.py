@@ -53,7 +53,7 @@ def _loading(kernel: str, of_v: int, size: int) -> str:
         mbarrier.arrive.expect_tx.shared::cta.b64 _, [$2], {size};
         cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes
             [$3], [map, {{$4, $5, $6, $7}}], [$2];
-        DONE:
+        DONE: bar.warp.sync -1; // or the lanes may reach a barrier apart
     }}"""
 
 
