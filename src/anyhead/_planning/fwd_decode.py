@@ -56,7 +56,9 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
 
 
 def _for_tma(config: FwdDecodeConfig, problem: Problem, target: Gpu) -> FwdDecodeConfig | None:
-    """TMA refills a stage only in the middle of the next step, so it needs three."""
+    """It spares instructions, which only block formats lack. It refills a stage late, so it needs three."""
+    if problem.k_format.block == problem.v_format.block == 1:
+        return None
     if not sm90.is_sm90(target) or not problem.suits_tma or problem.gathered or problem.mask_itemsize:
         return None
     deeper = (replace(config, stages=stages) for stages in (4, 3))
