@@ -39,7 +39,7 @@ KEYWORDS = (
 
 def from_keywords(**keywords: Any) -> Options:
     """From the keyword arguments of `attention`, or with `cu_seqlens_q` from those of `varlen_attention`."""
-    for name in keywords.keys() - KEYWORDS:
+    for name in [name for name in keywords if name not in KEYWORDS]:
         raise TypeError(f"{name}={keywords[name]!r} is not an option; use one of {', '.join(KEYWORDS)}")
     packed = [keywords.pop(name, None) for name in PACKING_KEYWORDS]
     if any(value is not None for value in packed):
