@@ -125,3 +125,12 @@ def test_v_within_k_is_read_once():
             launch = planned_launches(checked_call(q, k, v, Options()), TARGETS["sm_90"])[0]
             is_latent = "latent" in launch.kernel.fn.__module__  # that kernel is not given V at all
             assert (is_latent or any(getattr(shape, "v_in_k", False) for shape in launch.arguments)) == shared
+
+
+def test_rows_that_are_copied_first_are_not_planned_for_tma():
+    """Their tokens lie 368 bytes apart, but those of the copy 360."""
+    rows = torch.empty(1, 256, 368, dtype=torch.uint8, device="meta")[..., :365].unflatten(2, (5, 73))
+    q, cache = meta(72, 9, heads=5)[0], anyhead.Quantized(rows[..., :72], "f8_e4m3")
+    with anyhead.batch_invariant():
+        plan = plan_of(q, cache, cache, target="sm_90")
+    assert plan.kernel == "fwd_sm90" and not plan.stored_by_tma

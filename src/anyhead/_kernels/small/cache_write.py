@@ -267,8 +267,9 @@ def _side(write: Write, traits: RowTraits) -> Side:
     batch, tokens, heads, dim = write.new.shape
     parts = cdiv(heads * cdiv(dim, traits.run), traits.runs)
     cache = cache_of(write.cache, use_alignment=not traits.words)
-    sizes = (*write.cache.data.shape[:2], tokens, heads, parts, batch * tokens * parts, int(write.advances))
-    return Side(strided(_narrowed(write.new)), cache, *sizes, int(write.saturates))
+    pages, page_size = write.cache.data.shape[:2]
+    sizes = (pages, page_size, tokens, heads, parts, batch * tokens * parts)
+    return Side(strided(_narrowed(write.new)), cache, *sizes, int(write.advances), int(write.saturates))
 
 
 def _narrowed(x: Tensor) -> Tensor:
