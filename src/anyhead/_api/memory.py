@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from anyhead._api.torch_ops.symbolic import Container
+from anyhead._spec.call import span
 
 _MOST_WORK = 10**5  # of numpy's exact test, which takes far less for any slices of one tensor
 
@@ -17,12 +18,6 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, (Container, tuple, list)):
         for member in vars(value).values() if isinstance(value, Container) else value:
             yield from tensors_in(member)
-
-
-def span(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""How K and V reach `fwd_sm90`, and whether the device lists its work."""
+"""How K and V reach `fwd_sm90`."""
 
 from anyhead._planning import sm90
 from anyhead._spec.chunks import cdiv, padded
@@ -31,9 +31,11 @@ def refusal(problem: Problem) -> str | None:
 
 
 def _conversion_refusal(problem: Problem) -> str | None:
-    has_fp32 = "f32" in (problem.k_format.name, problem.v_format.name)
+    k, v = problem.k_format.name, problem.v_format.name
     is_awkward = problem.is_converted and not (problem.is_decodable or problem.batch_invariant)
-    return sm90.cannot_convert(problem) if has_fp32 or is_awkward else None
+    if "f32" in (k, v) or is_awkward:
+        return f"hopper cannot convert this {k} K and {v} V as it loads them"
+    return None
 
 
 def _may_use_scratch(problem: Problem) -> bool:

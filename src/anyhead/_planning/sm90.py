@@ -9,7 +9,6 @@ from anyhead._spec.target import Gpu, Nvidia
 
 MERIT = "TMA can address these tensors, and the queries fill its tiles"
 UNALIGNED = "TMA needs contiguous heads that start on 16-byte boundaries"
-NO_SELECTION = "TMA cannot address selected keys"
 WIDEST_HEAD = 256
 
 
@@ -26,7 +25,7 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
         return "hopper has no dropout"
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return f"hopper multiplies in float16 or bfloat16, not {problem.dtype}"
-    return NO_SELECTION if problem.gathered else None
+    return "TMA cannot address selected keys" if problem.gathered else None
 
 
 def size_refusal(problem: Problem) -> str | None:
@@ -35,12 +34,6 @@ def size_refusal(problem: Problem) -> str | None:
         sizes = f"{problem.head_dim}/{problem.v_dim}"
         return f"hopper takes head sizes that are multiples of 8 up to {WIDEST_HEAD}, not {sizes}"
     return None
-
-
-def cannot_convert(problem: Problem) -> str:
-    return (
-        f"hopper cannot convert this {problem.k_format.name} K and {problem.v_format.name} V as it loads them"
-    )
 
 
 def mostly_empty(problem: Problem) -> str:

@@ -26,10 +26,10 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
         plan = replace(plan, least_shared=target.shared_bytes // (per_processor + 1) + KB)
     if problem.kv_len < _FEWEST_KEYS_TO_SPLIT or not tiles:
         return plan
-    if _is_worth_balancing(problem):
-        if problem.packed or problem.batch > MAX_BALANCED_BATCH:
-            return replace(plan, listing=listing_for(problem, block_q, room, False))
-    if _is_worth_balancing(problem) and m_tiles <= 2:
+    balances = _is_worth_balancing(problem)
+    if balances and (problem.packed or problem.batch > MAX_BALANCED_BATCH):
+        return replace(plan, listing=listing_for(problem, block_q, room, False))
+    if balances and m_tiles <= 2:
         most = problem.kv_len // _FEWEST_KEYS_TO_SPLIT
         splits = 1 + min(max(_BALANCED_WAVES * room // tiles, 1), most)
         return replace(plan, splits=splits, balances=True, wave=room * problem.batch // tiles)

@@ -208,6 +208,12 @@ def is_aligned(tensor: Tensor) -> bool:
     )
 
 
+def span(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
 def same_start(a: Tensor, b: Tensor | None) -> bool:
     return (
         b is not None

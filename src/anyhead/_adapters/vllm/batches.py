@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from anyhead._api.attention import attention, varlen_attention
 from anyhead._api.dispatch.modes import batch_invariant
 from anyhead._api.paged import Paged
+from anyhead._spec.chunks import power_of_two_above
 
 
 def in_vllms_mode(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,7 +21,7 @@ def in_vllms_mode(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def rounded(length: int) -> int:
     """A length only guides the plan, and each new value of it would be planned anew."""
-    return length if length <= 16 else 1 << (length - 1).bit_length()
+    return length if length <= 16 else power_of_two_above(length)
 
 
 def on_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:

@@ -12,6 +12,7 @@ from anyhead._adapters.vllm.caches import Pages
 from anyhead._api.paged import Paged
 from anyhead._api.precompiling import precompile
 from anyhead._api.quantized import Quantized
+from anyhead._spec.chunks import cdiv
 
 Arguments = dict[str, Any]
 
@@ -38,7 +39,7 @@ def decoding_len(config: VllmConfig) -> int:
 
 
 def pages(config: VllmConfig, spec: Any, kv_heads: int, row: int) -> Tensor:
-    count = -(-config.model_config.max_model_len // spec.block_size)
+    count = cdiv(config.model_config.max_model_len, spec.block_size)
     return _meta(count, spec.block_size, kv_heads, row, dtype=spec.dtype)
 
 

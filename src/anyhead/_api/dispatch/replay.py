@@ -9,11 +9,12 @@ from torch.nn import Parameter
 
 from anyhead._api.dispatch.forward import Recording, recording
 from anyhead._api.dispatch.modes import untraced_mode
-from anyhead._api.memory import span, tensors_in
+from anyhead._api.memory import tensors_in
 from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
 from anyhead._api.torch_ops.library import is_traced
 from anyhead._planning import planner
+from anyhead._spec.call import span
 
 if TYPE_CHECKING:
     from anyhead._runtime.launcher import Replay

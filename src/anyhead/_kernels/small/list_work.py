@@ -35,6 +35,7 @@ from anyhead._kernels.common.sequences import sequence_of
 from anyhead._runtime.compiler import Launch, pdl_options
 from anyhead._spec import plan as plans
 from anyhead._spec.call import Call
+from anyhead._spec.chunks import cdiv
 from anyhead._spec.plan import Plan
 
 _MAX_SPLITS = tl.constexpr(plans.MAX_SPLITS)
@@ -159,7 +160,7 @@ def listing(
     work = WorkList(header, entries, item_ends, group_ends, count, heads)
     tiles = Tiles(
         rows_per_token,
-        -(-block_q // rows_per_token),
+        cdiv(block_q, rows_per_token),
         max(_FEW_ROWS // call.group, 1),
         float(heads_that_fit(call.k.row_bytes + call.v.row_bytes)),
         heads // call.k.heads,

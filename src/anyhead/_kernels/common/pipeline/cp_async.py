@@ -15,7 +15,7 @@ from typing import NamedTuple
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
-from anyhead._spec.call import Source
+from anyhead._spec.call import Source, span
 from anyhead._spec.chunks import binary_edges, lines_of, smem_pitch
 
 
@@ -42,7 +42,6 @@ def row_layout(source: Source, within: Source) -> RowLayout:
     """`within` has the rows that are copied: its own, or K's if it is a V that lies in those."""
     stored, lines, data = source.format, lines_of(within.row_bytes, within.granule), within.data
     units = max(32 // stored.block, 1)
-    last = sum((size - 1) * stride for size, stride in zip(data.shape, data.stride(), strict=True))
     return RowLayout(
         dim=source.dim,
         block=stored.block * units,
@@ -52,7 +51,7 @@ def row_layout(source: Source, within: Source) -> RowLayout:
         edges=binary_edges(lines),
         pitch=smem_pitch(lines),
         least_lines=lines_of(within.row_bytes, 16),
-        ragged=(data.data_ptr() + (last + 1) * data.itemsize) % 16 != 0,
+        ragged=(data.data_ptr() + span(data)) % 16 != 0,
     )
 
 
