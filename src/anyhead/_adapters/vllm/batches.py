@@ -12,7 +12,9 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from anyhead._api.attention import attention, varlen_attention
 from anyhead._api.dispatch.modes import batch_invariant
 from anyhead._api.paged import Paged
-from anyhead._spec.chunks import power_of_two_above
+from anyhead._spec.chunks import cdiv, power_of_two_above
+
+_LONGEST_DRAFT = 32
 
 
 def in_vllms_mode(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,6 +64,14 @@ class Batch:
         )  # fmt: skip
 
 
+def _table_for(batch: Batch, cache: Paged) -> Tensor:
+    """A prompt dequantises its cache at once if the table is narrow enough. A graph needs all of it."""
+    is_in_graph = batch.table.is_cuda and torch.cuda.is_current_stream_capturing()
+    if batch.max_q_len <= _LONGEST_DRAFT or isinstance(cache.pages, Tensor) or is_in_graph:
+        return batch.table
+    return batch.table[:, : cdiv(batch.max_kv_len, cache.pages.shape[1])]
+
+
 class CacheAttention:
     """Attends a batch's queries to a paged cache."""
 
@@ -69,7 +79,7 @@ class CacheAttention:
         self._dense, self._packed = in_vllms_mode(attention), in_vllms_mode(varlen_attention)
 
     def __call__(self, batch: Batch, q: Tensor, k: Paged, v: Paged, out: Tensor, **options: Any) -> None:
-        k.table = v.table = batch.table
+        k.table = v.table = _table_for(batch, k)
         if q.shape[0] > batch.tokens:
             q, out = q[: batch.tokens], out[: batch.tokens]
         if shape := batch.dense_shape:
