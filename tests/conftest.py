@@ -10,11 +10,11 @@ import torch
 from bounds import checked_accesses
 from hypothesis import settings
 from interpreting import prepare_the_interpreter
-from machine import HAS_GPU, INTERPRETED, device_for, on_family
+from machine import HAS_GPU, INTERPRETED, device_for, has_capability, on_family
 from routes import INTERPRETED_ROUTES, ROUTES
 
 import anyhead
-from anyhead._planning import fwd_sm90_loads, planner
+from anyhead._planning import fwd_decode, fwd_sm80, fwd_sm90_loads, planner, sm80
 
 # tile shares mma's kernel, so in the slow interpreter it gets only test_families.py.
 EVERY_TEST_ALSO_ON = [] if INTERPRETED else ["tile"]
@@ -83,19 +83,46 @@ def planned_device(request):
     yield from on_family(request.param) if INTERPRETED else ["cuda"]
 
 
+def choose_sm80(monkeypatch, is_chosen):
+    """For all that it can serve, on any card; or for nothing."""
+    monkeypatch.setattr(sm80, "is_tuned_for", lambda target: is_chosen)
+    if is_chosen:
+        monkeypatch.setattr(fwd_sm80, "_FEW_ROWS", 0)
+        monkeypatch.setattr(fwd_decode, "_is_faster", lambda problem: False)
+
+
+def forget_plans():
+    planner.reread_tables()
+    planner.backward_plan.cache_clear()
+
+
+@pytest.fixture(params=["mma", "turing"])
+def mma_sync(request, monkeypatch):
+    """A GPU, on which the kernels for sm_80 or their variant for Turing take all that they can."""
+    if not has_capability(80 if request.param == "mma" else 75):
+        pytest.skip("needs an NVIDIA card with these tensor cores")
+    choose_sm80(monkeypatch, True)
+    forget_plans()
+    yield from on_family(request.param)
+    forget_plans()
+
+
 @pytest.fixture(params=ROUTES)
 def route(request, monkeypatch):
     """Each forward kernel in turn. In the interpreter, every access to memory is checked as well."""
     route = ROUTES[request.param]
     if INTERPRETED and request.param not in INTERPRETED_ROUTES:
         pytest.skip("needs a GPU")
-    if route.kernel == "fwd_decode" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
-        pytest.skip("needs sm_80 or later")
     device = device_for(route.family)
+    if route.kernel in ("fwd_decode", "fwd_sm80") and not has_capability(
+        75 if route.family == "turing" else 80
+    ):
+        pytest.skip("needs a later NVIDIA card")
+    choose_sm80(monkeypatch, route.kernel == "fwd_sm80")
     if route.uses_scratch:
         monkeypatch.setattr(fwd_sm90_loads, "_pays_for_scratch", lambda problem: True)
-        planner.reread_tables()
-        request.addfinalizer(planner.reread_tables)
+    forget_plans()
+    request.addfinalizer(forget_plans)
     with (
         anyhead.use_kernel(route.family),
         anyhead.batch_invariant() if route.is_invariant else nullcontext(),

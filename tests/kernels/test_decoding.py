@@ -4,13 +4,22 @@ import math
 
 import pytest
 import torch
-from inputs import BLOCK_FORMATS, HALVES, amid_nan, ints, lengths_within, paged, plan_of, qkv, stored_as
-from reference import assert_replays_alike, check
+from inputs import (
+    BLOCK_FORMATS,
+    HALVES,
+    amid_nan,
+    growing,
+    ints,
+    lengths_within,
+    paged,
+    plan_of,
+    qkv,
+    stored_as,
+)
+from machine import has_capability
+from reference import assert_replays_alike, assert_right, check
 
-
-def growing(k):
-    """The row max must then rise from block to block."""
-    return k * torch.linspace(0.1, 2, k.shape[1], device=k.device).to(k.dtype)[:, None, None]
+import anyhead
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -18,7 +27,7 @@ def growing(k):
 def test_every_format_is_decoded_for_the_tensor_cores(cuda, format, dtype):
     q, k, v = qkv(cuda, 2, 3001, 256 if format == "q1_0" else 128, heads=6, kv_heads=2, dtype=dtype)
     k, v = stored_as(growing(k), format), stored_as(v, format)
-    assert plan_of(q, k, v).kernel == "fwd_decode" or torch.version.hip
+    assert plan_of(q, k, v).kernel == "fwd_decode" or not has_capability(89 if format == "f8_e4m3" else 80)
     assert_replays_alike(q, k, v, causal=True)
 
 
@@ -34,6 +43,27 @@ def test_quantised_pages_with_every_option(cuda, dim, rows, formats):
     options = {"kv_lens": ints(cuda, [2500, 77, 1300]), "sinks": torch.randn(2 * rows, device=cuda)}
     mask = torch.randn(3, 1, 1, k.shape[1], dtype=q.dtype, device=cuda)
     check(q, k, v, mask=mask, softcap=20.0, window=(2000, 0), **options)
+
+
+@pytest.mark.parametrize(
+    ("dim", "formats"), [(64, ("q8_0", "q8_0")), (128, ("q8_0", "q4_0")), (128, ("q4_1", "q5_0"))]
+)
+@pytest.mark.parametrize(("batch", "q_len", "is_packed"), [(17, 1, False), (20, 3, False), (16, 2, True)])
+def test_neighbouring_heads_are_read_together(cuda, dim, formats, batch, q_len, is_packed):
+    q, k, v = qkv(cuda, q_len, 4100, dim, batch=batch, heads=24, kv_heads=8)
+    lengths = torch.randint(4101, (batch,), dtype=torch.int32, device=cuda)
+    k[1, lengths[1] :] = v[1, lengths[1] :] = math.nan
+    (k,), (v,) = paged((growing(k),), 16, formats[0]), paged((v,), 16, formats[1])
+    k.table[0, 2] = -1
+    options = {"kv_lens": lengths, "causal": True, "alibi_slopes": torch.rand(24, device=cuda) / 999}
+    plan = plan_of(q, k, v, **options)
+    assert plan.target != "sm_90" or plan.config.heads > 1
+    if is_packed:
+        starts = ints(cuda, [*range(0, batch * q_len + 1, q_len)])
+        out = anyhead.varlen_attention(q.flatten(0, 1), k, v, starts, max_q_len=q_len, **options)
+        assert_right(out.view(q.shape), None, q, k, v, **options)
+    else:
+        check(q, k, v, sinks=torch.randn(24, device=cuda), **options)
 
 
 @pytest.mark.parametrize("lengths", [[2300, 0, 1, 300], [0, 0, 0, 0], [9999, -5, 2049, 2300]], ids=str)

@@ -20,7 +20,7 @@ CAPACITY = 4096
 @pytest.fixture
 def listing(route, monkeypatch):
     """The routes that list their work, and each list that a call makes."""
-    route.skip_unless(route.family != "cpu" and not route.is_portable_invariant and not route.uses_scratch)
+    route.skip_unless(route.family != "cpu" and not route.never_splits and not route.uses_scratch)
     route.skip_unless(route.page_size or not route.v_dim)
     made = []
     monkeypatch.setattr(

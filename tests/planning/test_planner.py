@@ -84,7 +84,7 @@ def test_each_kind_of_decoding_gets_its_kernel():
     assert kernel(q, cache, cache) == kernel(q, cache, v, "sm_86") == "fwd_decode"
     q, k, _ = meta(576, 32, 8192, heads=20, kv_heads=1)
     assert kernel(q, k, k[..., :512]) == "fwd_latent_sm90"
-    assert kernel(q, k, k[..., :512], "sm_80") == "fwd_portable"
+    assert kernel(q, k, k[..., :512], "sm_80") == "fwd_sm80"
 
 
 def test_packed_latent_keys_stay_off_hopper():

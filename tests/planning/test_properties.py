@@ -11,7 +11,7 @@ from routes import ROUTES
 from strategies import calls, gpus
 
 import anyhead
-from anyhead._planning import fwd_decode, fwd_portable_fitting, planner, registry
+from anyhead._planning import fwd_decode, fwd_portable_fitting, fwd_sm80, planner, registry
 from anyhead._planning.tables import table
 from anyhead._planning.tables.rows import parsed
 from anyhead._spec.plan import MAX_SPLITS
@@ -36,6 +36,9 @@ def test_every_plan_fits_shared_memory(call, target):
             plan = planner.plan(problem, target, family)
             if plan.kernel == "fwd_decode":
                 assert fwd_decode.shared_bytes(plan.config, problem) <= target.shared_bytes
+            elif plan.kernel == "fwd_sm80":
+                room = target.shared_bytes_of(plan.config.programs_per_processor)
+                assert fwd_sm80.shared_bytes(plan.config, problem) <= room
             else:
                 assert (
                     fwd_portable_fitting.shared_bytes(plan.config, problem, plan.multiply)

@@ -31,7 +31,7 @@ junk = st.recursive(
 
 @st.composite
 def rows(draw):
-    format = draw(st.sampled_from([*TABLE_FORMATS.values()]))
+    format = draw(st.sampled_from([format for format in TABLE_FORMATS.values() if format.runs_on(TARGET)]))
     config = {name: draw(st.sampled_from(values)) for name, values in format.legal.items()}
     when = {name: value for name, value in WHENS[format.family].items() if draw(st.booleans())}
     return {"family": format.family, "when": when, "config": config, "source": "measured", "card": "A Card"}

@@ -14,23 +14,25 @@ from programs import run
 from reference import check
 
 import anyhead
-from anyhead._api.dispatch.forward import target_for
+from anyhead._api.dispatch.forward import plan_for, target_for
+from anyhead._api.explanation import call_of
 from anyhead._planning import planner
 from anyhead._planning.tables import table
 from anyhead._planning.tables.rows import TuningRow
 from anyhead._spec.plan import PortableConfig
+from anyhead._spec.problem import describe
 from anyhead._spec.target import TARGETS, Amd, target_named
+from anyhead._tools.tuning.candidates import candidates
 
 CONFIG = PortableConfig(32, 32, 2, 2)
 ROW = TuningRow("mma", {"head_dim": 80}, CONFIG, "measured", "a test")
 
 
 @pytest.mark.parametrize("q_len", [1, 8, 32, 512])
-def test_cdna_never_plans_from_the_rows_of_dgx_spark(q_len):
-    assert "nvidia sm_121" in latent_plan(q_len, "sm_121").tuning
+def test_only_cdna_plans_from_its_rows(q_len):
     for target in ("gfx90a", "gfx942", "gfx950"):
         assert "amd cdna" in latent_plan(q_len, target).tuning
-    assert latent_plan(q_len, "sm_120").tuning == "the safe rule"
+    assert latent_plan(q_len, "gfx1100").tuning == latent_plan(q_len, "sm_121").tuning == "the safe rule"
 
 
 def test_an_amd_gpu_has_no_capability_to_compare():
@@ -52,6 +54,19 @@ def test_the_shipped_tables_open():
     for path in paths:
         sources = {row.source for row in table.read(table.SHIPPED, targets[path])}
         assert sources == ({"measured"} if path.stem == "sm_90" else {"derived"})
+
+
+def test_a_row_for_the_portable_kernel_holds_until_the_usual_one_wins_its_calls_back(tables):
+    target, call = TARGETS["sm_86"], call_of(*meta(), False)
+    usual = plan_for(call, target)
+    table.add(tables, target, ROW)
+    planner.reread_tables()
+    assert plan_for(call, target).config == CONFIG
+    first, second, *others = candidates(plan_for(call, target), describe(call), target)
+    assert first == usual and {second.kernel, others[-1].kernel} == {"fwd_sm80", "fwd_portable"}
+    table.add(tables, target, table.row_for(second, "measured", "a test"))
+    planner.reread_tables()
+    assert plan_for(call, target).config == second.config
 
 
 def test_the_users_table_comes_first_and_serves_only_its_architecture(tables):
@@ -103,6 +118,13 @@ def test_a_damaged_table_is_named_and_kept(tables, damage, cause):
 def typed(tables, *rows, target="sm_86"):
     """A table of these (family, when), with the rest of each row filled in."""
     configs = {"hopper": {"block_k": 64, "warpgroups": 2, "stages": 2}}
+    configs["sm80"] = {
+        "block_q": 64,
+        "block_k": 32,
+        "warps": 4,
+        "programs_per_processor": 2,
+        "q_in_registers": 0,
+    }
     rest = {"source": "Measured", "card": "a test"}
     rows = [{"family": f, "when": when, "config": configs.get(f, asdict(CONFIG))} | rest for f, when in rows]
     for row in (row for row in rows if row["family"] == "decoding"):
@@ -121,6 +143,7 @@ def typed(tables, *rows, target="sm_86"):
         ("mma", {"head_dim": 72, "v_dim": 72}),
         ("MMA", {"Storage": "Native ", "rows": "More"}),
         ("mma", {"head_dim": "72", "bits": 16.0, "v_in_k": "False", "rows": 4096}),
+        ("sm80", {"head_dim": 70, "Plain": "True", "rows": 4096}),
         ("hopper", {"head_dim": 72, "v_dim": 72, "scores": "Plain"}),
         ("decoding", {"head_dim": 72, "storage": "F16", "rows": 1}),
     ],

@@ -26,7 +26,7 @@ from anyhead._api.checks.call import checked_call
 from anyhead._api.dispatch import backward
 from anyhead._api.dispatch.forward import plan_for, planned_launches
 from anyhead._kernels.small import cache_write
-from anyhead._planning import fwd_decode, fwd_portable_fitting
+from anyhead._planning import fwd_decode, fwd_portable_fitting, fwd_sm80
 from anyhead._runtime.compiler import compile_variant
 from anyhead._runtime.launcher import flat_signature
 from anyhead._spec.call import Packing
@@ -96,6 +96,7 @@ def shapes():
         "serving latent": (mixed(576, v_dim=512), "sm_90"),
         "serving q8_0": (call(64, 32, dtype=torch.bfloat16, format="q8_0", group=4), "sm_90 newest-sm_90"),
         "serving invariant": (replace(call(64, 1, causal=True), batch_invariant=True), "sm_90"),
+        "decoding heads": (call(128, 1, format="q4_0", keys=2**16), "sm_90"),
         "decoding q8_0": (call(64, 1, dtype=torch.bfloat16, format="q8_0", paged=True), "newest-sm_90"),
         "d9": (call(9), "sm_80"),
         "d40 fp32": (call(40, dtype=torch.float32), "sm_80"),
@@ -188,8 +189,8 @@ def report_for(target):
         launches = planned_launches(checked, target, plan)
         built = {launch.kernel.__name__: build(launch, target) for launch in launches}
         estimate = None
-        if plan.kernel == "fwd_decode":
-            estimate = max(fwd_decode.shared_bytes(plan.config, describe(checked)), plan.least_shared + 128)
+        if planning := {"fwd_decode": fwd_decode, "fwd_sm80": fwd_sm80}.get(plan.kernel):
+            estimate = max(planning.shared_bytes(plan.config, describe(checked)), plan.least_shared + 128)
         elif plan.family != "hopper":
             estimate = max(
                 fwd_portable_fitting.shared_bytes(plan.config, describe(checked), plan.multiply),

@@ -45,6 +45,11 @@ def amid_nan(x, margins=(1, 3, 1, 8)):
     return inside.copy_(x)
 
 
+def growing(k):
+    """The row max must then rise from block to block."""
+    return k * torch.linspace(0.1, 2, k.shape[1], device=k.device).to(k.dtype)[:, None, None]
+
+
 def stored_as(x, format):
     """An fp8 format may be followed by " by token"."""
     name, _, scale = (format or "").partition(" by ")

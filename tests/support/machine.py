@@ -19,6 +19,14 @@ if TRANSLATED:
 SMALL_TOWER = os.environ.get("ANYHEAD_TEST_TOWER", "facebook/dinov2-small")
 
 
+def has_capability(least):
+    """Of NVIDIA's, as far as the code that runs here goes."""
+    if INTERPRETED or torch.version.hip:
+        return False
+    major, minor = torch.cuda.get_device_capability()
+    return (int(TRANSLATED[3:]) if TRANSLATED else 10 * major + minor) >= least
+
+
 def device_for(family):
     """Where the family runs here; skips the test if it cannot."""
     if family == "cpu":

@@ -70,8 +70,8 @@ class Route:
         return self.family != "hopper" and not self.format
 
     @property
-    def is_portable_invariant(self):
-        return self.is_invariant and self.kernel == "fwd_portable"
+    def never_splits(self):
+        return self.is_invariant and self.kernel in ("fwd_portable", "fwd_sm80")
 
     @property
     def has_gradients(self):
@@ -88,6 +88,12 @@ ROUTES = {
     "tile": Route("tile", "fwd_portable", 9),
     "decoding": Route("mma", "fwd_decode", 2, 96, format="q8_0"),
     "decoding pages": Route("mma", "fwd_decode", 2, page_size=16),
+    "sm80": Route("mma", "fwd_sm80", 140),
+    "sm80 pages": Route("mma", "fwd_sm80", 70, 128, heads=3, page_size=16),
+    "sm80 converting": Route("mma", "fwd_sm80", 70, 96, format="q8_0", page_size=8),
+    "sm80 invariant": Route("mma", "fwd_sm80", 70, 40, is_invariant=True),
+    "sm80 turing": Route("turing", "fwd_sm80", 70),
+    "sm80 teams": Route("mma", "fwd_sm80", 4, 576, 512, heads=20),
     "hopper": Route("hopper", "fwd_sm90", 200),
     "hopper from scratch": Route(
         "hopper", "fwd_sm90", 200, 96, format="q8_0", page_size=16, uses_scratch=True

@@ -21,12 +21,12 @@ LATENT = ["--head-dim", 576, "--v-dim", 512, "--v-in-k", "--q-heads", 20, "--kv-
 
 
 def test_derived_rows_fit_and_say_what_they_are(tables):
-    assert run("tune", *LATENT, "--q-len", 512, "--derive-for", "sm_86").exit_code == 0
-    (row,) = json.loads(table.path_in(tables, TARGETS["sm_86"]).read_text())["rows"]
+    assert run("tune", *LATENT, "--q-len", 512, "--derive-for", "gfx1100").exit_code == 0
+    (row,) = json.loads(table.path_in(tables, TARGETS["gfx1100"]).read_text())["rows"]
     assert row["source"] == "derived"
     assert row["config"]["block_q"] < latent_plan(512, "sm_90").config.block_q
     assert (
-        "your table for nvidia sm_86, derived" in run("explain", "mla-gqa20-q512", "--target", "sm_86").output
+        "your table for amd rdna3, derived" in run("explain", "mla-gqa20-q512", "--target", "gfx1100").output
     )
 
 

@@ -32,6 +32,12 @@ def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     return BackwardPlan(KERNEL.name, passes, configs, queries, mask, multiply, target.processors)
 
 
+def is_plain(problem: Problem) -> bool:
+    """Whether a kernel in Gluon may take the main passes."""
+    has_options = problem.biased or problem.mask_itemsize or problem.drops or problem.batch_invariant
+    return problem.aligned and problem.aligned_queries and not (has_options or problem.is_converted)
+
+
 def passes_for(accumulators: int) -> tuple[str, ...]:
     """`accumulators` counts a thread's registers for dK and dV together."""
     return ("q", "k", "v") if accumulators > _MOST_ACCUMULATORS else ("q", "kv")

@@ -12,17 +12,8 @@ from anyhead._spec.target import Gpu
 
 
 def _claims(problem: Problem, target: Gpu, forced: str | None) -> bool:
-    is_plain = not (
-        problem.biased or problem.mask_itemsize or problem.is_converted or problem.batch_invariant
-    )
     refusal = sm90.refusal(problem, target) or sm90.size_refusal(problem)
-    return (
-        forced in (None, "hopper")
-        and is_plain
-        and problem.aligned
-        and problem.aligned_queries
-        and not refusal
-    )
+    return forced in (None, "hopper") and bwd_portable.is_plain(problem) and not refusal
 
 
 def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:

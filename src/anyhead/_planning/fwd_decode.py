@@ -10,6 +10,7 @@ from anyhead._planning import sm90
 from anyhead._planning.entries import ForwardKernel, Pick, TableFormat
 from anyhead._planning.split_kv import with_splits
 from anyhead._planning.tables import keys
+from anyhead._spec.call import MOST_TMA_ROW_BYTES
 from anyhead._spec.chunks import lines_of, padded, power_of_two_above, smem_pitch
 from anyhead._spec.formats import FORMATS
 from anyhead._spec.plan import Config, Plan, TableKey
@@ -18,6 +19,7 @@ from anyhead._spec.target import Gpu, Nvidia
 
 _MOST_ROWS = 32  # of a tile; twice that for narrow heads in a block format
 _MOST_ACCUMULATORS = 128  # of a thread
+_LONG_RUN = 3500  # keys
 
 
 def _serves(problem: Problem, target: Gpu) -> bool:
@@ -52,14 +54,23 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     unsplit = Plan(KERNEL.name, KERNEL.family, config, reason, target.name, tuning, key, pdl=target.has_pdl)
     if deeper := _for_tma(config, problem, target):
         unsplit = replace(unsplit, config=deeper, stored_by_tma=True)
-    return with_splits(unsplit, problem, target, config.programs_per_processor)
+    return with_splits(unsplit, problem, target, config.programs_per_processor, together=config.heads)
+
+
+def _suits_tma(problem: Problem, target: Gpu) -> bool:
+    """It spares instructions, which only block formats lack."""
+    has_blocks = max(problem.k_format.block, problem.v_format.block) > 1
+    return (
+        has_blocks
+        and sm90.is_sm90(target)
+        and problem.suits_tma
+        and not (problem.gathered or problem.mask_itemsize)
+    )
 
 
 def _for_tma(config: FwdDecodeConfig, problem: Problem, target: Gpu) -> FwdDecodeConfig | None:
-    """It spares instructions, which only block formats lack. It refills a stage late, so it needs three."""
-    if problem.k_format.block == problem.v_format.block == 1:
-        return None
-    if not sm90.is_sm90(target) or not problem.suits_tma or problem.gathered or problem.mask_itemsize:
+    """It may refill a stage late, so it needs three."""
+    if not _suits_tma(problem, target):
         return None
     deeper = (replace(config, stages=stages) for stages in (4, 3))
     return next((config for config in deeper if _fits(config, problem, target)), None)
@@ -91,22 +102,51 @@ def _safe_config(problem: Problem, target: Gpu) -> FwdDecodeConfig | None:
     is_short = _is_short(problem, target)
     warps = 2 if is_short else min(max(power_of_two_above(problem.v_dim) // 32, 2), 8)
     # More bytes in flight only make the CTAs end further apart.
-    keys_per_warp = 32 if _bytes_per_key(problem) <= 256 and problem.rows <= 16 and not is_short else 16
-    configs = (
+    keys_per_warp = 32 if _bytes_per_key(problem, 1) <= 256 and problem.rows <= 16 and not is_short else 16
+    apart = (
         FwdDecodeConfig(_block_q(problem), min(keys_per_warp * count, 128), count, 2, programs)
         for count in (warps, 4, 2)
         for programs in (8 // count, 1)
     )
-    return next((config for config in configs if _fits(config, problem, target)), None)
+    together = _with_heads_together(problem, target, keys_per_warp)
+    return next((config for config in (*together, *apart) if _fits(config, problem, target)), None)
 
 
-def _bytes_per_key(problem: Problem) -> int:
-    sources = [(problem.k_format, problem.head_dim)] + [(problem.v_format, problem.v_dim)] * (
-        not problem.v_in_k
-    )
-    return sum(
-        smem_pitch(lines_of(dim // stored.block * stored.block_bytes, problem.granule))
-        for stored, dim in sources
+def _with_heads_together(problem: Problem, target: Gpu, keys_per_warp: int) -> list[FwdDecodeConfig]:
+    """Short rows share the L2 cache's lines. On long runs CTAs drift apart, and fetch those again."""
+    keys = problem.batch * problem.kv_heads * problem.kv_len
+    if problem.kv_len < _LONG_RUN or keys < _LONG_RUN * target.processors:
+        return []
+    counts = [heads for heads in (4, 2) if heads * min(_row_bytes(problem)) < 600]
+    return [
+        FwdDecodeConfig(_block_q(problem), 8 * keys_per_warp // heads, 8, 3, 1, heads) for heads in counts
+    ]
+
+
+def _row_bytes(problem: Problem) -> list[int]:
+    """Of the rows that are copied."""
+    sources = [(problem.k_format, problem.head_dim), (problem.v_format, problem.v_dim)]
+    return [dim // stored.block * stored.block_bytes for stored, dim in sources[: 1 if problem.v_in_k else 2]]
+
+
+def _bytes_per_key(problem: Problem, heads: int) -> int:
+    granule = problem.granule if heads == 1 else 16
+    return sum(smem_pitch(lines_of(heads * size, granule)) for size in _row_bytes(problem))
+
+
+def _can_read_together(config: FwdDecodeConfig, problem: Problem, target: Gpu) -> bool:
+    """As one row of whole 16-byte lines, through TMA."""
+    return (
+        _suits_tma(problem, target)
+        and min(problem.k_format.block, problem.v_format.block) > 1
+        and problem.adjacent_heads
+        and problem.kv_heads % config.heads == config.warps % config.heads == 0
+        and all(
+            config.heads * size % 16 == 0 and config.heads * size <= MOST_TMA_ROW_BYTES
+            for size in _row_bytes(problem)
+        )
+        and config.has_warp_splits(problem.v_dim)
+        and config.stages >= 3
     )
 
 
@@ -115,20 +155,18 @@ def _fits(config: FwdDecodeConfig, problem: Problem, target: Gpu) -> bool:
     room = target.shared_bytes // config.programs_per_processor
     return (
         accumulators <= _MOST_ACCUMULATORS
-        and config.block_k >= 16 * config.warps
+        and config.block_k * config.heads >= 16 * config.warps
+        and (config.heads == 1 or _can_read_together(config, problem, target))
         and shared_bytes(config, problem) <= room
     )
 
 
 def shared_bytes(config: FwdDecodeConfig, problem: Problem) -> int:
     """An upper estimate, which the compile tests hold against the compiler's figure."""
-    per_key = _bytes_per_key(problem)
-    queries = 2 * config.block_q * padded(problem.head_dim, 32)
-    return (
-        config.block_k * (config.stages * (per_key + 20 + 8 * problem.has_row_scales) + 2 * config.block_q)
-        + queries
-        + 2048
-    )
+    per_key = config.stages * (_bytes_per_key(problem, config.heads) + 20 + 8 * problem.has_row_scales)
+    queries = 2 * config.heads * config.block_q * padded(problem.head_dim, 32)
+    exchanged = 128 * config.warps if config.has_warp_splits(problem.v_dim) else 2 * config.block_k
+    return config.block_k * per_key + queries + config.block_q * exchanged + 2048
 
 
 def _candidates(plan: Plan, problem: Problem) -> list[Config]:
@@ -156,10 +194,11 @@ KERNEL: ForwardKernel = ForwardKernel(
         config=FwdDecodeConfig,
         legal={
             "block_q": (8, 16, 32, 64),
-            "block_k": (32, 64, 128, 256),
+            "block_k": (16, 32, 64, 128, 256),
             "warps": (2, 4, 8),
             "stages": (2, 3, 4),
             "programs_per_processor": (1, 2, 3, 4),
+            "heads": (1, 2, 4),
         },
         key={
             "head_dim": keys.HEAD,

@@ -32,9 +32,13 @@ def plan(problem: Problem, target: Target, forced: str | None = None) -> Plan:
         if forced or not (objection := kernel.refusal(problem, target) or kernel.drawback(problem, target)):
             break
         objections.append(objection)
-    return kernel.plan(
-        problem, target, asked or "; ".join(objections) or kernel.merit, _from_tables(kernel, target)
-    )
+    reason = asked or "; ".join(objections) or kernel.merit
+    chosen = kernel.plan(problem, target, reason, _from_tables(kernel, target))
+    if kernel.is_default and chosen.tuning == SAFE_RULE:
+        portable = registry.portable_kernel(kernel.family)
+        rival = portable.plan(problem, target, reason, _from_tables(portable, target))
+        return rival if table.has_own_row(target, kernel.family, rival.key) else chosen
+    return chosen
 
 
 def _from_tables(kernel: ForwardKernel, target: Gpu) -> Pick:

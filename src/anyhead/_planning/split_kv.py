@@ -14,13 +14,15 @@ _FEWEST_KEYS_TO_BALANCE = 2048
 _MOST_PARTIAL_BYTES = 64 * 2**20
 
 
-def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, slices: int = 1) -> Plan:
+def with_splits(
+    plan: Plan, problem: Problem, target: Gpu, per_processor: int, slices: int = 1, together: int = 1
+) -> Plan:
     """Splitting aims for `per_processor` programs on each."""
     assert plan.config is not None
     block_q, block_k = plan.config.block_q, plan.config.block_k
     rows_per_token = padded(problem.group, block_q) if problem.selects_per_query else problem.group
     m_tiles = cdiv(cdiv(problem.tokens, max(problem.batch, 1)) * rows_per_token, block_q)
-    tiles = problem.batch * m_tiles * problem.kv_heads * slices
+    tiles = problem.batch * m_tiles * problem.kv_heads * slices // together
     room = target.processors * per_processor
     if plan.pdl and tiles <= room:
         plan = replace(plan, least_shared=target.shared_bytes // (per_processor + 1) + KB)
@@ -28,7 +30,7 @@ def with_splits(plan: Plan, problem: Problem, target: Gpu, per_processor: int, s
         return plan
     balances = _is_worth_balancing(problem)
     if balances and (problem.packed or problem.batch > MAX_BALANCED_BATCH):
-        return replace(plan, listing=listing_for(problem, block_q, room, False))
+        return replace(plan, listing=listing_for(problem, block_q * together, room, False))
     if balances and m_tiles <= 2:
         most = problem.kv_len // _FEWEST_KEYS_TO_SPLIT
         splits = 1 + min(max(_BALANCED_WAVES * room // tiles, 1), most)

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from anyhead._runtime import compat
+from anyhead._runtime.compiler import CompileOptions
 from anyhead._runtime.releases import blamed_on_triton
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "mbarrier",
     "mma_v2",
     "reinterpret",
+    "resident_options",
     "tma_load",
     "warpgroup_mma",
     "warpgroup_mma_wait",
@@ -37,3 +39,14 @@ with blamed_on_triton("to give a function of Gluon"):
     GluonASTSource = compat.gluon_source()
     barrier, tma_load, reinterpret = compat.renamed_in_gluon(gl, tma)
     cp_async, cp_async_arrive = compat.cp_async_of(async_copy), async_copy.mbarrier_arrive
+
+
+def resident_options(warps: int, ctas: int, own_shared: int) -> CompileOptions:
+    """For a kernel whose warps all do alike, and which leaves registers for so many CTAs on an SM."""
+    registers = min(2048 // (warps * ctas) // 8 * 8, 255)
+    return (
+        ("source", GluonASTSource),
+        ("num_warps", warps),
+        ("maxnreg", registers),
+        ("own_shared", own_shared),
+    )

@@ -19,6 +19,7 @@ UNBOUNDED = 2**30
 MAX_ROWS = 2**30
 MAX_SELECTING_QUERIES = 2**22  # with keys of its own, a query fills whole tiles, whose rows are counted too
 MAX_INDEX = 2**31 - 1
+MOST_TMA_ROW_BYTES = 992  # with its padding, a row is at most 256 words
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Source:
         return (
             self.granule >= least_granule(self.format)
             and self.row_scales is None
-            and self.row_bytes <= 992
+            and self.row_bytes <= MOST_TMA_ROW_BYTES
             and gcd(self.data.data_ptr(), batch, token) % 16 == 0
             and (self.row_bytes + head % 16 * (self.heads - 1)) % 4 == 0
             and (head % 16 == 0 or head * self.heads < 2**31)

@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     paged: bool
     run: int  # see `Call.run`
     suits_tma: bool  # see `Source.suits_tma`
+    adjacent_heads: bool  # in K and in V, a token's rows follow one another
     gathered: bool
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
@@ -113,6 +114,7 @@ def describe(call: Call) -> Problem:
         paged=call.k.table is not None or call.v.table is not None,
         run=call.run,
         suits_tma=call.run >= LEAST_PAGE and call.k.suits_tma and call.v.suits_tma,
+        adjacent_heads=all(x.data.stride(2) == x.data.shape[3] for x in (call.k, call.v)),
         gathered=gathered,
         selects_per_query=call.selects_per_query,
         mask_itemsize=0 if call.mask is None else call.mask.itemsize,

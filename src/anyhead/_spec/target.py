@@ -36,6 +36,11 @@ class Nvidia:
     def has_pdl(self) -> bool:
         return self.capability >= 90
 
+    def shared_bytes_of(self, ctas: int) -> int:
+        """Each one's share, if so many are on an SM. From sm_80 on, the system takes 1 KB for each."""
+        reserved = KB if self.capability >= 80 else 0
+        return (self.shared_bytes + reserved) // ctas - reserved
+
 
 @dataclass(frozen=True)
 class Amd:

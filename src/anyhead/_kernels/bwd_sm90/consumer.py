@@ -1,31 +1,25 @@
 """A consumer warpgroup, which holds 64 queries or 64 keys."""
 
+from anyhead._kernels.common.arithmetic import rounded_pairs
+from anyhead._kernels.common.backward.passes import finish_queries, store_gradient, within_window
 from anyhead._kernels.common.backward.statistics import (
-    RowSums,
     begin_rows,
-    faults_in,
-    finish_rows,
     key_unit,
-    key_unit_at,
     row_places,
     row_units,
 )
 from anyhead._kernels.common.backward.units import inverse, p_unit
-from anyhead._kernels.common.block_range import is_at_edge
+from anyhead._kernels.common.lazy_softmax import lane_sums
 from anyhead._kernels.common.pipeline.tma import consumer_release, consumer_wait
-from anyhead._kernels.common.score_options import Coords, apply_score_options
 from anyhead._kernels.common.sm90.named_barriers import (
     ping_pong_arrive,
     ping_pong_begin,
     ping_pong_end,
     ping_pong_wait,
 )
-from anyhead._kernels.common.sm90.probabilities import lane_sums, rounded_pairs
 from anyhead._kernels.common.sm90.promotion import promote, with_promoted
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.sm90.wgmma import (
-    column_parts,
-    per_row,
     product_layout,
     row_numbers,
     start_accumulating,
@@ -48,33 +42,6 @@ def _start_accumulating(acc, pairs, streamed):
 @jit
 def _awaited(pending):
     return (warpgroup_mma_wait(0, pending),) if len(pending) == 1 else warpgroup_mma_wait(0, pending)
-
-
-@jit
-def _within_window(scores, work, row, step, scoring, traits: gl.constexpr):
-    own, rest = column_parts(traits.step)
-    at = Coords(work.seq, row, work.held.head, row, (step * traits.step + own)[None, :], rest[None, :])
-    return apply_score_options(
-        scores, None, scoring, at, False, None, False, None, is_at_edge(work.steps, step), not traits.of_q
-    )
-
-
-@jit
-def _store(acc, factor, to, rows, row, head: gl.constexpr):
-    starts = (
-        to.data
-        + rows.batch * to.batch_stride
-        + rows.head * to.head_stride
-        + (rows.start + row) * to.token_stride
-    )
-    for i in gl.static_range(len(acc)):
-        column = head.edges[i] + gl.arange(0, acc[i].shape[1], gl.SliceLayout(0, acc[i].type.layout))[None, :]
-        ok = per_row(row < rows.length, acc[i]) & (column < head.dim)
-        gl.store(
-            per_row(starts, acc[i]) + column,
-            (acc[i] * per_row(factor, acc[i])).to(to.data.dtype.element_ty),
-            ok,
-        )
 
 
 @jit
@@ -115,7 +82,7 @@ def _for_queries(smem, work, seqs, scoring, statistics, gradients, promoted, war
         dp = start_product(matrices(smem.held.v, warpgroup), matrices(smem.streamed.v, stage))
         ping_pong_arrive(warpgroup, traits.warpgroups)
         scores = warpgroup_mma_wait(len(smem.held.v), [pending_s])
-        p = probabilities(_within_window(scores, work, token, step, scoring, traits), row_max, True)
+        p = probabilities(within_window(scores, work, token, step, scoring, True), row_max, True)
         ds = p * (warpgroup_mma_wait(0, [dp]) * gain - offset)
         pending = _start_accumulating(acc, rounded_pairs(ds, dtype), k)
         row_sum, excess = row_sum + lane_sums(p), excess + lane_sums(ds)
@@ -123,25 +90,10 @@ def _for_queries(smem, work, seqs, scoring, statistics, gradients, promoted, war
         acc = _awaited(pending)
         consumer_release(smem.pipeline, stage)
         acc = _promoted_if_due(acc, count, promoted, warpgroup, traits)
-    acc, fault = (
-        _with_promoted(acc, work.steps.end - work.steps.first, promoted, warpgroup, traits),
-        gl.zeros_like(lse),
-    )
-    for i in gl.static_range(len(acc)):
-        fault += gl.convert_layout(faults_in(acc[i]), lse.type.layout, assert_trivial=True)
-    found = [
-        gl.convert_layout(gl.sum(x, 1), lse.type.layout, assert_trivial=True)
-        for x in (row_sum, excess, spread)
-    ]
-    head, sum_rows = work.held.head, RowSums(found[0], found[1], found[2], fault)
-    units = (
-        row_units(statistics, places, ok, dtype),
-        key_unit_at(statistics, seqs, work.held.batch, work.seq, head),
-    )
-    factor = finish_rows(
-        statistics, places, ok, True, head, lse, row_max.shift, delta, sum_rows, *units, dtype
-    )
-    _store(acc, factor * scoring.scale, gradients.k, work.held, token, gl.constexpr(traits.k))
+    acc = _with_promoted(acc, work.steps.end - work.steps.first, promoted, warpgroup, traits)
+    sums = (row_sum, excess, spread)
+    factor = finish_queries(acc, sums, lse, row_max.shift, delta, token, work, seqs, statistics, dtype)
+    store_gradient(acc, factor * scoring.scale, gradients.k, work.held, token, traits.k.dim)
 
 
 @jit
@@ -181,7 +133,7 @@ def _for_keys(smem, work, seqs, scoring, statistics, gradients, promoted, warpgr
             scores = warpgroup_mma_wait(len(out_grad) if traits.of_k else 0, [pending_s])
             if traits.ping_pongs_exp:
                 ping_pong_wait(warpgroup)
-            scores = _within_window(scores, work, key, step, scoring, traits)
+            scores = within_window(scores, work, key, step, scoring, False)
             p = gl.exp2(scores * (scoring.scale * LOG2_E) - _per_query(smem, stage, 0, traits))
             if traits.ping_pongs_exp:
                 ping_pong_arrive(warpgroup, traits.warpgroups)
@@ -201,8 +153,8 @@ def _for_keys(smem, work, seqs, scoring, statistics, gradients, promoted, warpgr
     acc = _with_promoted(acc_dv + acc_dk, count, promoted, warpgroup, traits)
     acc_dv, acc_dk = acc[: len(acc_dv)], acc[len(acc_dv) :]
     ones = gl.zeros_like(key, dtype=gl.float32) + 1
-    _store(acc_dk, ones * scoring.scale * k_unit, gradients.k, work.held, key, gl.constexpr(traits.k))
-    _store(acc_dv, ones * p_unit(dtype), gradients.v, work.held, key, gl.constexpr(traits.v))
+    store_gradient(acc_dk, ones * scoring.scale * k_unit, gradients.k, work.held, key, traits.k.dim)
+    store_gradient(acc_dv, ones * p_unit(dtype), gradients.v, work.held, key, traits.v.dim)
 
 
 @jit

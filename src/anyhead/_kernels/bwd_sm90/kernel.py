@@ -15,7 +15,8 @@ Who waits for whom
 """
 
 from anyhead._kernels.bwd_sm90.consumer import consume
-from anyhead._kernels.bwd_sm90.producer import BwdStorage, Pair, find_work, produce
+from anyhead._kernels.bwd_sm90.producer import BwdStorage, produce
+from anyhead._kernels.common.backward.passes import Pair, find_work
 from anyhead._kernels.common.pipeline.tma import make_tma_pipeline
 from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, present
 from anyhead._runtime.gluon import gl, jit
@@ -40,7 +41,7 @@ def bwd_sm90(
         make_tma_pipeline(1, 0),
         make_tma_pipeline(traits.stages, traits.warpgroups),
     )
-    work = find_work(seqs, scoring, grid, traits)
+    work = find_work(seqs, scoring, grid, 64 * traits.warpgroups, traits.step, traits.of_q)
     first, second, third = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2)
     if traits.warpgroups == 2:
         gl.warp_specialize(

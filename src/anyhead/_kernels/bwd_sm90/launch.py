@@ -3,23 +3,22 @@
 from anyhead._kernels.bwd_portable.launch import launches_around
 from anyhead._kernels.bwd_sm90.config import BwdSm90Config
 from anyhead._kernels.bwd_sm90.kernel import bwd_sm90
-from anyhead._kernels.bwd_sm90.producer import BwdSm90Traits, Pair
+from anyhead._kernels.bwd_sm90.producer import BwdSm90Traits
 from anyhead._kernels.common.arguments import Head, strided
 from anyhead._kernels.common.backward.operands import BwdInputs
+from anyhead._kernels.common.backward.passes import Pair, pass_grid
 from anyhead._kernels.common.backward.statistics import Statistics
-from anyhead._kernels.common.scheduler.tiles import TileGrid, in_sections, key_grid, query_grid, tile_count
+from anyhead._kernels.common.scheduler.tiles import tile_count
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.common.sm90.registers import REGISTERS, at_launch
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.ptx.sm90 import REWRITTEN
 from anyhead._runtime.tma import for_keys
-from anyhead._spec.call import UNBOUNDED, Call
-from anyhead._spec.chunks import cdiv, tma_edges
+from anyhead._spec.call import Call
+from anyhead._spec.chunks import tma_edges
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan
 from anyhead._spec.promotion import promotion_interval, terms_of
-
-_WAVES_OF_A_SECTION = 4  # at least: a causal head's longest tile is twice the mean, and must not end alone
 
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
@@ -38,7 +37,7 @@ def _main_pass(
     assert isinstance(config, BwdSm90Config)
     heads = [Head(x.dim, tma_edges(x.dim)) for x in (call.k, call.v)]
     held, streamed = (inputs.q, inputs.out_grad), (inputs.k, inputs.v)
-    gradients, grid = (wanted.q, wanted.q), _grid(call, plan, which)
+    gradients, grid = (wanted.q, wanted.q), pass_grid(call, plan, which)
     if which != "q":
         held, streamed, gradients = streamed, held, (wanted.k, wanted.v)
     descriptors = [
@@ -83,15 +82,3 @@ def _main_pass(
     )
     options = (*REWRITTEN, ("num_warps", 4), ("maxnreg", at_launch(config.warpgroups)))
     return Launch(bwd_sm90, tile_count(grid), given, options)
-
-
-def _grid(call: Call, plan: BackwardPlan, which: str) -> TileGrid:
-    rows = plan.config_of(which).block_q
-    if which == "q":
-        grid, streamed, sharers = query_grid(call, call.q.shape[2], 1, rows), call.k.length, call.group
-    else:
-        grid, streamed, sharers = key_grid(call, rows), call.group * call.q.shape[1], 1
-    if call.right == UNBOUNDED or call.packing is not None:
-        return grid._replace(section=1)
-    least = cdiv(_WAVES_OF_A_SECTION * plan.processors, grid.tiles)
-    return in_sections(grid, 2 * streamed * (call.k.dim + call.v.dim), sharers, least)

@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Head, Value
-from anyhead._kernels.common.arithmetic import given
-from anyhead._kernels.common.backward.statistics import key_unit, load_statistics, row_places
-from anyhead._kernels.common.backward.units import inverse, p_unit
-from anyhead._kernels.common.block_range import key_blocks, query_blocks
+from anyhead._kernels.common.backward.passes import query_statistics
+from anyhead._kernels.common.backward.statistics import key_unit
 from anyhead._kernels.common.lanes import lane_layout
 from anyhead._kernels.common.pipeline.tma import producer_acquire, producer_expect
-from anyhead._kernels.common.scheduler.tiles import find_key_tile, find_query_tile, tile_coords
 from anyhead._kernels.common.sm90.tma_loads import clipped_origin, load_chunks
 from anyhead._runtime.gluon import barrier, gl, jit
 
@@ -32,56 +29,12 @@ class BwdSm90Traits:
     ping_pongs_exp: bool
 
 
-class Pair(NamedTuple):
-    """Something for Q or K, and for dO or V. Each has a member for each chunk."""
-
-    k: Value
-    v: Value
-
-
 class BwdStorage(NamedTuple):
     held: Value
     streamed: Value
     statistics: Value  # of the queries that stream past
     held_pipeline: Value  # of one stage
     pipeline: Value
-
-
-class HeadRows(NamedTuple):
-    """One head of one sequence."""
-
-    batch: Value
-    head: Value
-    start: Value
-    length: Value
-
-
-class BwdWork(NamedTuple):
-    seq: Value
-    held: Value
-    first_row: Value
-    streamed: Value  # the first of `heads` heads
-    heads: Value
-    steps: Value  # a BlockRange
-
-
-@jit
-def find_work(seqs, scoring, grid, traits: gl.constexpr):
-    """A head's longest tiles come first under a causal mask: its last queries, or its first keys."""
-    batch, head, _, tile = tile_coords(grid, gl.program_id(0))
-    rows: gl.constexpr = 64 * traits.warpgroups
-    if traits.of_q:
-        seq, token = find_query_tile(seqs, batch, grid.tiles - 1 - tile, 1, rows)
-        steps = key_blocks(seq, token, gl.minimum(token + rows, seq.q_len) - 1, scoring, traits.step)
-        keys = HeadRows(seq.index, head // seqs.group, seq.kv_start, seq.kv_len)
-        return BwdWork(seq, HeadRows(batch, head, seq.q_start, seq.q_len), token, keys, head * 0 + 1, steps)
-    else:
-        seq, key = find_key_tile(seqs, batch, tile, rows)
-        queries = HeadRows(
-            gl.where(given(seqs.q_starts), 0, batch), head * seqs.group, seq.q_start, seq.q_len
-        )
-        steps = query_blocks(seq, key, scoring, traits.step, rows)
-        return BwdWork(seq, HeadRows(batch, head, seq.kv_start, seq.kv_len), key, queries, seqs.group, steps)
 
 
 @jit
@@ -115,16 +68,14 @@ def produce(held, streamed, smem, work, seqs, statistics, traits: gl.constexpr):
     count, rows = work.steps.first * 0, work.streamed
     dtype: gl.constexpr = smem.held.k[0].dtype
     if not traits.of_q:
-        unit = key_unit(statistics, seqs, rows.batch, work.seq, rows.head, dtype) * (1 / p_unit(dtype))
+        unit = key_unit(statistics, seqs, rows.batch, work.seq, rows.head, dtype)
     for head in range(rows.head, rows.head + work.heads):
         for step in range(work.steps.first, work.steps.end):
             if not traits.of_q:
                 token = step * traits.step + gl.arange(0, traits.step, lane_layout(1))
-                shift, factor, delta, correction = load_statistics(
-                    statistics, row_places(seqs, rows.batch, work.seq, token, head), token < rows.length
-                )
-                shift, factor = _folded(shift, factor * (1 / p_unit(dtype)))
-                found = (shift, factor, (delta + correction) * inverse(unit))
+                shift, factor, delta = query_statistics(statistics, seqs, work, head, token, unit, dtype)
+                shift, factor = _folded(shift, factor)
+                found = (shift, factor, delta)
             stage = producer_acquire(smem.pipeline, count)
             if not traits.of_q:
                 for i in gl.static_range(3):

@@ -94,3 +94,24 @@ def divided(count, size):
 def unpaired(pairs, dtype: tl.constexpr):
     """Each 32-bit word as two 16-bit numbers, the low half first."""
     return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def paired(x):
+    """A matrix of 16-bit numbers as 32-bit words, the low half first."""
+    low, high = tl.split(x.to(tl.uint16, bitcast=True).reshape(x.shape[0], x.shape[1] // 2, 2))
+    return (low.to(tl.uint32) | high.to(tl.uint32) << 16).to(tl.int32, bitcast=True)
+
+
+@triton.constexpr_function
+def _rounding(dtype: tl.dtype, from_sm80: bool) -> str:
+    if from_sm80:
+        return f"cvt.rn.{'f16' if dtype == tl.float16 else 'bf16'}x2.f32 $0, $2, $1;"
+    return "{ .reg .f16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b}; }"
+
+
+@triton.jit
+def rounded_pairs(x, dtype: tl.constexpr, from_sm80: tl.constexpr = True):
+    """Rounds and packs at once. Across a branch, the compiler would keep each half in a whole register."""
+    pair = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    return tl.inline_asm_elementwise(_rounding(dtype, from_sm80), "=r,r,r", pair, tl.int32, False, 1)

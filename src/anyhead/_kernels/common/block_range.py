@@ -80,15 +80,34 @@ def _summary_rows(mask, seq, token, head):
 
 
 @triton.jit
-def next_block(mask, seq, token, head, block, end, lane):
+def _shared_kinds(mask, seq, tokens, heads, block, end):
+    """Of these blocks, for all the tokens and heads between a first and a last one."""
+    least, most = block * 0 + PARTIAL, block * 0 + EMPTY
+    first_token = tokens[0] // mask.tokens_per_block * mask.tokens_per_block
+    last_token = tl.where(mask.summary.token_stride == 0, first_token, tokens[1])
+    for head in range(heads[0], tl.where(mask.heads == 1, heads[0], heads[1]) + 1):
+        for token in range(first_token, last_token + 1, mask.tokens_per_block):
+            places = _summary_rows(mask, seq, token, head) + block * mask.summary.column_stride
+            kind = tl.load(places, block < end, other=PARTIAL).to(tl.int32)
+            least, most = tl.minimum(least, kind), tl.maximum(most, kind)
+    return tl.where(least == most, most, PARTIAL)
+
+
+@triton.jit
+def next_block(mask, seq, token, head, block, end, lane, last=None):
     """The first block from this one on that is not empty, and whether it is partial.
 
-    The tile's rows must share one row of the summary. `lane` counts the blocks that are read at once.
+    `last` is the tile's last token and head, unless its rows share one row of the summary. `lane` counts the
+    blocks that are read at once.
     """
     rows, none = _summary_rows(mask, seq, token, head), 2 * lane.shape[0]
     found = none + block * 0
     while found == none:
-        kind = tl.load(rows + (block + lane) * mask.summary.column_stride, block + lane < end, other=PARTIAL)
+        if last is None:
+            places = rows + (block + lane) * mask.summary.column_stride
+            kind = tl.load(places, block + lane < end, other=PARTIAL)
+        else:
+            kind = _shared_kinds(mask, seq, (token, last[0]), (head, last[1]), block + lane, end)
         found = tl.min(tl.where(kind == EMPTY, none, 2 * lane + (kind == PARTIAL)), 0)
         block += found >> 1
     return block, (found & 1 == 1) & (block < end)

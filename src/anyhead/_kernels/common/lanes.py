@@ -1,5 +1,6 @@
 """Vectors with one element in each lane of a warp. Every warp has its own copy."""
 
+from anyhead._kernels.common.arithmetic import uniform
 from anyhead._runtime.gluon import constexpr_function, gl, jit
 
 
@@ -11,6 +12,22 @@ def lane_layout(warps: int):
 @jit
 def lanes(warps: gl.constexpr):
     return gl.arange(0, 32, lane_layout(warps))
+
+
+@jit
+def threads():
+    return gl.arange(0, 32 * gl.num_warps(), lane_layout(gl.num_warps()))
+
+
+@jit
+def own_thread():
+    """A scalar that differs between threads."""
+    return gl.inline_asm_elementwise("mov.b32 $0, %tid.x;", "=r", [], gl.int32, True, 1)
+
+
+@jit
+def own_warp():
+    return uniform(own_thread() >> 5)
 
 
 @jit

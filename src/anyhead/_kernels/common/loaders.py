@@ -44,10 +44,15 @@ def word_at(units, index):
         )
 
 
+@triton.constexpr_function
+def _is_in_gluon(tensor_type: object) -> bool:
+    return hasattr(tensor_type, "layout")
+
+
 @triton.jit
 def _half(units, index: tl.constexpr, dtype: tl.constexpr):
     word = word_at(units, index)
-    if units.block.dtype.is_ptr():
+    if not _is_in_gluon(word.type):
         return word.to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
     else:  # Gluon broadcasts only within one layout
         word = tl.broadcast(word, units.pair)[0].to(tl.uint16)

@@ -28,22 +28,25 @@ class Tiling(NamedTuple):
     after: list[Launch]
 
 
-def tiling(call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int = 1) -> Tiling:
+def tiling(
+    call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int = 1, together: int = 1
+) -> Tiling:
+    """A program may have one of several `slices` of a head's columns, or several KV heads `together`."""
     assert plan.config is not None
     block_q, device = plan.config.block_q, out.device
     rows_per_token = padded(call.group, block_q) if call.selects_per_query else call.group
-    tiles = query_grid(call, call.k.heads, rows_per_token, block_q, slices)
+    tiles = query_grid(call, call.k.heads // together, rows_per_token, block_q, slices)
     grid, count, result = (
         PackedGrid(tiles, rows_per_token),
         tile_count(tiles),
         arguments.result(call, out, lse),
     )
     if plan.listing:
-        heads, tokens = call.k.heads * slices, out.shape[:2].numel()
-        work, listed = listing(call, plan, heads, rows_per_token, block_q)
+        heads, tokens = tiles.heads * slices, out.shape[:2].numel()
+        work, listed = listing(call, plan, heads, rows_per_token, block_q, together=together)
         partials, combining = with_listed_combine(call, plan, result, work)
         programs = min(count, tokens * cdiv(rows_per_token, block_q) * heads) + plan.listing.places // (
-            2 * block_q
+            2 * block_q * together
         )
         return Tiling(programs, grid, Output(result, partials, work), [listed], [combining])
     if plan.splits == 1:

@@ -5,15 +5,6 @@ from anyhead._kernels.common.loaders import BOTH, LOADERS, Units, in_order, word
 from anyhead._runtime.gluon import constexpr_function, gl, jit
 
 
-@constexpr_function
-def doublings(axis: int, first: int, end: int):
-    """The bases of a layout of (keys, units, pairs) that count from `first` to `end` along an axis."""
-    return [
-        [2**bit * (axis == i) for i in range(3)]
-        for bit in range(first.bit_length() - 1, end.bit_length() - 1)
-    ]
-
-
 @jit
 def _pairs_of_halves(units):
     load: gl.constexpr = "ld.shared.b32 $0, [$2]; ld.shared.b32 $1, [$2 + 32];"
@@ -80,16 +71,24 @@ def layout_of_keys(layout):
 
 
 @jit
+def key_of(row, heads: gl.constexpr):
+    """Where several heads lie side by side, they take turns with 16 rows each."""
+    return row // (16 * heads) * 16 + row % 16 if heads > 1 else row
+
+
+@jit
 def decoded(
     start, leads, scales, first_unit,
     layout: gl.constexpr, stored: gl.constexpr, loader: gl.constexpr, dtype: gl.constexpr,
+    heads: gl.constexpr = 1,
 ):  # fmt: skip
     """As (keys, units, 32). `leads` has the bytes before each row in its first line; `scales` may be None."""
     key = gl.arange(0, layout.shape[0], layout_of_keys(layout))[:, None, None]
     unit = gl.arange(0, layout.shape[1], gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :, None]
     pair = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, None, :]
     unit = gl.minimum(first_unit + unit, (stored.dim - 1) // 32)
-    block = start + key * stored.pitch + unit * 32 // stored.block * stored.block_bytes
+    blocks = key // 16 % heads * (stored.dim // stored.block) + unit * 32 // stored.block
+    block = start + key_of(key, heads) * stored.pitch + blocks * stored.block_bytes
     if not stored.aligned:
         block += leads[:, None, None]
     units = Units(block, unit * 32 % stored.block // 32, pair, True)

@@ -1,18 +1,20 @@
 """Attention for one tile of few rows, whose cache is quantised, paged, selected or masked.
 
 Warp roles
-    All warps do alike. They share a block's keys for Q·K, and V's columns for P·V. Each thread decodes from
-    shared memory just the operands that the tensor cores want from it.
+    All warps do alike. They share a block's keys for Q·K. For P·V they keep those keys, if the accumulator is
+    small (`warp_splits`), and else share V's columns. Warp splits may also belong to neighbouring KV heads.
+    Each thread decodes from shared memory just the operands that the tensor cores want from it.
 
 Buffers
     each stage  a block of K as it is stored; V's, unless that lies within K; the rows' addresses;
                 their keys, if they are scattered
-    one each    Q; P
+    one each    Q; P, without warp splits
 
 Who waits for whom
     The warps meet when K has arrived, and again for a V of its own. Each meeting frees the previous stage's
     copy of that operand, and the first publishes the addresses. Triton puts a barrier after P's store.
-    Where TMA brings the rows, each warp waits for the stage's barrier in place of those two meetings.
+    Where TMA brings the rows, each warp waits for the stage's barrier in place of those two meetings, and
+    warp splits meet once to free the previous stage.
 """
 
 from dataclasses import dataclass
@@ -23,8 +25,10 @@ from anyhead._kernels.common.block_range import is_at_edge, narrowed
 from anyhead._kernels.common.block_summary import EMPTY, kinds_of
 from anyhead._kernels.common.kv_cache import find_key_list
 from anyhead._kernels.common.lanes import lane_layout, lanes
+from anyhead._kernels.common.layouts import range_along
 from anyhead._kernels.common.mask_scan import next_visible, scan_mask
 from anyhead._kernels.common.pack_gqa import (
+    Rows,
     blocks_to_visit,
     find_packed_tile,
     query_rows,
@@ -43,13 +47,16 @@ from anyhead._kernels.common.softmax import (
     row_max_at,
     update_row_max,
 )
+from anyhead._kernels.common.staged_rows import key_of
 from anyhead._kernels.fwd_decode.loads import advance, allocate_storage, fill, look_up, staged_at
 from anyhead._kernels.fwd_decode.mma import (
     add_pv,
     as_rows,
     multiply_qk,
     operand_buffers,
+    own_head,
     product_layout,
+    store_queries,
 )
 from anyhead._kernels.fwd_decode.tma_loads import (
     await_block,
@@ -59,7 +66,14 @@ from anyhead._kernels.fwd_decode.tma_loads import (
     prepare_stages,
     without_missing_pages,
 )
-from anyhead._runtime.gluon import gl, jit
+from anyhead._kernels.fwd_decode.warp_splits import (
+    add_own_pv,
+    by_warp,
+    combine_warps,
+    per_column,
+    split_layout,
+)
+from anyhead._runtime.gluon import barrier, gl, jit
 
 
 @dataclass(frozen=True)
@@ -82,6 +96,8 @@ class FwdDecodeTraits:
     pdl: bool
     biased: bool  # the mask aside
     masked: bool
+    warp_splits: bool
+    heads: int  # of K and V, whose rows lie side by side in a stage. Only warp splits can have several
     two_levels: bool  # each block's P·V starts from zero, and is then added with rounding
 
 
@@ -105,14 +121,23 @@ class DecodeState(NamedTuple):
 
 
 @jit
-def _range_along(matrix, axis: gl.constexpr):
-    return gl.arange(0, matrix.shape[axis], gl.SliceLayout(1 - axis, matrix.type.layout))
+def _no_scores(traits: gl.constexpr):
+    keys: gl.constexpr = traits.block_k * traits.heads
+    return gl.full([keys, traits.block_q], 0, gl.float32, product_layout(traits.warps)).permute(1, 0)
+
+
+@jit
+def _rows_of(tile, seqs, grid, number, own_head, traits: gl.constexpr):
+    """For one of the CTA's heads. The tile counts those as one."""
+    token, head, ok = rows_of(tile, seqs, grid, number)
+    return Rows(token, head + (tile.kv_head * (traits.heads - 1) + own_head) * seqs.group, ok)
 
 
 @jit
 def _load_queries(q, tile, seqs, grid, traits: gl.constexpr):
     layout: gl.constexpr = gl.BlockedLayout([1, 2], [2, 16], [traits.warps, 1], [1, 0])
-    rows = rows_of(tile, seqs, grid, gl.arange(0, traits.block_q, gl.SliceLayout(1, layout)))
+    number = gl.arange(0, traits.heads * traits.block_q, gl.SliceLayout(1, layout))
+    rows = _rows_of(tile, seqs, grid, number % traits.block_q, number // traits.block_q, traits)
     starts, units = query_rows(q, tile, rows)[:, None], ()
     for first in gl.static_range(0, gl.constexpr(traits.k.dim), 32):
         column = first + gl.arange(0, 32, gl.SliceLayout(0, layout))[None, :]
@@ -129,7 +154,7 @@ def _already_read(entries, at):
 
 @jit
 def _coords(state, smem, tile, rows, traits: gl.constexpr):
-    step = _range_along(state.row_sums, 1)
+    step = key_of(range_along(_no_scores(traits), 1), traits.heads)
     if traits.scattered:
         key = smem.keys.index(state.stage).load(step.type.layout)
         return Coords(tile.seq, rows.token, rows.head, key, state.block * 0, key[None, :])
@@ -150,6 +175,9 @@ def _step(
     ahead, end = block + traits.stages - 1, blocks.end
     if traits.run > 0:
         found = find_block(inputs, tile, ahead, traits)
+        if traits.warp_splits:
+            barrier()
+            load_block(smem.pipeline, stage_before(stage, traits.stages), inputs, found, ahead < end, traits)
         start = await_block(smem.pipeline, stage, inputs, tile, block, blocks, traits)
     else:
         look_up(smem, stage_before(stage, traits.stages), inputs, tile, ahead, end, traits)
@@ -162,21 +190,29 @@ def _step(
     )  # fmt: skip
     if len(traits.tables) > 0 and inputs.lacks_pages:
         scores = without_missing_pages(scores, inputs, at, traits)
+    if traits.warp_splits:
+        scores = by_warp(scores, traits.warps)
     row_max, rescale = update_row_max(scores, row_max, tile.scale, fused, max_offset_for(traits.dtype))
     p = probabilities(scores, row_max, fused)
-    inputs.p.store(p.to(traits.dtype).permute(1, 0))  # each warp needs all of it
-    if traits.run > 0:  # the warps have met for the row max, so all have left the previous stage
-        load_block(smem.pipeline, stage_before(stage, traits.stages), inputs, found, ahead < end, traits)
+    if traits.warp_splits:
+        factors = per_column(rescale, traits)
+    else:
+        inputs.p.store(p.to(traits.dtype).permute(1, 0))  # each warp needs all of it
+        layout: gl.constexpr = gl.SliceLayout(0, product_layout(traits.warps))
+        factors = gl.convert_layout(rescale, layout, assert_trivial=True)[None, :]
+        if traits.run > 0:  # the warps have met for the row max, so all have left the previous stage
+            load_block(smem.pipeline, stage_before(stage, traits.stages), inputs, found, ahead < end, traits)
+    if traits.run > 0:
         start += traits.v_start
     elif not traits.v_in_k:
         start = advance(smem, stage, ahead < end, 1, traits)
-    per_column = gl.convert_layout(
-        rescale, gl.SliceLayout(0, product_layout(traits.warps)), assert_trivial=True
-    )
-    acc_o = [chunk * per_column[None, :] for chunk in acc_o]
+    acc_o, updated = [chunk * factors for chunk in acc_o], ()
     begun = [gl.zeros_like(chunk) for chunk in acc_o] if traits.two_levels else acc_o
     v = staged_at(start, smem, stage, inputs.v, tile, 1)
-    added, updated = add_pv(begun, v, inputs.p, traits, load_v), ()
+    if traits.warp_splits:
+        added = add_own_pv(begun, v, p, traits, load_v)
+    else:
+        added = add_pv(begun, v, inputs.p, traits, load_v)
     for i in gl.static_range(len(acc_o)):
         updated += (acc_o[i] + added[i] if traits.two_levels else added[i],)
     stage = stage_after(stage, traits.stages)
@@ -193,25 +229,30 @@ def _past_empty_blocks(state, smem, inputs, tile, group, blocks, traits: gl.cons
 
 @jit
 def _store(state, max_score, tile, seqs, grid, output, traits: gl.constexpr):
-    acc_o, places = [as_rows(chunk, traits) for chunk in state.acc_o], ()
+    row_sum, places = gl.sum(state.row_sums, 1), ()
+    if traits.warp_splits:
+        acc_o, max_score, row_sum = combine_warps(state.acc_o, max_score, row_sum, traits)
+    else:
+        acc_o = [as_rows(chunk, traits) for chunk in state.acc_o]
     for i in gl.static_range(len(acc_o)):
-        places += (32 * traits.warps * i + _range_along(acc_o[i], 1),)
-    number = _range_along(acc_o[0], 0)
-    max_score, row_sum = [
-        gl.convert_layout(x, number.type.layout) for x in (max_score, gl.sum(state.row_sums, 1))
-    ]
-    rows = rows_of(tile, seqs, grid, number)
+        places += (acc_o[i].shape[1] * i + range_along(acc_o[i], 1),)
+    number = range_along(acc_o[0], 0)
+    max_score, row_sum = [gl.convert_layout(x, number.type.layout) for x in (max_score, row_sum)]
+    rows = _rows_of(tile, seqs, grid, number % traits.block_q, number // traits.block_q, traits)
     store_rows(acc_o, places, max_score, row_sum, True, tile, rows, seqs, output, traits.v.dim)
 
 
 @jit
 def _no_blocks_yet(first, traits: gl.constexpr):
-    layout: gl.constexpr = product_layout(traits.warps)
-    row_sums = gl.full([traits.block_k, traits.block_q], 0, gl.float32, layout).permute(1, 0)
-    chunk = gl.full([32 * traits.warps, traits.block_q], 0, gl.float32, layout)
-    row_max = init_row_max(gl.zeros_like(_range_along(row_sums, 0), dtype=gl.float32))
+    if traits.warp_splits:
+        row_sums = by_warp(_no_scores(traits), traits.warps)
+        chunk = gl.full([traits.warps, 32, traits.block_q], 0, gl.float32, split_layout(traits.warps))
+    else:
+        row_sums = _no_scores(traits)
+        chunk = gl.full([32 * traits.warps, traits.block_q], 0, gl.float32, product_layout(traits.warps))
+    row_max = init_row_max(gl.zeros_like(range_along(row_sums, 0), dtype=gl.float32))
     return DecodeState(
-        (chunk,) * ((traits.v.dim - 1) // chunk.shape[0] + 1), row_max, row_sums, first, first * 0
+        (chunk,) * ((traits.v.dim - 1) // chunk.shape[-2] + 1), row_max, row_sums, first, first * 0
     )
 
 
@@ -241,9 +282,10 @@ def fwd_decode(
     else:
         fill(smem, inputs, tile, blocks.first, blocks.end, traits)
     for i in gl.static_range(len(q_units)):
-        inputs.q.index(i).store(q_units[i].to(traits.dtype))
+        store_queries(inputs.q, i, q_units[i].to(traits.dtype), traits)
+    barrier()  # or Triton puts one into the loop
     state = _no_blocks_yet(blocks.first, traits)
-    rows = rows_of(tile, seqs, grid, _range_along(state.row_sums, 0))
+    rows = _rows_of(tile, seqs, grid, range_along(_no_scores(traits), 0), own_head(traits), traits)
 
     first_partial = blocks.first if traits.masked else blocks.end
     if not (traits.masked and traits.gathered):

@@ -1,5 +1,7 @@
 """Turns a call and its plan into the launches of `fwd_decode`."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
@@ -13,8 +15,8 @@ from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
 from anyhead._kernels.fwd_decode.kernel import FwdDecodeTraits, fwd_decode
 from anyhead._kernels.small.summarize_mask import has_many_rows, without_summary
 from anyhead._runtime.compiler import Launch
-from anyhead._runtime.gluon import GluonASTSource
-from anyhead._spec.call import Call
+from anyhead._runtime.gluon import resident_options
+from anyhead._spec.call import Call, Source
 from anyhead._spec.plan import Plan
 from anyhead._spec.promotion import forward_interval
 
@@ -22,15 +24,16 @@ from anyhead._spec.promotion import forward_interval
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
     assert isinstance(config, FwdDecodeConfig)
-    ctas, grid, output, listing, after = pack_gqa_launch.tiling(call, plan, out, lse)
+    ctas, grid, output, listing, after = pack_gqa_launch.tiling(call, plan, out, lse, together=config.heads)
     selection, before = pack_gqa_launch.selected_keys(call)
-    traits = _traits(call, plan, config)
+    rows = replace(call, k=_side_by_side(call.k, config.heads), v=_side_by_side(call.v, config.heads))
+    traits = _traits(call, rows, plan, config)
     # With long steps, the scan of even one row is much of a call's time.
     use_alignment = selection is None and (has_many_rows(call) or config.block_k > 32)
     given = (
-        *stored_descriptors(call, (traits.k,) if traits.v_in_k else (traits.k, traits.v), traits.run),
+        *stored_descriptors(rows, (traits.k,) if traits.v_in_k else (traits.k, traits.v), traits.run),
         arguments.strided(call.q),
-        *(cache_of(x, use_alignment=False) for x in (call.k, call.v)),
+        *(cache_of(x, use_alignment=False) for x in (rows.k, rows.v)),
         arguments.sequences(call),
         scoring_of(call),
         None if call.mask is None else without_summary(call, use_alignment),
@@ -41,18 +44,20 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         *(STAGED_LOADERS[x.format.name] for x in (call.k, call.v)),
     )
     options = (
-        ("source", GluonASTSource),
-        ("num_warps", config.warps),
-        ("maxnreg", min(2048 // (config.warps * config.programs_per_processor) // 8 * 8, 255)),
-        ("own_shared", traits.pipeline_bytes),
+        *resident_options(config.warps, config.programs_per_processor, traits.pipeline_bytes),
         *pack_gqa_launch.spread_options(plan),
     )
     return [*before, *listing, Launch(fwd_decode, ctas, given, options), *after]
 
 
-def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
+def _side_by_side(source: Source, heads: int) -> Source:
+    """So many neighbouring heads as one."""
+    return replace(source, data=source.data.unflatten(2, (-1, heads)).flatten(3)) if heads > 1 else source
+
+
+def _traits(call: Call, rows: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
     v_in_k = call.v.is_prefix_of(call.k)
-    k, v = row_layout(call.k, call.k), row_layout(call.v, call.k if v_in_k else call.v)
+    k, v = row_layout(call.k, rows.k), row_layout(call.v, rows.k if v_in_k else rows.v)
     v_start = 0 if v_in_k else config.block_k * k.pitch
     stage_bytes = v_start + config.block_k * v.pitch
     return FwdDecodeTraits(
@@ -74,5 +79,7 @@ def _traits(call: Call, plan: Plan, config: FwdDecodeConfig) -> FwdDecodeTraits:
         pdl=plan.pdl,
         biased=call.biased_without_mask or call.k.scale is not None,
         masked=call.mask is not None,
+        warp_splits=config.has_warp_splits(call.v.dim),
+        heads=config.heads,
         two_levels=forward_interval(call, plan, call.product_dtype) > 0,
     )

@@ -3,8 +3,10 @@
 Each thread decodes from the pipeline just the elements that the tensor cores want from it.
 """
 
-from anyhead._kernels.common.staged_rows import decoded, doublings, layout_of_keys
-from anyhead._runtime.gluon import constexpr_function, gl, jit, mma_v2
+from anyhead._kernels.common.lanes import own_warp
+from anyhead._kernels.common.layouts import doublings
+from anyhead._kernels.common.staged_rows import decoded, layout_of_keys
+from anyhead._runtime.gluon import constexpr_function, gl, jit, mma_v2, reinterpret
 
 _KEYS_AT_A_TIME = gl.constexpr(32)  # of V
 
@@ -30,26 +32,29 @@ def _value_layout(keys: int, warps: int):
 
 
 @jit
-def _decoded(
+def decoded_keys(
     staged, first_key: gl.constexpr, first_unit,
     layout: gl.constexpr, stored: gl.constexpr, loader: gl.constexpr, dtype: gl.constexpr,
+    heads: gl.constexpr = 1,
 ):  # fmt: skip
     """As (keys, units, 32)."""
     key = gl.arange(0, layout.shape[0], layout_of_keys(layout))
     leads, scales = staged.first_lead + (key & 7) * staged.lead_step & 15, None
     if len(staged.scales) > 0:
         scales = staged.scales[0].slice(first_key, layout.shape[0]).load(key.type.layout)
-    start = staged.start + first_key * stored.pitch
-    return decoded(start, leads, scales, first_unit, layout, stored, loader, dtype)
+    start = staged.start + first_key // heads * stored.pitch
+    return decoded(start, leads, scales, first_unit, layout, stored, loader, dtype, heads)
 
 
 @jit
 def operand_buffers(traits: gl.constexpr):
-    """For Q, as (units, rows, 32); and for P, as (keys, rows)."""
+    """For Q, as (units × heads, rows, 32); and for P, as (keys, rows)."""
     rows: gl.constexpr = traits.block_q
     return (
         gl.allocate_shared_memory(
-            traits.dtype, [(traits.k.dim + 31) // 32, rows, 32], gl.SwizzledSharedLayout(8, 2, 4, [1, 0])
+            traits.dtype,
+            [(traits.k.dim + 31) // 32 * traits.heads, rows, 32],
+            gl.SwizzledSharedLayout(8, 2, 4, [1, 0]),
         ),
         gl.allocate_shared_memory(
             traits.dtype, [traits.block_k, rows], gl.SwizzledSharedLayout(8, 64 // rows, rows // 8, [1, 0])
@@ -58,27 +63,35 @@ def operand_buffers(traits: gl.constexpr):
 
 
 @jit
+def store_queries(q, unit: gl.constexpr, rows, traits: gl.constexpr):
+    """`rows` has those of all the heads."""
+    shape: gl.constexpr = [q.shape[0] // traits.heads, traits.heads * traits.block_q, 32]
+    reinterpret(q, q.dtype, shape, q.layout).index(unit).store(rows)
+
+
+@jit
+def own_head(traits: gl.constexpr):
+    """A scalar that differs between warps."""
+    return own_warp() % traits.heads if traits.heads > 1 else 0
+
+
+@jit
 def multiply_qk(staged, q, traits: gl.constexpr, loader: gl.constexpr):
     """(Q·K)ᵀ."""
     layout: gl.constexpr = product_layout(traits.warps)
     left: gl.constexpr = gl.DotOperandLayout(0, layout, 2)
-    products = gl.full([traits.block_k, traits.block_q], 0, gl.float32, layout)
-    for unit in gl.static_range(gl.constexpr(q.shape[0])):
-        k = _decoded(
-            staged,
-            0,
-            unit,
-            _key_layout(traits.block_k, traits.warps),
-            gl.constexpr(traits.k),
-            loader,
-            traits.dtype,
-        )
-        k = gl.convert_layout(k.reshape(traits.block_k, 32), left, assert_trivial=True)
+    keys: gl.constexpr = traits.block_k * traits.heads
+    source: gl.constexpr = _key_layout(keys, traits.warps)
+    products = gl.full([keys, traits.block_q], 0, gl.float32, layout)
+    for unit in gl.static_range(gl.constexpr(q.shape[0] // traits.heads)):
+        k = decoded_keys(staged, 0, unit, source, gl.constexpr(traits.k), loader, traits.dtype, traits.heads)
+        k = gl.convert_layout(k.reshape(keys, 32), left, assert_trivial=True)
         if 32 * unit + 32 > traits.k.dim:
             k = gl.where(
                 gl.arange(0, 32, gl.SliceLayout(0, left))[None, :] < traits.k.dim % 32, k, gl.zeros_like(k)
             )
-        products = mma_v2(k, q.index(unit).permute([1, 0]).load(gl.DotOperandLayout(1, layout, 2)), products)
+        right = q.index(unit * traits.heads + own_head(traits))
+        products = mma_v2(k, right.permute([1, 0]).load(gl.DotOperandLayout(1, layout, 2)), products)
     return products
 
 
@@ -91,7 +104,7 @@ def add_pv(acc_o, staged, p, traits: gl.constexpr, loader: gl.constexpr):
         right = p.slice(first, _KEYS_AT_A_TIME).load(gl.DotOperandLayout(1, layout, 2))
         added = ()
         for i in gl.static_range(len(acc_o)):
-            v = _decoded(
+            v = decoded_keys(
                 staged,
                 first,
                 i * traits.warps,

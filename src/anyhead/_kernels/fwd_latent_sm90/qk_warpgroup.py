@@ -1,15 +1,16 @@
 """The warpgroup that holds most of Q in its registers, and turns each block of K into P."""
 
 from anyhead._kernels.common.arguments import columns
-from anyhead._kernels.common.arithmetic import unpaired
+from anyhead._kernels.common.arithmetic import rounded_pairs, unpaired
 from anyhead._kernels.common.block_range import is_at_edge
+from anyhead._kernels.common.layouts import per_row
+from anyhead._kernels.common.lazy_softmax import lane_sums
 from anyhead._kernels.common.pack_gqa import query_rows, rows_of
 from anyhead._kernels.common.pipeline.tma import consumer_wait
 from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
 from anyhead._kernels.common.sm90.named_barriers import named_arrive, named_sync
 from anyhead._kernels.common.sm90.pages import without_missing_pages
-from anyhead._kernels.common.sm90.probabilities import lane_sums, rounded_pairs
-from anyhead._kernels.common.sm90.wgmma import column_parts, per_row, product_layout, row_numbers, zeros
+from anyhead._kernels.common.sm90.wgmma import column_parts, product_layout, row_numbers, zeros
 from anyhead._kernels.common.softmax import (
     init_row_max,
     max_logit_of,

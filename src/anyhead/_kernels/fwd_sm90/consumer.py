@@ -1,6 +1,8 @@
 """A consumer warpgroup, which attends with 64 rows of each tile."""
 
 from anyhead._kernels.common.arithmetic import anchored
+from anyhead._kernels.common.layouts import per_row
+from anyhead._kernels.common.lazy_softmax import exceeds_row_max, packed_probabilities
 from anyhead._kernels.common.pipeline.tma import consumer_release, consumer_wait
 from anyhead._kernels.common.sm90.named_barriers import (
     ping_pong_arrive,
@@ -8,10 +10,9 @@ from anyhead._kernels.common.sm90.named_barriers import (
     ping_pong_end,
     ping_pong_wait,
 )
-from anyhead._kernels.common.sm90.probabilities import exceeds_row_max, packed_probabilities
 from anyhead._kernels.common.sm90.promotion import promote, with_promoted
 from anyhead._kernels.common.sm90.tma_loads import matrices
-from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers, start_product, zeros
+from anyhead._kernels.common.sm90.wgmma import row_numbers, start_product, zeros
 from anyhead._kernels.common.softmax import init_row_max, update_row_max
 from anyhead._kernels.fwd_sm90.accumulator import await_pv, start_pv, zero_accumulator
 from anyhead._kernels.fwd_sm90.epilogue import RowState, begin_tile, end_tile

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value, columns, gain_at, result_rows, unless_lost
 from anyhead._kernels.common.arithmetic import given
+from anyhead._kernels.common.layouts import per_row
 from anyhead._kernels.common.scheduler.persistent import RAISED
 from anyhead._kernels.common.scheduler.work_list import listed_place
-from anyhead._kernels.common.sm90.wgmma import per_row, row_numbers
+from anyhead._kernels.common.sm90.wgmma import row_numbers
 from anyhead._kernels.common.softmax import finalize, init_row_max, max_logit_of, row_max_at
 from anyhead._kernels.fwd_sm90.layout import UNBOUNDED, token_and_head
 from anyhead._kernels.fwd_sm90.work_descriptor import NO_FIXUP, softmax_scale

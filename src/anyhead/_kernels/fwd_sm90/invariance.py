@@ -5,9 +5,9 @@
   segments as it goes; or they are splits, and `combine_listed` merges them with the same arithmetic.
 """
 
-from anyhead._kernels.common.sm90.probabilities import lane_sums, sum_limit
+from anyhead._kernels.common.layouts import per_row
+from anyhead._kernels.common.lazy_softmax import lane_sums, sum_limit
 from anyhead._kernels.common.sm90.promotion import with_promoted
-from anyhead._kernels.common.sm90.wgmma import per_row
 from anyhead._kernels.common.softmax import RowMax, max_logit_of, merged, probabilities
 from anyhead._kernels.fwd_sm90.epilogue import RowState
 from anyhead._runtime.gluon import gl, jit

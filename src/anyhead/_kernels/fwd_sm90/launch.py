@@ -10,6 +10,7 @@ from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import DTYPES, Head, Result, null
 from anyhead._kernels.common.combine import with_combine, with_listed_combine
 from anyhead._kernels.common.kv_cache import cache_of
+from anyhead._kernels.common.lazy_softmax import lazy_max_offset
 from anyhead._kernels.common.pipeline.cp_async import row_layout
 from anyhead._kernels.common.pipeline.tma_rows import stored_descriptors
 from anyhead._kernels.common.portable_options import fusion_options
@@ -17,7 +18,6 @@ from anyhead._kernels.common.scheduler.persistent import Scheduler, scheduler_fo
 from anyhead._kernels.common.scheduler.tiles import TileGrid, in_sections, query_grid, tile_count
 from anyhead._kernels.common.scheduler.work_list import WorkList
 from anyhead._kernels.common.score_options import scoring_of
-from anyhead._kernels.common.sm90.probabilities import lazy_max_offset
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.common.sm90.registers import REGISTERS, at_launch
 from anyhead._kernels.common.staged_rows import STAGED_LOADERS

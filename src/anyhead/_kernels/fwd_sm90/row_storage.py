@@ -8,11 +8,12 @@ from typing import NamedTuple
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import anchored
 from anyhead._kernels.common.lanes import from_lane
+from anyhead._kernels.common.layouts import doublings
 from anyhead._kernels.common.pipeline.cp_async import (
     listed_rows,
     make_cp_async_pipeline,
 )
-from anyhead._kernels.common.staged_rows import decoded, doublings, layout_of_keys
+from anyhead._kernels.common.staged_rows import decoded, layout_of_keys
 from anyhead._runtime.gluon import (
     constexpr_function,
     gl,

@@ -49,6 +49,7 @@ _LANES = (32, 256, plans.MAX_LISTED_BATCH + 2)
 class ListTraits:
     lanes: int
     block_q: int
+    together: int  # KV heads of a tile
     block_k: int
     segment: int  # in blocks; 0 if the keys may be split anywhere
     is_persistent: bool
@@ -119,7 +120,7 @@ def list_work(seqs, scoring, work, tiles, programs, waves, places, traits: tl.co
     if traits.is_persistent:
         room = (q_len * seqs.q_heads).to(tl.int64) * tl.where(splits > 1, splits, 0)
     else:  # so the room also limits the programs that splitting adds
-        room = unsplit.to(tl.int64) * (2 * traits.block_q * (splits - 1))
+        room = unsplit.to(tl.int64) * (2 * traits.block_q * traits.together * (splits - 1))
     end_place = tl.cumsum(room, 0)
     splits = tl.where(end_place <= places, splits, 1)
 
@@ -150,7 +151,7 @@ def list_work(seqs, scoring, work, tiles, programs, waves, places, traits: tl.co
 
 
 def listing(
-    call: Call, plan: Plan, heads: int, rows_per_token: int, block_q: int, segment: int = 0
+    call: Call, plan: Plan, heads: int, rows_per_token: int, block_q: int, segment: int = 0, together: int = 1
 ) -> tuple[WorkList, Launch]:
     """Room for the list, and the launch that fills it. `heads` have tiles of their own."""
     assert plan.config is not None and plan.listing is not None
@@ -163,10 +164,12 @@ def listing(
         cdiv(block_q, rows_per_token),
         max(_FEW_ROWS // call.group, 1),
         float(heads_that_fit(call.k.row_bytes + call.v.row_bytes)),
-        heads // call.k.heads,
+        cdiv(heads, call.k.heads),
     )
     lanes = next(lanes for lanes in _LANES if count <= lanes)
-    traits = ListTraits(lanes, block_q, plan.config.block_k, segment, plan.persistent_ctas > 0, plan.pdl)
+    traits = ListTraits(
+        lanes, block_q, together, plan.config.block_k, segment, plan.persistent_ctas > 0, plan.pdl
+    )
     given = (sequences(call), scoring_of(call), work, tiles, *plan.listing, traits)
     options = (("num_warps", min(lanes // 32, 16)), *pdl_options(plan.pdl))
     return work, Launch(list_work, 1, given, options, work[:4])

@@ -17,6 +17,7 @@ from anyhead._spec.target import Gpu
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent
+_OWN = "your"
 
 
 class DamagedTable(ValueError):
@@ -48,6 +49,10 @@ def lookup(target: Gpu, family: str, key: TableKey) -> tuple[Config, str] | None
     return None
 
 
+def has_own_row(target: Gpu, family: str, key: TableKey) -> bool:
+    return any(whose == _OWN and row.serves(family, key) for whose, row in _all_rows(target))
+
+
 @cache
 def _all_rows(target: Gpu) -> list[tuple[str, TuningRow]]:
     try:
@@ -55,7 +60,7 @@ def _all_rows(target: Gpu) -> list[tuple[str, TuningRow]]:
     except DamagedTable as damage:
         warnings.warn(f"{damage}. The shipped table is used instead", stacklevel=2)
         own = []
-    return [("your", row) for row in own] + [("the shipped", row) for row in read(SHIPPED, target)]
+    return [(_OWN, row) for row in own] + [("the shipped", row) for row in read(SHIPPED, target)]
 
 
 def read(folder: Path, target: Gpu) -> list[TuningRow]:

@@ -1,6 +1,7 @@
 """The configs worth trying, the likeliest first."""
 
 from anyhead._planning import planner, registry
+from anyhead._planning.entries import SAFE_RULE
 from anyhead._spec.plan import Config, Plan
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
@@ -14,4 +15,10 @@ def candidates(plan: Plan, problem: Problem, target: Gpu) -> list[Plan]:
 
     configs = sorted(registry.kernel_of(plan).candidates(plan, problem), key=changes)
     rivals = ((planner.replanned(plan, problem, target, config), config) for config in configs)
-    return [rival for rival, config in rivals if rival.config == config != plan.config]
+    own = [rival for rival, config in rivals if rival.config == config != plan.config]
+    usual = registry.kernel_for(plan.family, problem, target)
+    if usual is registry.kernel_of(plan):
+        return own
+    # A row has taken the call from its usual kernel, which may win it back.
+    default = usual.plan(problem, target, plan.reason, lambda key, safe: (safe, SAFE_RULE))
+    return [default, *candidates(default, problem, target), *own]

@@ -18,6 +18,8 @@ def derived_row(row: Row, dtype: torch.dtype, target: Gpu, family: str | None) -
     assert isinstance(_MEASURED_ON, Gpu)
     problem = describe(meta_call(row, dtype))
     plan = planner.plan(problem, target, family)
+    if plan.kernel != "fwd_portable":  # only that kernel has measured rows
+        return None
     for measured in table.read(table.SHIPPED, _MEASURED_ON):
         if measured.serves(plan.family, plan.key):
             config = planner.replanned(plan, problem, target, measured.config).config

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp
+from anyhead._kernels.common.lanes import lane_layout
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 from anyhead._spec.call import Source, span
 from anyhead._spec.chunks import binary_edges, lines_of, smem_pitch
@@ -81,6 +82,9 @@ def _awaiting(pending: int) -> str:
 
 @jit
 def make_cp_async_pipeline(own_shared: gl.constexpr):
+    # PTX has the name of shared memory only if Triton has used some itself.
+    unused = gl.full([1], 0, gl.int32, lane_layout(gl.num_warps()))
+    gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])).store(unused)
     locate: gl.constexpr = (
         "{ .reg .b32 at; mov.u32 at, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, at; }"
     )
@@ -145,6 +149,23 @@ def _copy_lines(
         )
     else:
         gl.inline_asm_elementwise(_COPY, "=r,r,l,r", operands, gl.int32, False, 1)
+
+
+@jit
+def copy_line(to, start, offset, number, end):
+    """Starts to copy the 16 bytes that lie `offset` 16-bit elements past `start`; or zeros, from `end` on."""
+    copy: gl.constexpr = """{ .reg .pred skips; .reg .b64 at;
+        mad.wide.s32 at, $3, 2, $2; setp.ge.s32 skips, $4, $5;
+        cp.async.cg.shared.global.L2::128B [$1], [at], 16, skips; }"""
+    gl.inline_asm_elementwise(
+        copy, "=r,r,l,r,r,r", [to, start.to(gl.int64), offset, number, end], gl.int32, False, 1
+    )
+
+
+@jit
+def await_all_copies():
+    """This thread's, which need no commit."""
+    gl.inline_asm_elementwise("cp.async.wait_all;", "=r,~{memory}", [], gl.int32, False, 1)
 
 
 @jit

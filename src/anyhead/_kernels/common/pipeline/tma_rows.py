@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import divided
-from anyhead._kernels.common.lanes import lane_layout
+from anyhead._kernels.common.lanes import threads
 from anyhead._kernels.common.page_tables import is_missing, table_entries
 from anyhead._kernels.common.pipeline.cp_async import RowLayout
 from anyhead._runtime import tma
@@ -58,19 +58,14 @@ def _loading(kernel: str, of_v: int, size: int) -> str:
 
 
 @jit
-def _threads():
-    return gl.arange(0, 32 * gl.num_warps(), lane_layout(gl.num_warps()))
-
-
-@jit
 def _own_run():
-    return (_threads() >> 5) + gl.num_warps() * (_threads() & 31)
+    return (threads() >> 5) + gl.num_warps() * (threads() & 31)
 
 
 @jit
 def init_barriers(at, stages: gl.constexpr, loads: gl.constexpr):
     """One for each stage, which completes when so many loads have arrived. The threads must then meet."""
-    operands = [at + 8 * _threads(), loads, (_threads() < stages).to(gl.int32)]
+    operands = [at + 8 * threads(), loads, (threads() < stages).to(gl.int32)]
     gl.inline_asm_elementwise(_INIT, "=r,r,r,r,~{memory}", operands, gl.int32, False, 1)
 
 
@@ -81,7 +76,7 @@ def await_stage(at, stage, phase):
 
 @jit
 def no_runs(zero):
-    return Runs(_threads() * 0 - 1, _threads() * 0, zero)
+    return Runs(threads() * 0 - 1, threads() * 0, zero)
 
 
 @jit
@@ -134,7 +129,7 @@ def clear_stale_rows(start, kept, pitch: gl.constexpr, block_k: gl.constexpr):
     """TMA brings a whole run, and a row past the sequence's end may hold NaN."""
     if kept < block_k:
         for first in range(kept * pitch, block_k * pitch, 16 * 32 * gl.num_warps()):
-            place = start + gl.minimum(first + 16 * _threads(), block_k * pitch - 16)
+            place = start + gl.minimum(first + 16 * threads(), block_k * pitch - 16)
             clear: gl.constexpr = "{ .reg .b32 z; mov.b32 z, 0; st.shared.v4.b32 [$1], {z, z, z, z}; }"
             gl.inline_asm_elementwise(clear, "=r,r,~{memory}", [place], gl.int32, False, 1)
         barrier()

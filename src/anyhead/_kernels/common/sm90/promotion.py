@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyhead._kernels.common.arguments import null
-from anyhead._kernels.common.sm90.wgmma import per_row
+from anyhead._kernels.common.layouts import per_row
 from anyhead._runtime.gluon import gl, jit
 
 # Triton would start all the loads before any sum, and so spill as many registers as the accumulator has.

@@ -36,11 +36,6 @@ def column_parts(columns: gl.constexpr):
 
 
 @jit
-def per_row(vector, matrix):
-    return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]
-
-
-@jit
 def start_product(left, right):
     """left · rightᵀ, over the chunks of a head. Both are in shared memory."""
     product = zeros(right[0].shape[0])

@@ -1,0 +1,1 @@
+"""The forward pass on mma.sync, for sm_75 to sm_89 and sm_12x. Families: mma and turing."""

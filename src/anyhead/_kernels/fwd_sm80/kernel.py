@@ -1,0 +1,183 @@
+"""Attention for one tile of packed rows, on mma.sync. It takes every option, format and layout.
+
+Warp roles
+    All warps do alike, each with 16 or 32 rows of its own. A wide head's columns are shared among `teams`.
+
+Buffers
+    one each    a block of K, and one of V; or two of K, if V lies within it
+    if needed   the part of Q that has no registers; the teams' scores
+
+Who waits for whom
+    The warps meet when K has arrived, which frees V's buffer, and when V has arrived, which frees K's. So
+    V's load runs under Q·K and the softmax, and the next K's under P·V. No CTA waits for another.
+"""
+
+from anyhead._kernels.common.arithmetic import anchored
+from anyhead._kernels.common.block_range import is_at_edge, next_block
+from anyhead._kernels.common.dropout import row_seeds
+from anyhead._kernels.common.kv_cache import find_key_list
+from anyhead._kernels.common.lanes import lane_layout, lanes
+from anyhead._kernels.common.layouts import along_rows, per_row, range_along
+from anyhead._kernels.common.lazy_softmax import any_above, exceeds_row_max, lane_sums
+from anyhead._kernels.common.mma_sync.loads import await_blocks, end_load, held_rows
+from anyhead._kernels.common.mma_sync.products import (
+    accumulate,
+    fragment_layout,
+    in_one_layout,
+    zero_chunks,
+    zeros,
+)
+from anyhead._kernels.common.pack_gqa import (
+    blocks_to_visit,
+    find_packed_tile,
+    query_rows,
+    rows_of,
+    store_rows,
+)
+from anyhead._kernels.common.page_tables import lacks_pages
+from anyhead._kernels.common.pdl import pdl_launch_dependents
+from anyhead._kernels.common.pipeline.cp_async import await_all_copies, make_cp_async_pipeline
+from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
+from anyhead._kernels.common.softmax import init_row_max, max_logit_of
+from anyhead._kernels.fwd_sm80.layout import Sm80Inputs
+from anyhead._kernels.fwd_sm80.loads import begin_block
+from anyhead._kernels.fwd_sm80.probabilities import any_probabilities, usual_probabilities
+from anyhead._kernels.fwd_sm80.teams import own_team
+from anyhead._runtime.gluon import gl, jit
+
+
+@jit
+def _next_block(mask, tile, group, block, end, traits: gl.constexpr):
+    """From this one on, the first that a mask does not hide; and whether the mask must be read there."""
+    if traits.masked and not traits.gathered:
+        head = tile.kv_head * group
+        last = (tile.last_token, head + group - 1)
+        return next_block(mask, tile.seq, tile.first_token, head, block, end, lanes(traits.warps.count), last)
+    else:
+        return block, gl.to_tensor(traits.masked)
+
+
+@jit
+def _is_lacking(inputs, tile, blocks, traits: gl.constexpr):
+    """Whether a page may be missing."""
+    is_lacking = gl.to_tensor(traits.gathered)
+    for i in gl.static_range(gl.constexpr(0 if traits.gathered else len(traits.tables))):
+        pages = inputs.v.pages if traits.tables[i] else inputs.k.pages
+        is_lacking |= lacks_pages(pages, tile.seq, blocks, traits.block_k)
+    return is_lacking
+
+
+@jit
+def _no_probabilities(traits: gl.constexpr):
+    warps: gl.constexpr = traits.warps
+    return (gl.zeros([warps.count * warps.rows // 8, 64], gl.int32, fragment_layout(warps)),) * (
+        traits.block_k // 16
+    )
+
+
+@jit
+def _with_raised_max(state, q, k_at, inputs, tile, block, reasons, traits: gl.constexpr):
+    """P, each thread's part of its row sums, and the state before them under the new row max."""
+    acc_o, row_max, row_sums = state
+    p, added, row_max, rescale = any_probabilities(q, k_at, row_max, inputs, tile, block, *reasons, traits)
+    if any_above(1 - rescale, 0.0, traits.warps.rows // 8):
+        acc_o = [chunk * per_row(rescale, chunk) for chunk in acc_o]
+    return p, added, (acc_o, row_max, row_sums * per_row(rescale, row_sums))
+
+
+@jit
+def _mainloop(
+    q, inputs, tile, group, blocks, first, traits: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr
+):
+    """`first` is as from `_next_block`, and the load of its K has begun."""
+    warps: gl.constexpr = traits.warps
+    k_stream: gl.constexpr = traits.k
+    v_stream: gl.constexpr = traits.v
+    acc_o, row_sums = zero_chunks(traits.v_columns, warps), lane_sums(zeros(traits.block_k, warps))
+    row_max = init_row_max(gl.zeros_like(inputs.rows.token, dtype=gl.float32))
+    block, is_partial = first
+    is_lacking = _is_lacking(inputs, tile, blocks, traits)
+    k_at, v_at, has_max = inputs.smem, inputs.smem + traits.v_start, gl.to_tensor(False)
+    while block < blocks.end:
+        following, is_next_partial = _next_block(inputs.mask, tile, group, block + 1, blocks.end, traits)
+        await_blocks(warps)
+        if traits.v_in_k:
+            deferred = begin_block(
+                v_at, inputs, tile, following, following < blocks.end, False, traits, load_k
+            )
+        else:
+            deferred = begin_block(v_at, inputs, tile, block, True, True, traits, load_v)
+
+        state, reasons = (acc_o, row_max, row_sums), (is_partial, is_at_edge(blocks, block), is_lacking)
+        if traits.is_lazy:
+            p, added = _no_probabilities(traits), row_sums
+            is_usual = has_max & ~(reasons[0] | reasons[1] | reasons[2])
+            if is_usual:
+                p, added = usual_probabilities(q, k_at, row_max, inputs, tile, block, traits)
+                is_usual = not exceeds_row_max(
+                    added, warps.dtype, traits.biased, traits.block_k, warps.rows // 8
+                )
+            if not traits.v_in_k:  # before the rare path, which needs the registers
+                end_load(v_at, deferred, v_stream)
+            if not is_usual:
+                p, added, state = _with_raised_max(state, q, k_at, inputs, tile, block, reasons, traits)
+        else:
+            p, added, state = _with_raised_max(state, q, k_at, inputs, tile, block, reasons, traits)
+            if not traits.v_in_k:
+                end_load(v_at, deferred, v_stream)
+        acc_o, row_max, row_sums = state[0], state[1], state[2] + added
+
+        if traits.v_in_k:
+            k_at, v_at = v_at, k_at
+        else:
+            await_blocks(warps)
+            deferred = begin_block(
+                k_at, inputs, tile, following, following < blocks.end, False, traits, load_k
+            )
+        start = v_at + inputs.team * (2 * traits.v_columns)
+        acc_o = accumulate(acc_o, p, start, v_stream.pitch, warps, traits.two_levels)
+        end_load(k_at, deferred, k_stream)
+        block, is_partial, has_max = following, is_next_partial, gl.to_tensor(True)
+    return acc_o, row_max, gl.sum(row_sums, 1)
+
+
+@jit
+def fwd_sm80(
+    q, k, v, seqs, scoring, mask, selection, dropout, output, grid,
+    traits: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
+):  # fmt: skip
+    warps: gl.constexpr = traits.warps
+    k_stream: gl.constexpr = traits.k
+    sequence, lane = gl.arange(0, MAX_BALANCED, lane_layout(warps.count)), lanes(warps.count)
+    tile = find_packed_tile(
+        seqs, scoring, k.scales, output, grid, sequence, lane, traits.block_q, traits.block_k, traits.pdl
+    )
+    if tile.first_token >= tile.seq.q_len:
+        return
+    blocks = blocks_to_visit(tile, selection, scoring, traits.block_k)
+    key_list = find_key_list(selection, tile.seq, tile.first_token) if traits.gathered else None
+    rows = rows_of(tile, seqs, grid, range_along(zeros(traits.block_k, warps), 0) % traits.block_q)
+    seeds = row_seeds(dropout, seqs, tile.batch, tile.seq, rows.token, rows.head) if traits.drops else None
+    smem, team = make_cp_async_pipeline(traits.own_shared).start, own_team(traits)
+    inputs = Sm80Inputs(k, v, scoring, mask, key_list, rows, dropout, seeds, smem, team)
+
+    first = _next_block(mask, tile, seqs.group, blocks.first, blocks.end, traits)
+    deferred = begin_block(smem, inputs, tile, first[0], first[0] < blocks.end, False, traits, load_k)
+    held = held_rows(
+        q, query_rows(q, tile, rows), rows.ok, team * traits.k_columns, traits.k.dim, smem + traits.q_start,
+        traits.k_columns, traits.q_in_registers, warps,
+    )  # fmt: skip
+    end_load(smem, deferred, k_stream)
+    acc_o, row_max, row_sum = _mainloop(held, inputs, tile, seqs.group, blocks, first, traits, load_k, load_v)
+    if not warps.is_turing:
+        await_all_copies()
+    pdl_launch_dependents(traits.pdl)
+
+    if traits.drops:
+        acc_o = [chunk * dropout.gain for chunk in acc_o]
+    acc_o, places = in_one_layout(acc_o, team * traits.v_columns, warps)
+    max_score, row_sum = [
+        along_rows(x, acc_o[0]) for x in (max_logit_of(row_max, tile.scale, not traits.biased), row_sum)
+    ]
+    rows = rows_of(tile, seqs, grid, anchored(0) + range_along(acc_o[0], 0) % traits.block_q)
+    store_rows(acc_o, places, max_score, row_sum, team == 0, tile, rows, seqs, output, traits.v.dim)

@@ -1,0 +1,50 @@
+"""The constants of `fwd_sm80`, and what its steps pass on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anyhead._kernels.common.arguments import Value
+from anyhead._kernels.common.mma_sync.loads import Stream
+from anyhead._kernels.common.mma_sync.products import Warps
+
+
+@dataclass(frozen=True)
+class FwdSm80Traits:
+    warps: Warps
+    k: Stream
+    v: Stream
+    block_q: int
+    block_k: int
+    teams: int
+    k_columns: int  # of a team, in multiples of 8
+    v_columns: int
+    q_in_registers: int  # in units
+    v_start: int  # these four are in bytes of shared memory. A V within K leaves its buffer to the next K
+    q_start: int
+    exchange_start: int
+    own_shared: int
+    v_in_k: bool
+    run: int  # keys whose rows lie at even steps
+    tables: tuple[int, ...]
+    k_has_own_pages: bool
+    gathered: bool
+    pdl: bool
+    biased: bool
+    masked: bool
+    drops: bool
+    is_lazy: bool
+    max_offset: float
+    two_levels: bool
+
+
+class Sm80Inputs(NamedTuple):
+    k: Value
+    v: Value
+    scoring: Value
+    mask: Value
+    key_list: Value
+    rows: Value
+    dropout: Value
+    seeds: Value
+    smem: Value
+    team: Value

@@ -1,0 +1,173 @@
+"""Plans for `fwd_sm80`, in its two families."""
+
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import product
+
+from anyhead._kernels.fwd_sm80.config import FwdSm80Config
+from anyhead._planning import fwd_portable, sm80
+from anyhead._planning.entries import ForwardKernel, Pick, TableFormat
+from anyhead._planning.split_kv import with_splits
+from anyhead._planning.tables import keys
+from anyhead._spec.chunks import padded
+from anyhead._spec.plan import Config, Plan, TableKey
+from anyhead._spec.problem import Problem
+from anyhead._spec.target import Gpu, Nvidia
+
+_NAME = "fwd_sm80"
+_FEW_ROWS = 32
+_FEW_KEYS = 128  # for each SM
+_ROW_LIMITS = (16, 32, 64)
+_WIDEST_WHOLE_HEAD = 256
+# The fastest first, as (block_q, block_k, warps, CTAs on an SM, teams). With 32 rows a warp reads shared
+# memory half as often as with 16, and two CTAs drift apart, so that one's softmax meets the other's products.
+_TILES = (
+    *((128, 64, 4, 3, 1), (128, 64, 4, 2, 1), (128, 32, 4, 2, 1), (64, 64, 4, 2, 1)),
+    *((128, 64, 8, 1, 1), (128, 32, 8, 1, 1), (64, 32, 4, 2, 1)),
+    *((64, 32, 8, 1, 2), (64, 16, 8, 1, 2), (32, 32, 4, 2, 2), (32, 16, 4, 2, 2)),
+    *((32, 32, 8, 1, 4), (32, 16, 8, 1, 4), (16, 32, 4, 2, 4), (16, 16, 4, 2, 4), (16, 16, 4, 1, 4)),
+    *((64, 32, 4, 1, 1), (64, 16, 4, 1, 1)),
+)
+
+
+def _claims(family: str, problem: Problem, target: Gpu) -> bool:
+    """Few rows of a narrow head would leave most of a tile empty."""
+    return (
+        sm80.serves(problem, target)
+        and not fwd_portable.refusal(family, problem, target)
+        and (problem.rows > _FEW_ROWS or problem.v_dim > _WIDEST_WHOLE_HEAD or problem.batch_invariant)
+        and _safe_config(family, _as_planned(problem, target), target) is not None
+    )
+
+
+def _as_planned(problem: Problem, target: Gpu) -> Problem:
+    """Only as much as bears on the config. Its batch is 0 if there are few keys for each SM."""
+    problem = problem.in_any_batch() if problem.batch_invariant else problem
+    rows = min(padded(problem.rows), _ROW_LIMITS[-1] + 1)
+    batch = int(problem.batch * problem.kv_heads * problem.kv_len > _FEW_KEYS * target.processors)
+    return problem.at_any_length()._replace(batch=batch, q_len=rows, group=1, selects_per_query=False)
+
+
+def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
+    planned = _as_planned(problem, target)
+    key, safe = _key(planned), _safe_config(family, planned, target)
+    assert safe is not None and isinstance(target, Nvidia)
+    config, tuning = pick(key, safe)
+    assert isinstance(config, FwdSm80Config)
+    config = config if _fits(config, problem, target) else safe
+    multiply = fwd_portable.multiply_for(family, problem, target)
+    plan = Plan(_NAME, family, config, reason, target.name, tuning, key, target.has_pdl, multiply)
+    return (
+        plan if problem.batch_invariant else with_splits(plan, problem, target, config.programs_per_processor)
+    )
+
+
+def _is_plain(problem: Problem) -> bool:
+    has_options = problem.biased or problem.mask_itemsize or problem.drops or problem.gathered
+    return not (has_options or problem.has_k_scale)
+
+
+def _key(problem: Problem) -> TableKey:
+    return (
+        ("head_dim", padded(problem.head_dim, 8)),
+        ("v_dim", padded(problem.v_dim, 8)),
+        ("v_in_k", problem.v_in_k),
+        ("storage", "converted" if problem.is_converted else "native"),
+        ("plain", _is_plain(problem)),
+        ("short", problem.batch == 0),
+        ("rows", keys.rows(_ROW_LIMITS, max(problem.rows, 1))),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _safe_config(family: str, problem: Problem, target: Nvidia) -> FwdSm80Config | None:
+    """The first tile that fits, among those with the fewest drawbacks."""
+    most_rows = max(2 * problem.rows - 1, 64 if problem.v_dim <= _WIDEST_WHOLE_HEAD else 16)
+
+    def drawbacks(config: FwdSm80Config) -> tuple[bool, ...]:
+        reads_q_often = (config.warp_rows, config.teams) == (
+            16,
+            1,
+        ) and config.q_in_registers < problem.head_dim
+        needs_many_splits = problem.batch == 0 and config.teams > 1 and config.programs_per_processor > 1
+        return config.block_q > most_rows, reads_q_often, needs_many_splits
+
+    configs = (_within_registers(tile, family, problem) for tile in _TILES)
+    return min((x for x in configs if x and _fits(x, problem, target)), key=drawbacks, default=None)
+
+
+def _within_registers(tile: tuple[int, ...], family: str, problem: Problem) -> FwdSm80Config | None:
+    """With as much of Q in registers as leaves none spilled. The constants are from the compiler's counts."""
+    block_q, block_k, warps, ctas, teams = tile
+    config = FwdSm80Config(block_q, block_k, warps, ctas, 0, teams)
+    per_row = config.columns(problem.v_dim) + config.block_k + (48 if _is_plain(problem) else 64)
+    widest, tiles = max(problem.head_dim, problem.v_dim), config.warp_rows // 16
+    loads = sm80.load_registers(config.block_k, widest, config.warps, family == "turing") // config.teams
+    columns = sm80.columns_in_registers(
+        20 + tiles * per_row // 2 + loads, config.warps, ctas, 4 * tiles, config.columns(problem.head_dim)
+    )
+    return None if columns is None else replace(config, q_in_registers=columns)
+
+
+def _fits(config: FwdSm80Config, problem: Problem, target: Nvidia) -> bool:
+    step = 8 * config.teams if config.teams > 1 else 1
+    return (
+        config.warp_rows in (16, 32)
+        and config.teams <= config.warps
+        and problem.head_dim % step == problem.v_dim % step == 0
+        and shared_bytes(config, problem) <= target.shared_bytes_of(config.programs_per_processor)
+    )
+
+
+def shared_bytes(config: FwdSm80Config, problem: Problem) -> int:
+    """An upper estimate, which the compile tests hold against the compiler's figure."""
+    return config.buffers(problem.head_dim, problem.v_dim, problem.v_in_k).end + sm80.TRITONS_BYTES
+
+
+def _candidates(plan: Plan, problem: Problem) -> list[Config]:
+    assert isinstance(plan.config, FwdSm80Config)
+    teams = {plan.config.teams, 4} if plan.config.teams > 1 else {1}
+    tiles = [
+        (rows * warps // count, block_k, warps, ctas, count)
+        for rows, block_k, warps, ctas, count in product(
+            (16, 32), (16, 32, 64, 128), (4, 8), (1, 2, 3, 4), sorted(teams)
+        )
+        if 8 <= warps * ctas <= 16 or ctas == plan.config.programs_per_processor
+    ]
+    most = [config for tile in tiles if (config := _within_registers(tile, plan.family, problem))]
+    return [*most, *(replace(config, q_in_registers=0) for config in most if config.q_in_registers)]
+
+
+_TABLE = TableFormat(
+    family="sm80",
+    config=FwdSm80Config,
+    legal={
+        "block_q": (16, 32, 64, 128, 256),
+        "block_k": (16, 32, 64, 128),
+        "warps": (4, 8),
+        "programs_per_processor": (1, 2, 3, 4),
+        "q_in_registers": tuple(range(0, 513, 16)),
+        "teams": (1, 2, 4),
+    },
+    key={
+        **dict.fromkeys(("head_dim", "v_dim"), lambda value: padded(keys.HEAD(value), 8)),
+        "v_in_k": keys.FLAG,
+        "storage": keys.one_of("native", "converted"),
+        "plain": keys.FLAG,
+        "short": keys.FLAG,
+        "rows": partial(keys.rows, _ROW_LIMITS),
+    },
+    runs_on=sm80.is_tuned_for,
+)
+KERNELS = tuple(
+    ForwardKernel(
+        _NAME,
+        family,
+        partial(_plan, family),
+        partial(_claims, family),
+        candidates=_candidates,
+        table=_TABLE,
+        is_default=True,
+    )
+    for family in ("mma", "turing")
+)

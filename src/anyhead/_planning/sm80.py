@@ -1,0 +1,36 @@
+"""What the kernels on mma.sync require, and how much of a held operand their registers can take."""
+
+from typing import TypeGuard
+
+import torch
+
+from anyhead._spec.chunks import cdiv, padded
+from anyhead._spec.problem import Problem
+from anyhead._spec.target import Gpu, Nvidia
+
+TRITONS_BYTES = 256  # of shared memory, for its reductions
+
+
+def is_tuned_for(target: Gpu) -> TypeGuard[Nvidia]:
+    """Whether its tensor cores have no faster instruction."""
+    return isinstance(target, Nvidia) and (75 <= target.capability < 90 or target.capability // 10 == 12)
+
+
+def serves(problem: Problem, target: Gpu) -> bool:
+    if not is_tuned_for(target) or not target.runs_gluon or target.is_interpreted:
+        return False
+    return problem.dtype == torch.float16 or (problem.dtype == torch.bfloat16 and target.capability >= 80)
+
+
+def load_registers(rows: int, dim: int, warps: int, is_turing: bool) -> int:
+    """A thread's, for blocks of one tensor: Turing's rows on their way, or else the copies' addresses."""
+    if is_turing:
+        return max(rows // warps, 8) * padded(dim, 32) // 64 + 12
+    copies = cdiv(rows * dim, 256 * warps)
+    return copies // 2 if dim.bit_count() == 1 else copies * (2 if dim % 16 else 3)
+
+
+def columns_in_registers(needed: int, warps: int, ctas: int, per_unit: int, dim: int) -> int | None:
+    """Of a held operand, beside the `needed` registers. None if even those are too many."""
+    spare = min(2048 // (warps * ctas) // 8 * 8, 255) - needed
+    return None if spare < 0 else min(spare // per_unit * 16, padded(dim))
