@@ -235,6 +235,34 @@ def test_check_tests_each_family_that_can_run():
     assert result.output.count("ok, error") >= 4
 
 
+def test_check_reports_versions_results_and_times_in_one_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("anyhead._tools.cli.check._TIMED", {"decode-d128", "train-encoder-d72"})
+    assert run("check", "--report").exit_code == 0
+    (path,) = tmp_path.iterdir()
+    report = json.loads(path.read_text())
+    assert report["versions"]["torch"] == torch.__version__ and report["target"]["name"]
+    assert sum(check["result"].startswith("ok") for check in report["checks"]) >= 4
+    assert [time["row"]["name"] for time in report["times"]] == ["decode-d128", "train-encoder-d72"]
+    assert all(time["us"] > 0 and time["family"] in time["plan"] for time in report["times"])
+
+
+def test_a_report_is_written_when_checks_fail(tmp_path, monkeypatch):
+    monkeypatch.setattr("anyhead._tools.cli.check._TIMED", {"decode-d128"})
+    monkeypatch.setattr(anyhead, "attention", lambda *inputs, **options: 1 / 0)
+    assert run("check", "--report", tmp_path / "card.json").exit_code == 1
+    report = json.loads((tmp_path / "card.json").read_text())
+    assert "ZeroDivisionError" in report["checks"][-1]["result"] and report["times"][0]["failed"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fix"), [("a.json", "add --report"), ("--report no/a.json", "create it")]
+)
+def test_a_report_with_no_place_is_refused_before_any_work(arguments, fix):
+    result = run("check", *arguments.split())
+    assert result.exit_code == 1 and fix in result.output and "family" not in result.output
+
+
 def test_check_fails_on_a_wrong_result(monkeypatch):
     monkeypatch.setattr(anyhead, "attention", lambda q, k, v, **options: q.new_ones(*q.shape[:3], v.shape[3]))
     result = run("check")

@@ -57,10 +57,14 @@ def versions(on_gpu: bool) -> dict[str, str]:
     return found
 
 
+def as_record(m: Measurement) -> dict[str, Any]:
+    return asdict(m) | {"fastest_peer": m.fastest_peer, "speed_up": m.speed_up}
+
+
 def save_json(
     path: Path, measurements: list[Measurement], eager: list[EagerMeasurement], device: str, dtype: str
 ) -> None:
-    results = [asdict(m) | {"fastest_peer": m.fastest_peer, "speed_up": m.speed_up} for m in measurements]
+    results = [as_record(m) for m in measurements]
     document = {
         "format_version": FORMAT_VERSION,
         "device": device,
