@@ -36,6 +36,7 @@ from anyhead._kernels.common.mma_sync.loads import (
     begin_load,
     end_load,
     held_rows,
+    own_shared_start,
     row_numbers,
 )
 from anyhead._kernels.common.mma_sync.products import (
@@ -46,7 +47,7 @@ from anyhead._kernels.common.mma_sync.products import (
     zero_chunks,
     zeros,
 )
-from anyhead._kernels.common.pipeline.cp_async import await_all_copies, make_cp_async_pipeline
+from anyhead._kernels.common.pipeline.cp_async import await_all_copies
 from anyhead._kernels.common.softmax import LOG2_E, probabilities, row_max_with
 from anyhead._runtime.gluon import gl, jit
 
@@ -257,7 +258,7 @@ def bwd_sm80(inputs, statistics, gradients, grid, traits: gl.constexpr):
     if work.first_row >= work.held.length:
         return
     row = work.first_row + range_along(zeros(traits.step, warps), 0)
-    smem = make_cp_async_pipeline(traits.own_shared).start
+    smem = own_shared_start(traits.own_shared)
     if traits.of_q:
         _for_queries(inputs, statistics, gradients, work, row, smem, traits)
     else:

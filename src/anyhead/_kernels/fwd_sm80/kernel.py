@@ -19,7 +19,7 @@ from anyhead._kernels.common.kv_cache import find_key_list
 from anyhead._kernels.common.lanes import lane_layout, lanes
 from anyhead._kernels.common.layouts import along_rows, per_row, range_along
 from anyhead._kernels.common.lazy_softmax import any_above, exceeds_row_max, lane_sums
-from anyhead._kernels.common.mma_sync.loads import await_blocks, end_load, held_rows
+from anyhead._kernels.common.mma_sync.loads import await_blocks, end_load, held_rows, own_shared_start
 from anyhead._kernels.common.mma_sync.products import (
     accumulate,
     fragment_layout,
@@ -36,7 +36,7 @@ from anyhead._kernels.common.pack_gqa import (
 )
 from anyhead._kernels.common.page_tables import lacks_pages
 from anyhead._kernels.common.pdl import pdl_launch_dependents
-from anyhead._kernels.common.pipeline.cp_async import await_all_copies, make_cp_async_pipeline
+from anyhead._kernels.common.pipeline.cp_async import await_all_copies
 from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
 from anyhead._kernels.common.softmax import init_row_max, max_logit_of
 from anyhead._kernels.fwd_sm80.layout import Sm80Inputs
@@ -158,7 +158,7 @@ def fwd_sm80(
     key_list = find_key_list(selection, tile.seq, tile.first_token) if traits.gathered else None
     rows = rows_of(tile, seqs, grid, range_along(zeros(traits.block_k, warps), 0) % traits.block_q)
     seeds = row_seeds(dropout, seqs, tile.batch, tile.seq, rows.token, rows.head) if traits.drops else None
-    smem, team = make_cp_async_pipeline(traits.own_shared).start, own_team(traits)
+    smem, team = own_shared_start(traits.own_shared), own_team(traits)
     inputs = Sm80Inputs(k, v, scoring, mask, key_list, rows, dropout, seeds, smem, team)
 
     first = _next_block(mask, tile, seqs.group, blocks.first, blocks.end, traits)

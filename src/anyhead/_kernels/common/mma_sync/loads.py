@@ -14,7 +14,7 @@ from anyhead._kernels.common.lanes import threads
 from anyhead._kernels.common.layouts import along_rows, doublings, per_row, range_along
 from anyhead._kernels.common.loaders import Units
 from anyhead._kernels.common.mma_sync.products import fragments_of, put_aside, zeros
-from anyhead._kernels.common.pipeline.cp_async import await_all_copies, copy_line
+from anyhead._kernels.common.pipeline.cp_async import await_all_copies, copy_line, make_cp_async_pipeline
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 from anyhead._spec.call import Source
 from anyhead._spec.chunks import cdiv, smem_pitch
@@ -46,6 +46,14 @@ def stream_of(source: Source, count: int, dtype: torch.dtype, is_turing: bool) -
         is_async=is_plain and not is_turing,
         is_deferred=is_plain and is_turing,
     )
+
+
+@jit
+def own_shared_start(own_shared: gl.constexpr):
+    """PTX has a name for shared memory only if Triton has used some itself."""
+    unused = gl.full([1], 0, gl.int32, threads().type.layout)
+    gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])).store(unused)
+    return make_cp_async_pipeline(own_shared).start
 
 
 @jit

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp
-from anyhead._kernels.common.lanes import lane_layout
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 from anyhead._spec.call import Source, span
 from anyhead._spec.chunks import binary_edges, lines_of, smem_pitch
@@ -82,9 +81,6 @@ def _awaiting(pending: int) -> str:
 
 @jit
 def make_cp_async_pipeline(own_shared: gl.constexpr):
-    # PTX has the name of shared memory only if Triton has used some itself.
-    unused = gl.full([1], 0, gl.int32, lane_layout(gl.num_warps()))
-    gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])).store(unused)
     locate: gl.constexpr = (
         "{ .reg .b32 at; mov.u32 at, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, at; }"
     )
