@@ -31,7 +31,8 @@ ROW = TuningRow("mma", {"head_dim": 80}, CONFIG, "measured", "a test")
 @pytest.mark.parametrize("q_len", [1, 8, 32, 512])
 def test_only_cdna_plans_from_its_rows(q_len):
     for target in ("gfx90a", "gfx942", "gfx950"):
-        assert "amd cdna" in latent_plan(q_len, target).tuning
+        plan = latent_plan(q_len, target)
+        assert "amd cdna" in plan.tuning and plan.config.block_q >= 20 and not plan.config.k_slice
     assert latent_plan(q_len, "gfx1100").tuning == latent_plan(q_len, "sm_121").tuning == "the safe rule"
 
 

@@ -181,7 +181,7 @@ def by_kernels(cases, target):
     for case in cases:
         used = variants_of(case, target)
         variants.update(used)
-        groups.setdefault(next(v for v in used if v.kernel.__name__ == "attend"), []).append(case)
+        groups.setdefault(next(v for v in used if v.kernel.__name__.startswith("fwd_")), []).append(case)
     return sorted(groups.values(), key=len, reverse=True), len(variants)
 
 

@@ -7,8 +7,11 @@ That proves its arithmetic and indexing, and compares it with other code, but is
 import os
 import tempfile
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
+
+from anyhead._spec.chunks import padded
 
 
 def resident_ctas(target, shared_bytes, warps):
@@ -19,28 +22,37 @@ def resident_ctas(target, shared_bytes, warps):
     )
 
 
-def translate_from(name):
-    os.environ["TRITON_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), f"anyhead-translated-from-{name}")
+def assemble_for(capability):
+    """Whatever target the code was generated for. Other processes must not find it in their disk cache."""
+    import triton
     from triton.backends.nvidia import compiler
 
-    from anyhead._api.dispatch import forward
-    from anyhead._runtime import compat, launcher
-    from anyhead._spec.target import target_named, target_of
-
-    def loaded(binary, signature, usual=compat.loaded):
-        shared, here = compat.shared_bytes(binary), target_of(torch.device("cuda", 0))
-        ctas = resident_ctas(target_named(name), shared, binary.metadata.num_warps)
-        compat.set_shared_bytes(binary, -(-max(shared, here.shared_bytes_of(ctas + 1) + 1) // 128) * 128)
-        return usual(binary, signature)
-
-    compat.loaded = loaded
-    major, minor = torch.cuda.get_device_capability()
+    with patch.object(triton.knobs, "propagate_env", False):
+        triton.knobs.cache.dir = os.path.join(tempfile.gettempdir(), f"anyhead-translated-to-{capability}")
     assemble = compiler.CUDABackend.make_cubin
     compiler.sm_arch_from_capability = lambda capability: f"sm_{capability}"
     compiler.CUDABackend.make_cubin = lambda self, ptx, metadata, options, _: assemble(
-        self, ptx, metadata, options, major * 10 + minor
+        self, ptx, metadata, options, capability
     )
-    older = replace(target_named(name), processors=target_of(torch.device("cuda", 0)).processors)
+
+
+def translate_from(name):
+    from anyhead._api.dispatch import forward
+    from anyhead._runtime import compat, launcher, parallel
+    from anyhead._spec.target import target_named, target_of
+
+    here = target_of(torch.device("cuda", 0))
+    older = replace(target_named(name), processors=here.processors)
+
+    def loaded(binary, signature, usual=compat.loaded):
+        shared = compat.shared_bytes(binary)
+        ctas = resident_ctas(older, shared, binary.metadata.num_warps)
+        compat.set_shared_bytes(binary, padded(max(shared, here.shared_bytes_of(ctas + 1) + 1), 128))
+        return usual(binary, signature)
+
+    assemble_for(here.capability)
+    compat.loaded = loaded
+    parallel._WORKER = f"import translation; translation.assemble_for({here.capability}); {parallel._WORKER}"
     forward.target_of = launcher.target_of = lambda device: (
         older if device.type == "cuda" else target_of(device)
     )

@@ -24,6 +24,8 @@ def _fitted(config: PortableConfig, problem: Problem, target: Gpu, multiply: Mul
         config = replace(config, stages=1)
     if multiply is not Multiply.SWIZZLED_FMA:
         config = replace(config, head_step=TENSOR_CORE_STEP)
+    if multiply is Multiply.MFMA_16 and problem.v_in_k and problem.v_dim > 256:
+        config = replace(config, warps=min(config.warps, 4))  # more would have half the registers, and spill
     two_stages = replace(config, stages=min(config.stages, 2))
     short_steps = replace(two_stages, block_k=min(config.block_k, 32))
     candidates = [config, two_stages, short_steps]
@@ -79,4 +81,6 @@ def shared_bytes(config: PortableConfig, problem: Problem, multiply: Multiply) -
     scores = config.block_q * config.block_k * (size + config.stages * problem.mask_itemsize)
     k, v = block_bytes(k_width, problem.k_format.dtype), block_bytes(v_width, problem.v_format.dtype)
     exchange = 4096 if multiply is Multiply.TURING else 1024  # between layouts
+    if multiply is Multiply.MFMA_16 and not v_width:  # Q passes through before K comes, and stays in registers
+        return max(q, scores + k) + exchange
     return (q + scores) * (2 if multiply is Multiply.SPLIT_FP32 else 1) + k + v + exchange
