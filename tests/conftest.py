@@ -18,6 +18,7 @@ from anyhead._planning import fwd_decode, fwd_sm80, fwd_sm90_loads, planner, sm8
 
 # tile shares mma's kernel, so in the slow interpreter it gets only test_families.py.
 EVERY_TEST_ALSO_ON = [] if INTERPRETED else ["tile"]
+LEAST_CAPABILITY = {"mma": 80, "turing": 75, "tile": 70}
 # These are slow in the interpreter, where a neighbouring case takes the same code.
 # They always run on the CPU family and on a GPU.
 SLOW_TO_INTERPRET = re.compile(
@@ -85,8 +86,10 @@ def planned_device(request):
 
 def choose_sm80(monkeypatch, is_chosen):
     """For all that it can serve, on any card; or for nothing."""
-    monkeypatch.setattr(sm80, "is_tuned_for", lambda target: is_chosen)
-    if is_chosen:
+    if not is_chosen:
+        monkeypatch.setattr(sm80, "serves", lambda *arguments, **keywords: False)
+    else:
+        monkeypatch.setattr(sm80, "is_tuned_for", lambda target: True)
         monkeypatch.setattr(fwd_sm80, "_FEW_ROWS", 0)
         monkeypatch.setattr(fwd_decode, "_is_faster", lambda problem: False)
 
@@ -96,11 +99,11 @@ def forget_plans():
     planner.backward_plan.cache_clear()
 
 
-@pytest.fixture(params=["mma", "turing"])
-def mma_sync(request, monkeypatch):
-    """A GPU, on which the kernels for sm_80 or their variant for Turing take all that they can."""
-    if not has_capability(80 if request.param == "mma" else 75):
-        pytest.skip("needs an NVIDIA card with these tensor cores")
+@pytest.fixture(params=["mma", "turing", "tile"])
+def sm80_device(request, monkeypatch):
+    """A GPU, on which the kernels for sm_80 take all that they can, in each family."""
+    if not has_capability(LEAST_CAPABILITY[request.param]):
+        pytest.skip("needs a later NVIDIA card")
     choose_sm80(monkeypatch, True)
     forget_plans()
     yield from on_family(request.param)
@@ -114,9 +117,7 @@ def route(request, monkeypatch):
     if INTERPRETED and request.param not in INTERPRETED_ROUTES:
         pytest.skip("needs a GPU")
     device = device_for(route.family)
-    if route.kernel in ("fwd_decode", "fwd_sm80") and not has_capability(
-        75 if route.family == "turing" else 80
-    ):
+    if route.kernel in ("fwd_decode", "fwd_sm80") and not has_capability(LEAST_CAPABILITY[route.family]):
         pytest.skip("needs a later NVIDIA card")
     choose_sm80(monkeypatch, route.kernel == "fwd_sm80")
     if route.uses_scratch:

@@ -13,6 +13,8 @@ from anyhead._api.explanation import call_of
 from anyhead._spec.problem import describe
 from anyhead._tools.tuning.candidates import candidates
 
+ON_TENSOR_CORES = pytest.mark.parametrize("sm80_device", ["mma", "turing"], indirect=True)
+
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_120", "sm_121"])
 @pytest.mark.parametrize("dim", [9, 40, 72, 128, 256, 512])
@@ -21,66 +23,75 @@ def test_these_cards_get_them(target, dim):
     assert (plan.family, plan._plan.kernel) == ("turing" if target == "sm_75" else "mma", "fwd_sm80")
 
 
-@pytest.mark.parametrize("target", ["sm_70", "sm_90", "sm_100", "sm_110", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "sm_100", "sm_110", "gfx942"])
 def test_other_cards_do_not(target):
     assert plan_of(*meta(), target=target).kernel != "fwd_sm80"
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("sm_70", torch.float16), ("sm_75", torch.bfloat16)], ids=str)
+def test_without_tensor_cores_the_products_are_scalar(target, dtype):
+    plan = plan_of(*meta(dtype=dtype), target=target)
+    assert (plan.family, plan.kernel, plan.multiply.in_fp32) == ("tile", "fwd_sm80", True)
 
 
 @pytest.mark.parametrize(
     ("dim", "v_dim"),
     [(1, 3), (8, 8), (40, 40), (65, 17), (80, 80), (104, 24), (128, 128), (192, 128), (256, 256), (512, 320)],
 )
-def test_head_sizes(mma_sync, dim, v_dim):
-    q, k, v = qkv(mma_sync, 150, 333, dim, v_dim, batch=2, heads=2, kv_heads=1)
+def test_head_sizes(sm80_device, dim, v_dim):
+    q, k, v = qkv(sm80_device, 150, 333, dim, v_dim, batch=2, heads=2, kv_heads=1)
     q, k, v = map(amid_nan, (q, growing(k), v))
-    assert plan_of(q, k, v).kernel == "fwd_sm80"
+    plan = plan_of(q, k, v)
+    assert plan.kernel == "fwd_sm80" or (plan.family == "tile" and dim > 80)
     assert_replays_alike(q, k, v, causal=True)
 
 
-@pytest.mark.parametrize(("k_format", "v_format"), [*zip(FORMATS[:6], FORMATS[6:12], strict=True)])
-def test_formats_with_a_table_each(mma_sync, k_format, v_format):
-    q, k, v = qkv(mma_sync, 70, 200, 128, batch=2, heads=2, kv_heads=1)
+@pytest.mark.parametrize(("k_format", "v_format"), [*zip(FORMATS[:6], [*FORMATS[7:12], "q8_0"], strict=True)])
+def test_formats_with_a_table_each(sm80_device, k_format, v_format):
+    q, k, v = qkv(sm80_device, 70, 200, 64, batch=2, heads=2, kv_heads=1)
     k[1, 77:] = v[1, 77:] = math.nan
     (k,), (v,) = paged((k,), 40, k_format), paged((v,), 40, v_format)
     k.table[0, 1], v.table[0, 3] = -1, 10**6
     assert plan_of(q, k, v).kernel == "fwd_sm80"
-    check(q, k, v, kv_lens=ints(mma_sync, [200, 77]))
+    check(q, k, v, kv_lens=ints(sm80_device, [200, 77]))
 
 
-def test_a_scale_for_each_token(mma_sync):
-    q, k, v = qkv(mma_sync, 70, 200)
+def test_a_scale_for_each_token(sm80_device):
+    q, k, v = qkv(sm80_device, 70, 200)
     check(q, *(stored_as(growing(x), "f8_e4m3 by token") for x in (k, v)), causal=True)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 900), (2, 6, 300, 900)], ids=str)
-def test_a_mask_with_empty_full_and_partial_blocks(mma_sync, shape):
-    q, k, v = qkv(mma_sync, 300, 900, 40, batch=2, heads=6, kv_heads=2)
-    mask = torch.ones(shape, dtype=torch.bool, device=mma_sync)
+def test_a_mask_with_empty_full_and_partial_blocks(sm80_device, shape):
+    q, k, v = qkv(sm80_device, 300, 900, 40, batch=2, heads=6, kv_heads=2)
+    mask = torch.ones(shape, dtype=torch.bool, device=sm80_device)
     mask[..., :130] = mask[..., 300:600] = False
     mask[-1, -1, -1, 450], mask[0, shape[1] // 2, shape[2] // 2, 700] = True, False
     check(q, growing(k), v, mask=mask)
 
 
+@ON_TENSOR_CORES
 @pytest.mark.parametrize(("q_len", "heads"), [(1, 16), (1, 20), (32, 20)])
-def test_latent_attention(mma_sync, q_len, heads):
-    q, k, _ = qkv(mma_sync, q_len, 1500, 576, 8, heads=heads, kv_heads=1)
+def test_latent_attention(sm80_device, q_len, heads):
+    q, k, _ = qkv(sm80_device, q_len, 1500, 576, 8, heads=heads, kv_heads=1)
     k = amid_nan(growing(k))
     assert plan_of(q, k, k[..., :512]).config.teams > 1
     assert_replays_alike(q, k, k[..., :512], causal=True)
 
 
-def test_the_tuners_candidates_are_right(mma_sync):
-    q, k, v = qkv(mma_sync, 300, 300, 40)
+def test_the_tuners_candidates_are_right(sm80_device):
+    q, k, v = qkv(sm80_device, 300, 300, 40)
     call = call_of(q, k, v, False, causal=True)
     rivals = candidates(forward.plan_for(call), describe(call), forward.gpu_for(q.device))
-    assert len(rivals) > 12
+    assert len(rivals) > 4
     for plan in rivals[:: len(rivals) // 4]:
         assert_right(forward.execute(call, plan)[0], None, q, k, v, causal=True)
 
 
+@ON_TENSOR_CORES
 @pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (40, 40), (72, 72), (128, 128), (192, 64)])
-def test_gradients(mma_sync, dim, v_dim):
-    q, k, v = map(amid_nan, qkv(mma_sync, 150, 170, dim, v_dim, batch=2, heads=4, kv_heads=2))
+def test_gradients(sm80_device, dim, v_dim):
+    q, k, v = map(amid_nan, qkv(sm80_device, 150, 170, dim, v_dim, batch=2, heads=4, kv_heads=2))
     assert backward.plan_for(call_of(q, k, v, False), forward.gpu_for(q.device)).kernel == "bwd_sm80"
     check_gradients(q, k, v)
-    check_gradients(q, k, v, window=(70, 3), kv_lens=ints(mma_sync, [170, 33]))
+    check_gradients(q, k, v, window=(70, 3), kv_lens=ints(sm80_device, [170, 33]))

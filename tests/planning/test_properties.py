@@ -38,7 +38,7 @@ def test_every_plan_fits_shared_memory(call, target):
                 assert fwd_decode.shared_bytes(plan.config, problem) <= target.shared_bytes
             elif plan.kernel == "fwd_sm80":
                 room = target.shared_bytes_of(plan.config.programs_per_processor)
-                assert fwd_sm80.shared_bytes(plan.config, problem) <= room
+                assert fwd_sm80.shared_bytes(plan.config, problem, plan.multiply.in_fp32) <= room
             else:
                 assert (
                     fwd_portable_fitting.shared_bytes(plan.config, problem, plan.multiply)

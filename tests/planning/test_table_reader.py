@@ -16,6 +16,7 @@ TARGET = TARGETS["sm_90"]
 HEADING = {"format_version": 1, "vendor": "nvidia", "architecture": "sm_90"}
 WHENS = {
     "hopper": {"k_width": 80, "v_width": 72, "scores": "plain", "warpgroups": 3, "short": False},
+    "sm80": {"head_dim": 72, "bits": 32, "storage": "native", "plain": True, "rows": "more"},
     "decoding": {"head_dim": 128, "storage": "q8_0/q4_0", "rows": 8, "short": True},
     **{
         name: {"head_dim": 80, "v_in_k": False, "bits": 16, "storage": "native", "rows": "more"}
@@ -31,7 +32,7 @@ junk = st.recursive(
 
 @st.composite
 def rows(draw):
-    format = draw(st.sampled_from([format for format in TABLE_FORMATS.values() if format.runs_on(TARGET)]))
+    format = draw(st.sampled_from([*TABLE_FORMATS.values()]))
     config = {name: draw(st.sampled_from(values)) for name, values in format.legal.items()}
     when = {name: value for name, value in WHENS[format.family].items() if draw(st.booleans())}
     return {"family": format.family, "when": when, "config": config, "source": "measured", "card": "A Card"}

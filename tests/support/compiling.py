@@ -189,8 +189,11 @@ def report_for(target):
         launches = planned_launches(checked, target, plan)
         built = {launch.kernel.__name__: build(launch, target) for launch in launches}
         estimate = None
-        if planning := {"fwd_decode": fwd_decode, "fwd_sm80": fwd_sm80}.get(plan.kernel):
-            estimate = max(planning.shared_bytes(plan.config, describe(checked)), plan.least_shared + 128)
+        if plan.kernel == "fwd_decode":
+            estimate = max(fwd_decode.shared_bytes(plan.config, describe(checked)), plan.least_shared + 128)
+        elif plan.kernel == "fwd_sm80":
+            own = fwd_sm80.shared_bytes(plan.config, describe(checked), plan.multiply.in_fp32)
+            estimate = max(own, plan.least_shared + 128)
         elif plan.family != "hopper":
             estimate = max(
                 fwd_portable_fitting.shared_bytes(plan.config, describe(checked), plan.multiply),

@@ -93,6 +93,7 @@ ROUTES = {
     "sm80 converting": Route("mma", "fwd_sm80", 70, 96, format="q8_0", page_size=8),
     "sm80 invariant": Route("mma", "fwd_sm80", 70, 40, is_invariant=True),
     "sm80 turing": Route("turing", "fwd_sm80", 70),
+    "sm80 scalar": Route("tile", "fwd_sm80", 70, 40),
     "sm80 teams": Route("mma", "fwd_sm80", 4, 576, 512, heads=20),
     "hopper": Route("hopper", "fwd_sm90", 200),
     "hopper from scratch": Route(

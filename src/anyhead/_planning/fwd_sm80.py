@@ -1,4 +1,4 @@
-"""Plans for `fwd_sm80`, in its two families."""
+"""Plans for `fwd_sm80`, in its three families."""
 
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -28,12 +28,20 @@ _TILES = (
     *((32, 32, 8, 1, 4), (32, 16, 8, 1, 4), (16, 32, 4, 2, 4), (16, 16, 4, 2, 4), (16, 16, 4, 1, 4)),
     *((64, 32, 4, 1, 1), (64, 16, 4, 1, 1)),
 )
+_SCALAR_TILES = (
+    (128, 64, 4, 2, 1),
+    (128, 32, 4, 2, 1),
+    (128, 64, 4, 1, 1),
+    (128, 32, 4, 1, 1),
+    (64, 32, 4, 2, 1),
+    (64, 32, 4, 1, 1),
+)
 
 
 def _claims(family: str, problem: Problem, target: Gpu) -> bool:
     """Few rows of a narrow head would leave most of a tile empty."""
     return (
-        sm80.serves(problem, target)
+        sm80.serves(problem, target, is_scalar=family == "tile")
         and not fwd_portable.refusal(family, problem, target)
         and (problem.rows > _FEW_ROWS or problem.v_dim > _WIDEST_WHOLE_HEAD or problem.batch_invariant)
         and _safe_config(family, _as_planned(problem, target), target) is not None
@@ -50,11 +58,11 @@ def _as_planned(problem: Problem, target: Gpu) -> Problem:
 
 def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     planned = _as_planned(problem, target)
-    key, safe = _key(planned), _safe_config(family, planned, target)
+    key, safe = _key(family, planned), _safe_config(family, planned, target)
     assert safe is not None and isinstance(target, Nvidia)
     config, tuning = pick(key, safe)
     assert isinstance(config, FwdSm80Config)
-    config = config if _fits(config, problem, target) else safe
+    config = config if _fits(config, family, problem, target) else safe
     multiply = fwd_portable.multiply_for(family, problem, target)
     plan = Plan(_NAME, family, config, reason, target.name, tuning, key, target.has_pdl, multiply)
     return (
@@ -67,11 +75,12 @@ def _is_plain(problem: Problem) -> bool:
     return not (has_options or problem.has_k_scale)
 
 
-def _key(problem: Problem) -> TableKey:
+def _key(family: str, problem: Problem) -> TableKey:
     return (
         ("head_dim", padded(problem.head_dim, 8)),
         ("v_dim", padded(problem.v_dim, 8)),
         ("v_in_k", problem.v_in_k),
+        ("bits", 32 if family == "tile" else 16),
         ("storage", "converted" if problem.is_converted else "native"),
         ("plain", _is_plain(problem)),
         ("short", problem.batch == 0),
@@ -85,15 +94,15 @@ def _safe_config(family: str, problem: Problem, target: Nvidia) -> FwdSm80Config
     most_rows = max(2 * problem.rows - 1, 64 if problem.v_dim <= _WIDEST_WHOLE_HEAD else 16)
 
     def drawbacks(config: FwdSm80Config) -> tuple[bool, ...]:
-        reads_q_often = (config.warp_rows, config.teams) == (
-            16,
-            1,
-        ) and config.q_in_registers < problem.head_dim
+        has_narrow_warps = config.warp_rows == 16 and config.teams == 1
+        reads_q_often = has_narrow_warps and config.q_in_registers < problem.head_dim
         needs_many_splits = problem.batch == 0 and config.teams > 1 and config.programs_per_processor > 1
         return config.block_q > most_rows, reads_q_often, needs_many_splits
 
-    configs = (_within_registers(tile, family, problem) for tile in _TILES)
-    return min((x for x in configs if x and _fits(x, problem, target)), key=drawbacks, default=None)
+    configs = (
+        _within_registers(tile, family, problem) for tile in (_SCALAR_TILES if family == "tile" else _TILES)
+    )
+    return min((x for x in configs if x and _fits(x, family, problem, target)), key=drawbacks, default=None)
 
 
 def _within_registers(tile: tuple[int, ...], family: str, problem: Problem) -> FwdSm80Config | None:
@@ -102,26 +111,28 @@ def _within_registers(tile: tuple[int, ...], family: str, problem: Problem) -> F
     config = FwdSm80Config(block_q, block_k, warps, ctas, 0, teams)
     per_row = config.columns(problem.v_dim) + config.block_k + (48 if _is_plain(problem) else 64)
     widest, tiles = max(problem.head_dim, problem.v_dim), config.warp_rows // 16
-    loads = sm80.load_registers(config.block_k, widest, config.warps, family == "turing") // config.teams
+    loads = sm80.load_registers(config.block_k, widest, config.warps, family != "mma") // config.teams
+    loads += 32 * (family == "tile")  # its operands
     columns = sm80.columns_in_registers(
         20 + tiles * per_row // 2 + loads, config.warps, ctas, 4 * tiles, config.columns(problem.head_dim)
     )
-    return None if columns is None else replace(config, q_in_registers=columns)
+    return None if columns is None else replace(config, q_in_registers=0 if family == "tile" else columns)
 
 
-def _fits(config: FwdSm80Config, problem: Problem, target: Nvidia) -> bool:
+def _fits(config: FwdSm80Config, family: str, problem: Problem, target: Nvidia) -> bool:
     step = 8 * config.teams if config.teams > 1 else 1
     return (
         config.warp_rows in (16, 32)
-        and config.teams <= config.warps
+        and config.teams <= (1 if family == "tile" else config.warps)
         and problem.head_dim % step == problem.v_dim % step == 0
-        and shared_bytes(config, problem) <= target.shared_bytes_of(config.programs_per_processor)
+        and shared_bytes(config, problem, family == "tile")
+        <= target.shared_bytes_of(config.programs_per_processor)
     )
 
 
-def shared_bytes(config: FwdSm80Config, problem: Problem) -> int:
+def shared_bytes(config: FwdSm80Config, problem: Problem, is_scalar: bool) -> int:
     """An upper estimate, which the compile tests hold against the compiler's figure."""
-    return config.buffers(problem.head_dim, problem.v_dim, problem.v_in_k).end + sm80.TRITONS_BYTES
+    return config.buffers(problem.head_dim, problem.v_dim, problem.v_in_k, is_scalar).end + sm80.TRITONS_BYTES
 
 
 def _candidates(plan: Plan, problem: Problem) -> list[Config]:
@@ -152,12 +163,13 @@ _TABLE = TableFormat(
     key={
         **dict.fromkeys(("head_dim", "v_dim"), lambda value: padded(keys.HEAD(value), 8)),
         "v_in_k": keys.FLAG,
+        "bits": keys.one_of(16, 32),
         "storage": keys.one_of("native", "converted"),
         "plain": keys.FLAG,
         "short": keys.FLAG,
         "rows": partial(keys.rows, _ROW_LIMITS),
     },
-    runs_on=sm80.is_tuned_for,
+    runs_on=lambda target: isinstance(target, Nvidia),
 )
 KERNELS = tuple(
     ForwardKernel(
@@ -169,5 +181,5 @@ KERNELS = tuple(
         table=_TABLE,
         is_default=True,
     )
-    for family in ("mma", "turing")
+    for family in fwd_portable.FAMILIES
 )

@@ -16,15 +16,17 @@ def is_tuned_for(target: Gpu) -> TypeGuard[Nvidia]:
     return isinstance(target, Nvidia) and (75 <= target.capability < 90 or target.capability // 10 == 12)
 
 
-def serves(problem: Problem, target: Gpu) -> bool:
-    if not is_tuned_for(target) or not target.runs_gluon or target.is_interpreted:
+def serves(problem: Problem, target: Gpu, is_scalar: bool = False) -> bool:
+    if not isinstance(target, Nvidia) or not target.runs_gluon or target.is_interpreted:
         return False
-    return problem.dtype == torch.float16 or (problem.dtype == torch.bfloat16 and target.capability >= 80)
+    if problem.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    return is_scalar or (is_tuned_for(target) and (problem.dtype == torch.float16 or target.capability >= 80))
 
 
-def load_registers(rows: int, dim: int, warps: int, is_turing: bool) -> int:
-    """A thread's, for blocks of one tensor: Turing's rows on their way, or else the copies' addresses."""
-    if is_turing:
+def load_registers(rows: int, dim: int, warps: int, before_sm80: bool) -> int:
+    """A thread's, for blocks of one tensor: the rows on their way, or else the copies' addresses."""
+    if before_sm80:
         return max(rows // warps, 8) * padded(dim, 32) // 64 + 12
     copies = cdiv(rows * dim, 256 * warps)
     return copies // 2 if dim.bit_count() == 1 else copies * (2 if dim % 16 else 3)

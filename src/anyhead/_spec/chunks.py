@@ -55,5 +55,10 @@ def smem_pitch(lines: int) -> int:
     return (lines | 1) * 16
 
 
+def row_pitch(dim: int, itemsize: int) -> int:
+    """Of rows that are padded to a multiple of 8 numbers."""
+    return smem_pitch(padded(dim, 8) * itemsize // 16)
+
+
 def binary_edges(width: int) -> tuple[int, ...]:
     return tuple(sorted({width >> bit << bit for bit in range(width.bit_length() + 1)}))

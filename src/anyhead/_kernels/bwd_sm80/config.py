@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from anyhead._spec.chunks import cdiv, padded, smem_pitch
+from anyhead._spec.chunks import padded, row_pitch
 
 
 class Buffers(NamedTuple):
@@ -27,7 +27,7 @@ class BwdSm80Config:
     in_gluon: ClassVar[bool] = True
 
     def buffers(self, head_dim: int, v_dim: int, which: str) -> Buffers:
-        k, v = (self.block_k * smem_pitch(cdiv(dim, 8)) for dim in (head_dim, v_dim))
+        k, v = (self.block_k * row_pitch(dim, 2) for dim in (head_dim, v_dim))
         stage = k + v + 12 * self.block_k * (which != "q")
         held_k, held_v = (
             2 * self.block_q * max(padded(dim) - self.in_registers, 0) for dim in (head_dim, v_dim)

@@ -30,7 +30,8 @@ from anyhead._kernels.common.lanes import lane_layout
 from anyhead._kernels.common.layouts import range_along
 from anyhead._kernels.common.lazy_softmax import lane_sums
 from anyhead._kernels.common.loaders import plain
-from anyhead._kernels.common.mma_sync.loads import (
+from anyhead._kernels.common.pipeline.cp_async import await_all_copies
+from anyhead._kernels.common.sm80.loads import (
     Stream,
     await_blocks,
     begin_load,
@@ -39,7 +40,7 @@ from anyhead._kernels.common.mma_sync.loads import (
     own_shared_start,
     row_numbers,
 )
-from anyhead._kernels.common.mma_sync.products import (
+from anyhead._kernels.common.sm80.products import (
     Warps,
     accumulate,
     fragments_of,
@@ -47,7 +48,6 @@ from anyhead._kernels.common.mma_sync.products import (
     zero_chunks,
     zeros,
 )
-from anyhead._kernels.common.pipeline.cp_async import await_all_copies
 from anyhead._kernels.common.softmax import LOG2_E, probabilities, row_max_with
 from anyhead._runtime.gluon import gl, jit
 
@@ -72,25 +72,22 @@ class BwdSm80Traits:
 
 
 @jit
-def _begin_rows(to, tensor, work, head, step, is_needed, stream: gl.constexpr, dtype: gl.constexpr):
+def _begin_rows(to, tensor, work, head, step, is_needed, stream: gl.constexpr):
     first = step * stream.count
     start, end = (
         row_starts(tensor, work.streamed, head, first),
         gl.where(is_needed, work.streamed.length - first, 0),
     )
     return begin_load(
-        to, tensor, [(start, number, end) for number in row_numbers(stream)], None, stream, plain, dtype
+        to, tensor, [(start, number, end) for number in row_numbers(stream)], None, stream, plain
     )
 
 
 @jit
 def _begin_step(stage, streamed, work, head, step, is_needed, traits: gl.constexpr):
-    dtype: gl.constexpr = traits.warps.dtype
     return (
-        _begin_rows(stage, streamed.k, work, head, step, is_needed, gl.constexpr(traits.k), dtype),
-        _begin_rows(
-            stage + traits.v_start, streamed.v, work, head, step, is_needed, gl.constexpr(traits.v), dtype
-        ),
+        _begin_rows(stage, streamed.k, work, head, step, is_needed, gl.constexpr(traits.k)),
+        _begin_rows(stage + traits.v_start, streamed.v, work, head, step, is_needed, gl.constexpr(traits.v)),
     )
 
 
@@ -140,7 +137,7 @@ def _product(held, start, stream: gl.constexpr, traits: gl.constexpr):
 @jit
 def _added(acc, matrix, start, stream: gl.constexpr, traits: gl.constexpr):
     warps: gl.constexpr = traits.warps
-    left = fragments_of(rounded_pairs(matrix, warps.dtype, not warps.is_turing), warps)
+    left = fragments_of(rounded_pairs(matrix, warps.dtype, not warps.before_sm80), warps)
     return accumulate(acc, left, start, stream.pitch, warps, traits.two_levels)
 
 
@@ -263,5 +260,5 @@ def bwd_sm80(inputs, statistics, gradients, grid, traits: gl.constexpr):
         _for_queries(inputs, statistics, gradients, work, row, smem, traits)
     else:
         _for_keys(inputs, statistics, gradients, work, row, smem, traits)
-    if not warps.is_turing:
+    if not warps.before_sm80:
         await_all_copies()

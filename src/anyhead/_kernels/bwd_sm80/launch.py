@@ -7,9 +7,9 @@ from anyhead._kernels.common.arguments import DTYPES, strided
 from anyhead._kernels.common.backward.operands import BwdInputs
 from anyhead._kernels.common.backward.passes import Pair, pass_grid
 from anyhead._kernels.common.backward.statistics import Statistics
-from anyhead._kernels.common.mma_sync.loads import stream_of
-from anyhead._kernels.common.mma_sync.products import Warps
 from anyhead._kernels.common.scheduler.tiles import tile_count
+from anyhead._kernels.common.sm80.loads import stream_of
+from anyhead._kernels.common.sm80.products import Warps
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.gluon import resident_options
 from anyhead._spec.call import Call, Source

@@ -1,1 +1,1 @@
-"""The forward pass on mma.sync, for sm_75 to sm_89 and sm_12x. Families: mma and turing."""
+"""The forward pass on NVIDIA's cards from sm_70 to sm_89, and on sm_12x. Families: mma, turing and tile."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from anyhead._spec.chunks import cdiv, padded, smem_pitch
+from anyhead._spec.chunks import padded, row_pitch
 
 
 class Buffers(NamedTuple):
@@ -11,7 +11,7 @@ class Buffers(NamedTuple):
 
     v: int
     q: int
-    exchange: int
+    exchange: int  # of the teams' scores, or of P for scalar products
     end: int
 
 
@@ -33,8 +33,14 @@ class FwdSm80Config:
         """Of a team."""
         return padded(dim, 8) // self.teams
 
-    def buffers(self, head_dim: int, v_dim: int, v_in_k: bool) -> Buffers:
-        k, v = (self.block_k * smem_pitch(cdiv(dim, 8)) for dim in (head_dim, head_dim if v_in_k else v_dim))
-        rows = self.block_q * self.teams
-        q = 2 * rows * max(padded(self.columns(head_dim)) - self.q_in_registers, 0)
-        return Buffers(k, k + v, k + v + q, k + v + q + 4 * rows * self.block_k * (self.teams > 1))
+    def buffers(self, head_dim: int, v_dim: int, v_in_k: bool, is_scalar: bool) -> Buffers:
+        k_pitch, v_pitch = (
+            row_pitch(dim, 4 if is_scalar else 2) for dim in (head_dim, head_dim if v_in_k else v_dim)
+        )
+        rows, blocks = self.block_q * self.teams, self.block_k * (k_pitch + v_pitch)
+        if is_scalar:
+            q, exchanged = k_pitch, row_pitch(self.block_k, 4)
+        else:
+            q = 2 * max(padded(self.columns(head_dim)) - self.q_in_registers, 0)
+            exchanged = 4 * self.block_k * (self.teams > 1)
+        return Buffers(self.block_k * k_pitch, blocks, blocks + rows * q, blocks + rows * (q + exchanged))

@@ -1,11 +1,11 @@
-"""Attention for one tile of packed rows, on mma.sync. It takes every option, format and layout.
+"""Attention for one tile of packed rows, on mma.sync or in scalar fp32, with any option, format and layout.
 
 Warp roles
     All warps do alike, each with 16 or 32 rows of its own. A wide head's columns are shared among `teams`.
 
 Buffers
     one each    a block of K, and one of V; or two of K, if V lies within it
-    if needed   the part of Q that has no registers; the teams' scores
+    if needed   the part of Q that has no registers; the teams' scores; P, for scalar products
 
 Who waits for whom
     The warps meet when K has arrived, which frees V's buffer, and when V has arrived, which frees K's. So
@@ -19,18 +19,9 @@ from anyhead._kernels.common.kv_cache import find_key_list
 from anyhead._kernels.common.lanes import lane_layout, lanes
 from anyhead._kernels.common.layouts import along_rows, per_row, range_along
 from anyhead._kernels.common.lazy_softmax import any_above, exceeds_row_max, lane_sums
-from anyhead._kernels.common.mma_sync.loads import await_blocks, end_load, held_rows, own_shared_start
-from anyhead._kernels.common.mma_sync.products import (
-    accumulate,
-    fragment_layout,
-    in_one_layout,
-    zero_chunks,
-    zeros,
-)
 from anyhead._kernels.common.pack_gqa import (
     blocks_to_visit,
     find_packed_tile,
-    query_rows,
     rows_of,
     store_rows,
 )
@@ -38,9 +29,18 @@ from anyhead._kernels.common.page_tables import lacks_pages
 from anyhead._kernels.common.pdl import pdl_launch_dependents
 from anyhead._kernels.common.pipeline.cp_async import await_all_copies
 from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
+from anyhead._kernels.common.sm80.loads import await_blocks, end_load, own_shared_start
+from anyhead._kernels.common.sm80.products import (
+    accumulate,
+    fragment_layout,
+    in_one_layout,
+    zero_chunks,
+    zeros,
+)
+from anyhead._kernels.common.sm80.scalar_products import accumulate_scalars, true_columns
 from anyhead._kernels.common.softmax import init_row_max, max_logit_of
 from anyhead._kernels.fwd_sm80.layout import Sm80Inputs
-from anyhead._kernels.fwd_sm80.loads import begin_block
+from anyhead._kernels.fwd_sm80.loads import begin_block, load_queries
 from anyhead._kernels.fwd_sm80.probabilities import any_probabilities, usual_probabilities
 from anyhead._kernels.fwd_sm80.teams import own_team
 from anyhead._runtime.gluon import gl, jit
@@ -70,9 +70,8 @@ def _is_lacking(inputs, tile, blocks, traits: gl.constexpr):
 @jit
 def _no_probabilities(traits: gl.constexpr):
     warps: gl.constexpr = traits.warps
-    return (gl.zeros([warps.count * warps.rows // 8, 64], gl.int32, fragment_layout(warps)),) * (
-        traits.block_k // 16
-    )
+    fragment = gl.zeros([warps.count * warps.rows // 8, 64], gl.int32, fragment_layout(warps))
+    return () if traits.is_scalar else (fragment,) * (traits.block_k // 16)
 
 
 @jit
@@ -134,8 +133,14 @@ def _mainloop(
             deferred = begin_block(
                 k_at, inputs, tile, following, following < blocks.end, False, traits, load_k
             )
-        start = v_at + inputs.team * (2 * traits.v_columns)
-        acc_o = accumulate(acc_o, p, start, v_stream.pitch, warps, traits.two_levels)
+        if traits.is_scalar:
+            shared_p = inputs.smem + traits.exchange_start
+            acc_o = accumulate_scalars(
+                acc_o, shared_p, v_at, traits.block_k, v_stream.pitch, traits.two_levels
+            )
+        else:
+            start = v_at + inputs.team * (2 * traits.v_columns)
+            acc_o = accumulate(acc_o, p, start, v_stream.pitch, warps, traits.two_levels)
         end_load(k_at, deferred, k_stream)
         block, is_partial, has_max = following, is_next_partial, gl.to_tensor(True)
     return acc_o, row_max, gl.sum(row_sums, 1)
@@ -163,19 +168,18 @@ def fwd_sm80(
 
     first = _next_block(mask, tile, seqs.group, blocks.first, blocks.end, traits)
     deferred = begin_block(smem, inputs, tile, first[0], first[0] < blocks.end, False, traits, load_k)
-    held = held_rows(
-        q, query_rows(q, tile, rows), rows.ok, team * traits.k_columns, traits.k.dim, smem + traits.q_start,
-        traits.k_columns, traits.q_in_registers, warps,
-    )  # fmt: skip
+    held = load_queries(q, inputs, tile, seqs, grid, traits)
     end_load(smem, deferred, k_stream)
     acc_o, row_max, row_sum = _mainloop(held, inputs, tile, seqs.group, blocks, first, traits, load_k, load_v)
-    if not warps.is_turing:
+    if not warps.before_sm80:
         await_all_copies()
     pdl_launch_dependents(traits.pdl)
 
     if traits.drops:
         acc_o = [chunk * dropout.gain for chunk in acc_o]
     acc_o, places = in_one_layout(acc_o, team * traits.v_columns, warps)
+    if traits.is_scalar:
+        places = [true_columns(column, traits.v_columns) for column in places]
     max_score, row_sum = [
         along_rows(x, acc_o[0]) for x in (max_logit_of(row_max, tile.scale, not traits.biased), row_sum)
     ]

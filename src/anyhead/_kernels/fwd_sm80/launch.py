@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from anyhead._kernels.common import arguments, pack_gqa_launch
@@ -9,11 +10,11 @@ from anyhead._kernels.common.arguments import DTYPES, strided
 from anyhead._kernels.common.kv_cache import cache_of
 from anyhead._kernels.common.lazy_softmax import lazy_max_offset
 from anyhead._kernels.common.loaders import LOADERS
-from anyhead._kernels.common.mma_sync.loads import stream_of
-from anyhead._kernels.common.mma_sync.products import Warps
 from anyhead._kernels.common.portable_options import fusion_options
 from anyhead._kernels.common.scheduler.tiles import in_sections
 from anyhead._kernels.common.score_options import scoring_of
+from anyhead._kernels.common.sm80.loads import stream_of
+from anyhead._kernels.common.sm80.products import Warps
 from anyhead._kernels.common.softmax import max_offset_for
 from anyhead._kernels.fwd_sm80.config import FwdSm80Config
 from anyhead._kernels.fwd_sm80.kernel import fwd_sm80
@@ -62,14 +63,18 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
 
 
 def _traits(call: Call, plan: Plan, config: FwdSm80Config) -> FwdSm80Traits:
-    dtype, is_turing = DTYPES[call.product_dtype], plan.multiply is Multiply.TURING
+    is_scalar, before_sm80 = plan.multiply.in_fp32, plan.multiply is not Multiply.AS_GIVEN
+    dtype = torch.float32 if is_scalar else call.product_dtype
     v_in_k = call.v.is_prefix_of(call.k)
-    k, v = (stream_of(x, config.block_k, call.product_dtype, is_turing) for x in (call.k, call.v))
-    buffers, k_columns = config.buffers(k.dim, v.dim, v_in_k), config.columns(k.dim)
+    k, v = (stream_of(x, config.block_k, dtype, before_sm80) for x in (call.k, call.v))
+    like = DTYPES[torch.bfloat16 if is_scalar else dtype]  # for P's range
+    buffers, k_columns = config.buffers(k.dim, v.dim, v_in_k, is_scalar), config.columns(k.dim)
     two_levels = forward_interval(call, plan, call.product_dtype) > 0 or call.batch_invariant
     is_lazy = not (call.batch_invariant or call.gathered or config.teams > 1)
     return FwdSm80Traits(
-        warps=Warps(config.warps, config.warp_rows, dtype, is_turing),
+        warps=Warps(config.warps, config.warp_rows, DTYPES[dtype], before_sm80),
+        is_scalar=is_scalar,
+        q=replace(k, count=config.block_q, block=1, is_narrow=False, is_deferred=False),
         k=k,
         v=replace(v, pitch=k.pitch) if v_in_k else v,
         block_q=config.block_q,
@@ -92,6 +97,6 @@ def _traits(call: Call, plan: Plan, config: FwdSm80Config) -> FwdSm80Traits:
         masked=call.mask is not None,
         drops=call.dropout is not None,
         is_lazy=is_lazy,
-        max_offset=lazy_max_offset(dtype, two_levels) if is_lazy else max_offset_for(dtype),
+        max_offset=lazy_max_offset(like, two_levels) if is_lazy else max_offset_for(like),
         two_levels=two_levels,
     )

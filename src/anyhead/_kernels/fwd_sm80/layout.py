@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.mma_sync.loads import Stream
-from anyhead._kernels.common.mma_sync.products import Warps
+from anyhead._kernels.common.sm80.loads import Stream
+from anyhead._kernels.common.sm80.products import Warps
 
 
 @dataclass(frozen=True)
 class FwdSm80Traits:
     warps: Warps
+    is_scalar: bool
+    q: Stream  # for scalar products
     k: Stream
     v: Stream
     block_q: int

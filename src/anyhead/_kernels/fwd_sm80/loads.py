@@ -1,10 +1,35 @@
-"""Finds the rows of a block of K or V, and starts their load."""
+"""Finds the rows of Q, and of a block of K or V, and starts their load."""
 
 from anyhead._kernels.common.kv_cache import key_rows, listed_keys, row_scales_of
-from anyhead._kernels.common.mma_sync.loads import begin_load, row_numbers, warp_rows_of
-from anyhead._kernels.common.pack_gqa import tile_window
+from anyhead._kernels.common.loaders import plain
+from anyhead._kernels.common.pack_gqa import query_rows, rows_of, tile_window
 from anyhead._kernels.common.page_tables import lacks_key
+from anyhead._kernels.common.sm80.loads import begin_load, held_rows, row_numbers, warp_rows_of
 from anyhead._runtime.gluon import gl, jit
+
+
+@jit
+def load_queries(q, inputs, tile, seqs, grid, traits: gl.constexpr):
+    """The left operand of Q·K: its fragments, or its address for scalar products."""
+    start = inputs.smem + traits.q_start
+    if traits.is_scalar:
+        stream: gl.constexpr = traits.q
+        rows = rows_of(tile, seqs, grid, row_numbers(stream)[0])
+        begin_load(
+            start,
+            q,
+            ((query_rows(q, tile, rows), rows.token * 0, rows.ok.to(gl.int32)),),
+            None,
+            stream,
+            plain,
+        )
+        return start
+    else:
+        warps: gl.constexpr = traits.warps
+        return held_rows(
+            q, query_rows(q, tile, inputs.rows), inputs.rows.ok, inputs.team * traits.k_columns, traits.k.dim,
+            start, traits.k_columns, traits.q_in_registers, warps,
+        )  # fmt: skip
 
 
 @jit
@@ -50,4 +75,4 @@ def begin_block(
     if cache.row_scales is not None:
         origin, step, _ = keys_at(inputs, tile, origin, numbers[0], traits)
         scales = row_scales_of(cache, tile.seq, tile.kv_head, origin, step, found[0][1] < found[0][2])
-    return begin_load(to, cache.rows, found, scales, stream, loader, traits.warps.dtype)
+    return begin_load(to, cache.rows, found, scales, stream, loader)

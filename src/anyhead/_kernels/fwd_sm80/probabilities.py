@@ -4,9 +4,10 @@ from anyhead._kernels.common.arithmetic import rounded_pairs
 from anyhead._kernels.common.dropout import is_kept
 from anyhead._kernels.common.layouts import range_along
 from anyhead._kernels.common.lazy_softmax import lane_sums
-from anyhead._kernels.common.mma_sync.products import fragments_of, multiply_rows
 from anyhead._kernels.common.page_tables import lacks_key
 from anyhead._kernels.common.score_options import Coords, apply_score_options, load_entries
+from anyhead._kernels.common.sm80.products import fragments_of, multiply_rows
+from anyhead._kernels.common.sm80.scalar_products import multiply_scalars, share_rows
 from anyhead._kernels.common.softmax import probabilities, update_row_max
 from anyhead._kernels.fwd_sm80.loads import keys_at
 from anyhead._kernels.fwd_sm80.teams import over_teams
@@ -17,7 +18,8 @@ from anyhead._runtime.gluon import gl, jit
 def _scores(q, k_at, inputs, traits: gl.constexpr):
     warps: gl.constexpr = traits.warps
     start = k_at + inputs.team * (2 * traits.k_columns)
-    scores = multiply_rows(q, start, traits.block_k, traits.k_columns, traits.k.pitch, warps)
+    multiply: gl.constexpr = multiply_scalars if traits.is_scalar else multiply_rows
+    scores = multiply(q, start, traits.block_k, traits.k_columns, traits.k.pitch, warps)
     return over_teams(scores, inputs.smem + traits.exchange_start, traits) if traits.teams > 1 else scores
 
 
@@ -42,7 +44,7 @@ def _read_mask(source, at):
 
 @jit
 def _as_fragments(logits, key, row_max, inputs, traits: gl.constexpr):
-    """P, and each thread's part of its row sums."""
+    """P, unless it goes through shared memory; and each thread's part of its row sums."""
     warps: gl.constexpr = traits.warps
     p = probabilities(logits, row_max, not traits.biased)
     sums = lane_sums(p)
@@ -50,7 +52,11 @@ def _as_fragments(logits, key, row_max, inputs, traits: gl.constexpr):
         p = gl.where(
             is_kept(inputs.dropout, inputs.seeds[0][:, None], inputs.seeds[1][:, None], key[None, :]), p, 0.0
         )
-    return fragments_of(rounded_pairs(p, warps.dtype, not warps.is_turing), warps), sums
+    if traits.is_scalar:
+        share_rows(p, inputs.smem + traits.exchange_start)
+        return (), sums
+    else:
+        return fragments_of(rounded_pairs(p, warps.dtype, not warps.before_sm80), warps), sums
 
 
 @jit

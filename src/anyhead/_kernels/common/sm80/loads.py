@@ -8,16 +8,18 @@ from dataclasses import dataclass
 
 import torch
 
-from anyhead._kernels.common.arguments import columns
+from anyhead._kernels.common.arguments import DTYPES, columns
 from anyhead._kernels.common.arithmetic import paired
 from anyhead._kernels.common.lanes import threads
 from anyhead._kernels.common.layouts import along_rows, doublings, per_row, range_along
 from anyhead._kernels.common.loaders import Units
-from anyhead._kernels.common.mma_sync.products import fragments_of, put_aside, zeros
 from anyhead._kernels.common.pipeline.cp_async import await_all_copies, copy_line, make_cp_async_pipeline
+from anyhead._kernels.common.sm80.products import fragments_of, put_aside, zeros
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
 from anyhead._spec.call import Source
-from anyhead._spec.chunks import cdiv, smem_pitch
+from anyhead._spec.chunks import row_pitch
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Stream:
     count: int  # rows of a block
     dim: int
     pitch: int
+    dtype: gl.dtype  # in shared memory
     block: int  # elements and 16-bit words in a block of the format
     words: int
     is_narrow: bool  # a block's rows lie within 32 bits of its first
@@ -34,17 +37,18 @@ class Stream:
     is_deferred: bool  # it is loaded as it is into registers, and waits there while the warps multiply
 
 
-def stream_of(source: Source, count: int, dtype: torch.dtype, is_turing: bool) -> Stream:
-    is_plain = source.granule == 16 and source.format.dtype == dtype
+def stream_of(source: Source, count: int, dtype: torch.dtype, before_sm80: bool) -> Stream:
+    is_plain = source.granule == 16 and source.format.dtype in (dtype, *_HALVES * (dtype == torch.float32))
     return Stream(
         count=count,
         dim=source.dim,
-        pitch=smem_pitch(cdiv(source.dim, 8)),
+        pitch=row_pitch(source.dim, dtype.itemsize),
+        dtype=DTYPES[dtype],
         block=source.format.block,
         words=source.format.block_bytes // 2,
         is_narrow=source.data.stride(1) * count < 2**30,
-        is_async=is_plain and not is_turing,
-        is_deferred=is_plain and is_turing,
+        is_async=is_plain and not before_sm80,
+        is_deferred=is_plain and before_sm80,
     )
 
 
@@ -165,38 +169,41 @@ def _storing(words: int) -> tuple[str, str]:
 
 
 @constexpr_function
-def _pair_layout(stream: Stream, warps: int):
-    """Of a group of columns in pairs, as they are stored."""
-    whole = _load_layout(stream, warps)
-    registers, lanes, others = (
-        [[row, column // 2] for row, column in bases]
-        for bases in (whole.reg_bases[1:], whole.lane_bases, whole.warp_bases)
-    )
+def _word_layout(stream: Stream, warps: int):
+    """Of a group of columns in words of 32 bits, as they are stored."""
+    whole, size = _load_layout(stream, warps), 32 // stream.dtype.primitive_bitwidth
+    registers, lanes = whole.reg_bases, whole.lane_bases
     if stream.block > 1:  # a thread has four numbers of each half of a unit
-        registers, lanes = [registers[0], [0, 8], *registers[2:]], [[0, 2], [0, 4], *lanes[2:]]
-    return gl.DistributedLinearLayout(registers, lanes, others, [], [stream.count, whole.shape[1] // 2])
+        registers, lanes = [*registers[:2], [0, 16], *registers[3:]], [[0, 4], [0, 8], *lanes[2:]]
+    bases = (
+        [[row, column // size] for row, column in x] for x in (registers[size - 1 :], lanes, whole.warp_bases)
+    )
+    return gl.DistributedLinearLayout(*bases, [], [stream.count, whole.shape[1] // size])
 
 
 @jit
 def _store(to, values, first: gl.constexpr, stream: gl.constexpr):
-    pairs = gl.convert_layout(paired(values), _pair_layout(stream, gl.num_warps()), assert_trivial=True)
-    column = range_along(pairs, 1)[None, :]
-    places = to + range_along(pairs, 0)[:, None] * stream.pitch + column * 4 + 2 * first
+    size: gl.constexpr = 32 // stream.dtype.primitive_bitwidth
+    values = values if values.dtype == stream.dtype else values.to(gl.float32).to(stream.dtype)
+    words = paired(values) if size == 2 else values.to(gl.int32, bitcast=True)
+    words = gl.convert_layout(words, _word_layout(stream, gl.num_warps()), assert_trivial=True)
+    column = range_along(words, 1)[None, :]
+    places = to + range_along(words, 0)[:, None] * stream.pitch + column * 4 + 4 * first // size
     is_kept = (
-        True if first + values.shape[1] <= stream.dim else column < (stream.dim + 7) // 8 * 4 - first // 2
+        True
+        if first + values.shape[1] <= stream.dim
+        else column < ((stream.dim + 7) // 8 * 8 - first) // size
     )
-    words: gl.constexpr = 2 if stream.block > 1 else 4
-    operands = [places, gl.to_tensor(is_kept).to(gl.int32), pairs]
-    gl.inline_asm_elementwise(_storing(words)[0], _storing(words)[1], operands, gl.int32, False, words)
+    count: gl.constexpr = 4 // size if stream.block > 1 else 4
+    operands = [places, gl.to_tensor(is_kept).to(gl.int32), words]
+    gl.inline_asm_elementwise(_storing(count)[0], _storing(count)[1], operands, gl.int32, False, count)
 
 
 @jit
-def _through_registers(
-    to, tensor, rows, ok, scales, stream: gl.constexpr, loader: gl.constexpr, dtype: gl.constexpr
-):
+def _through_registers(to, tensor, rows, ok, scales, stream: gl.constexpr, loader: gl.constexpr):
     layout: gl.constexpr = _load_layout(stream, gl.num_warps())
     # In fp16 a scale times a code is rounded once, as it would be from fp32. bf16 cannot hold the scale.
-    decoded_dtype: gl.constexpr = gl.float16 if dtype == gl.float16 else gl.float32
+    decoded_dtype: gl.constexpr = gl.float16 if stream.dtype == gl.float16 else gl.float32
     deferred = ()
     for first in gl.static_range(0, gl.constexpr(stream.dim), gl.constexpr(layout.shape[1])):
         if stream.block > 1:
@@ -211,12 +218,12 @@ def _through_registers(
         if stream.is_deferred:
             deferred += (values,)
         else:
-            _store(to, values if values.dtype == dtype else values.to(gl.float32).to(dtype), first, stream)
+            _store(to, values, first, stream)
     return deferred
 
 
 @jit
-def begin_load(to, tensor, found, scales, stream: gl.constexpr, loader: gl.constexpr, dtype: gl.constexpr):
+def begin_load(to, tensor, found, scales, stream: gl.constexpr, loader: gl.constexpr):
     """Of a block to a free buffer. The result is for `end_load`.
 
     For each part of its `row_numbers`, `found` has (start, step, end). A row lies `step` tokens past the
@@ -234,9 +241,7 @@ def begin_load(to, tensor, found, scales, stream: gl.constexpr, loader: gl.const
         return ()
     else:
         start, step, end = found[0]
-        return _through_registers(
-            to, tensor, start + step * stride, step < end, scales, stream, loader, dtype
-        )
+        return _through_registers(to, tensor, start + step * stride, step < end, scales, stream, loader)
 
 
 @jit
@@ -248,6 +253,6 @@ def end_load(to, deferred, stream: gl.constexpr):
 @jit
 def await_blocks(warps: gl.constexpr):
     """All the loads that have ended can then be read, and all that was read before is free."""
-    if not warps.is_turing:
+    if not warps.before_sm80:
         await_all_copies()
     barrier()

@@ -21,8 +21,8 @@ class Warps:
 
     count: int
     rows: int  # of each
-    dtype: gl.dtype
-    is_turing: bool
+    dtype: gl.dtype  # fp32 stands for `scalar_products`
+    before_sm80: bool
 
 
 @constexpr_function
@@ -30,6 +30,8 @@ def product_layout(columns: int, warps: Warps):
     rows = warps.count * warps.rows
     registers = [[0, 1], [8, 0], *doublings(0, 16, warps.rows, 2), *doublings(1, 8, columns, 2)]
     lanes = doublings(1, 2, 8, 2) + doublings(0, 1, 8, 2)
+    if warps.dtype == gl.float32:  # a wide load takes half the time if lanes 1 or 2 apart share its addresses
+        lanes = [lanes[2], *lanes[:2], *lanes[3:]]
     return gl.DistributedLinearLayout(
         registers, lanes, doublings(0, warps.rows, rows, 2), [], [rows, columns]
     )
@@ -128,7 +130,7 @@ def _multiplying(halves: int, warps: Warps) -> str:
         shape = f"m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
         return f"mma.sync.aligned.{shape} {result}, {{{left}}}, {{{right}}}, {added};"
 
-    if halves == 2 and not warps.is_turing:
+    if halves == 2 and not warps.before_sm80:
         return product(16, "$8, $10, $9, $11", "$12, $13", acc)
     return product(8, "$8, $10", "$12", acc) + (halves - 1) * product(8, "$9, $11", "$13", result)
 
