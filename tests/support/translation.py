@@ -2,9 +2,11 @@
 assembled for this one. No more CTAs share an SM than would on that target.
 
 That proves its arithmetic and indexing, and compares it with other code, but is not that card's speed.
+As a program it runs a command of anyhead: python tests/support/translation.py sm_86 bench encoder
 """
 
 import os
+import sys
 import tempfile
 from dataclasses import replace
 from unittest.mock import patch
@@ -56,3 +58,10 @@ def translate_from(name):
     forward.target_of = launcher.target_of = lambda device: (
         older if device.type == "cuda" else target_of(device)
     )
+
+
+if __name__ == "__main__":
+    from anyhead._tools.cli.app import main
+
+    translate_from(sys.argv.pop(1))
+    main()

@@ -8,10 +8,11 @@ from torch import Tensor
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import null, optional
 from anyhead._kernels.common.combine import with_combine, with_listed_combine
-from anyhead._kernels.common.kv_cache import Selection
+from anyhead._kernels.common.kv_cache import Selection, cache_of
 from anyhead._kernels.common.pack_gqa import Output, PackedGrid
 from anyhead._kernels.common.scheduler.split_kv import Partials
 from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
+from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.small.list_work import listing
 from anyhead._kernels.small.summarize_mask import visible_key_lists
 from anyhead._runtime.compiler import CompileOptions, Launch, pdl_options
@@ -60,6 +61,12 @@ def tiling(
     partials, combining = with_combine(call, plan, result, rows)
     programs = plan.whole_tiles + split_tiles * plan.splits
     return Tiling(programs, grid, Output(result, partials, None), [], [combining])
+
+
+def operands(call: Call) -> tuple[object, ...]:
+    """The first arguments of a kernel that takes K and V through `loaders`. Blocks start anywhere."""
+    caches = (cache_of(x, use_alignment=x.format.block == 1) for x in (call.k, call.v))
+    return arguments.strided(call.q), *caches, arguments.sequences(call), scoring_of(call)
 
 
 def spread_options(plan: Plan) -> CompileOptions:

@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from anyhead._kernels.common import arguments, pack_gqa_launch
-from anyhead._kernels.common.arguments import DTYPES, Head, strided
-from anyhead._kernels.common.kv_cache import cache_of
+from anyhead._kernels.common import pack_gqa_launch
+from anyhead._kernels.common.arguments import DTYPES, Head
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.common.portable_options import compiler_options
-from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.softmax import max_offset_for
 from anyhead._kernels.fwd_portable.kernel import FwdPortableTraits, fwd_portable
 from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary, without_summary
@@ -28,10 +26,9 @@ _FEWER_FENCES = with_rewriters(compat.TRITON_SOURCE, (without_repeated_fences,))
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
     assert isinstance(config, PortableConfig)
-    k, v = call.k, call.v
     traits = _traits(call, plan, config)
     programs, grid, output, listing, after = pack_gqa_launch.tiling(
-        call, plan, out, lse, cdiv(v.dim, traits.v.edges[-1])
+        call, plan, out, lse, cdiv(call.v.dim, traits.v.edges[-1])
     )
     selection, before = pack_gqa_launch.selected_keys(call)
     mask = None if call.mask is None else without_summary(call)
@@ -39,20 +36,8 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         aligned = config.block_q > 32 and has_many_rows(call)  # a small tile reads little of it too
         mask, summarizing = with_summary(call, _TOKENS_PER_SUMMARY_BLOCK, config.block_k, aligned, plan.pdl)
         before = [summarizing]
-    given = (
-        strided(call.q),
-        *(cache_of(x, use_alignment=x.format.block == 1) for x in (k, v)),  # blocks start anywhere
-        arguments.sequences(call),
-        scoring_of(call),
-        mask,
-        selection,
-        call.dropout,
-        output,
-        grid,
-        traits,
-        LOADERS[k.format.name],
-        LOADERS[v.format.name],
-    )
+    loaders = (LOADERS[x.format.name] for x in (call.k, call.v))
+    given = (*pack_gqa_launch.operands(call), mask, selection, call.dropout, output, grid, traits, *loaders)
     options = (
         ("num_warps", config.warps),
         ("num_stages", config.stages),

@@ -5,14 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from anyhead._kernels.common import arguments, pack_gqa_launch
-from anyhead._kernels.common.arguments import DTYPES, strided
-from anyhead._kernels.common.kv_cache import cache_of
+from anyhead._kernels.common import pack_gqa_launch
+from anyhead._kernels.common.arguments import DTYPES
 from anyhead._kernels.common.lazy_softmax import lazy_max_offset
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.common.portable_options import fusion_options
 from anyhead._kernels.common.scheduler.tiles import in_sections
-from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.sm80.loads import stream_of
 from anyhead._kernels.common.sm80.products import Warps
 from anyhead._kernels.common.softmax import max_offset_for
@@ -41,19 +39,8 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         tokens = max(config.block_q // call.group, 16)
         mask, summarizing = with_summary(call, tokens, config.block_k, has_many_rows(call), plan.pdl)
         before = [summarizing]
-    given = (
-        strided(call.q),
-        *(cache_of(x, use_alignment=x.format.block == 1) for x in (call.k, call.v)),
-        arguments.sequences(call),
-        scoring_of(call),
-        mask,
-        selection,
-        call.dropout,
-        output,
-        grid,
-        traits,
-        *(LOADERS[x.format.name] for x in (call.k, call.v)),
-    )
+    loaders = (LOADERS[x.format.name] for x in (call.k, call.v))
+    given = (*pack_gqa_launch.operands(call), mask, selection, call.dropout, output, grid, traits, *loaders)
     options = (
         *resident_options(config.warps, config.programs_per_processor, traits.own_shared),
         *pack_gqa_launch.spread_options(plan),
