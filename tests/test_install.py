@@ -20,7 +20,7 @@ imported = {name.split(".")[0] for name in sys.modules.keys() - before} - sys.st
 found = {"file": anyhead.__file__, "imported": sorted(imported), "started_cuda": torch.cuda.is_initialized()}
 print(json.dumps(found))
 from anyhead._tools.cli.app import main
-sys.argv[1:] = ["explain", "encoder-d72", "--target", "sm_70"]
+sys.argv[1:] = ["explain", "encoder-d72", "--target", "gfx1030"]
 main()
 """
 
@@ -53,7 +53,7 @@ def test_a_wheel_holds_everything_and_imports_nothing_more_than_torch(tmp_path):
         "imported": ["anyhead"],
         "started_cuda": False,
     }
-    assert "the shipped table for nvidia sm_70" in plan
+    assert "the shipped table for amd rdna2" in plan
 
 
 def test_check_runs_from_a_source_tree(monkeypatch):
