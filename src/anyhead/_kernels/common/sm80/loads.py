@@ -1,6 +1,6 @@
 """Brings the operands of `products`: rows that stay with their warp, and blocks of rows that stream past.
 
-A block lies in shared memory in the products' dtype. Its pitch is an odd multiple of 16 bytes, so no access
+A block lies in shared memory in the products' dtype. Its pitch is an odd multiple of 16 bytes, so no read
 has a bank conflict, and all addresses are one register plus a constant.
 """
 
