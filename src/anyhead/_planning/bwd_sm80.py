@@ -27,7 +27,6 @@ def _claims(problem: Problem, target: Gpu, forced: str | None) -> bool:
         and sm80.serves(problem, target)
         and bwd_portable.is_plain(problem)
         and problem.head_dim % 8 == problem.v_dim % 8 == 0
-        and _plan(problem, target, forced).kernel == KERNEL.name
     )
 
 

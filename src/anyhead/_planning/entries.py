@@ -39,9 +39,8 @@ class ForwardKernel:
     merit: str = ""  # why it runs, where no earlier family had an objection
     candidates: Callable[[Plan, Problem], list[Config]] = lambda plan, problem: []  # for the tuner
     table: TableFormat | None = None
-    is_default: bool = (
-        False  # without a row of its own, it gives way to the user's row for the portable kernel
-    )
+    # Without a row of its own, it gives way to the user's row for the portable kernel.
+    is_default: bool = False
 
 
 @dataclass(frozen=True)

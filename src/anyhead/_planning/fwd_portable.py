@@ -10,7 +10,7 @@ from anyhead._planning.fwd_portable_fitting import fitted, sliced
 from anyhead._planning.fwd_portable_tuning import MANY_ROWS, candidates, key_for, storage_of, table_format
 from anyhead._planning.split_kv import with_splits
 from anyhead._spec.chunks import cdiv, padded, power_of_two_above
-from anyhead._spec.plan import Multiply, Plan, PortableConfig
+from anyhead._spec.plan import Multiply, Plan, PortableConfig, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Amd, Gpu, Nvidia
 
@@ -41,6 +41,11 @@ def _hardware_refusal(family: str, target: Gpu) -> str | None:
 
 def _runs_on(family: str, target: Gpu) -> bool:
     return _hardware_refusal(family, target) is None
+
+
+def planned_key(family: str, problem: Problem) -> TableKey:
+    """The key that its plan would have."""
+    return key_for(family, problem.in_any_batch() if problem.batch_invariant else problem)
 
 
 def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
@@ -104,9 +109,8 @@ def _safe_config(family: str, problem: Problem) -> PortableConfig:
         return sliced(PortableConfig(block_q, 64, 4, 2), problem, 128, 256)
     if problem.kv_len <= 128 and width <= 128 and problem.batch * problem.kv_heads * rows <= MANY_ROWS:
         return PortableConfig(16, 128, 4, 1)  # one step, in as many programs as there can be
-    if rows <= 16 and "blocks" in storage_of(
-        problem
-    ):  # these loads are not pipelined: many programs hide them
+    if rows <= 16 and "blocks" in storage_of(problem):
+        # These loads are not pipelined: many programs hide them.
         warps = 2 if width <= 128 else 4 if width <= 256 else 8
         return PortableConfig(16, 32, warps, 1, programs_per_processor=8 // warps)
     if rows > MANY_ROWS and width <= 128 and family == "mma":

@@ -81,8 +81,7 @@ def shared_bytes(config: PortableConfig, problem: Problem, multiply: Multiply) -
     scores = config.block_q * config.block_k * (size + config.stages * problem.mask_itemsize)
     k, v = block_bytes(k_width, problem.k_format.dtype), block_bytes(v_width, problem.v_format.dtype)
     exchange = 4096 if multiply is Multiply.TURING else 1024  # between layouts
-    if (
-        multiply is Multiply.MFMA_16 and not v_width
-    ):  # Q passes through before K comes, and stays in registers
+    if multiply is Multiply.MFMA_16 and not v_width:
+        # Q passes through before K comes, and stays in registers.
         return max(q, scores + k) + exchange
     return (q + scores) * (2 if multiply is Multiply.SPLIT_FP32 else 1) + k + v + exchange

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import torch
 
-from anyhead._planning import registry
+from anyhead._planning import fwd_portable, registry
 from anyhead._planning.entries import SAFE_RULE, ForwardKernel, Pick
 from anyhead._planning.tables import table
 from anyhead._spec.plan import BackwardPlan, Config, Plan, TableKey
@@ -34,10 +34,10 @@ def plan(problem: Problem, target: Target, forced: str | None = None) -> Plan:
         objections.append(objection)
     reason = asked or "; ".join(objections) or kernel.merit
     chosen = kernel.plan(problem, target, reason, _from_tables(kernel, target))
-    if kernel.is_default and chosen.tuning == SAFE_RULE:
-        portable = registry.portable_kernel(kernel.family)
-        rival = portable.plan(problem, target, reason, _from_tables(portable, target))
-        return rival if table.has_own_row(target, kernel.family, rival.key) else chosen
+    may_give_way = kernel.is_default and chosen.tuning == SAFE_RULE
+    if may_give_way and table.has_own_row(target, family, fwd_portable.planned_key(family, problem)):
+        portable = registry.portable_kernel(family)
+        return portable.plan(problem, target, reason, _from_tables(portable, target))
     return chosen
 
 

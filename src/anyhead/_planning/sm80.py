@@ -6,7 +6,7 @@ import torch
 
 from anyhead._spec.chunks import cdiv, padded
 from anyhead._spec.problem import Problem
-from anyhead._spec.target import Gpu, Nvidia
+from anyhead._spec.target import Gpu, Nvidia, thread_registers
 
 TRITONS_BYTES = 256  # of shared memory, for its reductions
 
@@ -34,5 +34,5 @@ def load_registers(rows: int, dim: int, warps: int, before_sm80: bool) -> int:
 
 def columns_in_registers(needed: int, warps: int, ctas: int, per_unit: int, dim: int) -> int | None:
     """Of a held operand, beside the `needed` registers. None if even those are too many."""
-    spare = min(2048 // (warps * ctas) // 8 * 8, 255) - needed
+    spare = thread_registers(warps, ctas) - needed
     return None if spare < 0 else min(spare // per_unit * 16, padded(dim))

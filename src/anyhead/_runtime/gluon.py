@@ -15,6 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from anyhead._runtime import compat
 from anyhead._runtime.compiler import CompileOptions
 from anyhead._runtime.releases import blamed_on_triton
+from anyhead._spec.target import thread_registers
 
 __all__ = [
     "GluonASTSource",
@@ -43,10 +44,9 @@ with blamed_on_triton("to give a function of Gluon"):
 
 def resident_options(warps: int, ctas: int, own_shared: int) -> CompileOptions:
     """For a kernel whose warps all do alike, and which leaves registers for so many CTAs on an SM."""
-    registers = min(2048 // (warps * ctas) // 8 * 8, 255)
     return (
         ("source", GluonASTSource),
         ("num_warps", warps),
-        ("maxnreg", registers),
+        ("maxnreg", thread_registers(warps, ctas)),
         ("own_shared", own_shared),
     )

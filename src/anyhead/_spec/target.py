@@ -96,6 +96,11 @@ _KNOWN: tuple[Target, ...] = (
 TARGETS = {target.name: target for target in _KNOWN}
 
 
+def thread_registers(warps: int, ctas: int) -> int:
+    """The most that leave room for so many CTAs on an NVIDIA SM, which hands them out in eights."""
+    return min(2048 // (warps * ctas) // 8 * 8, 255)
+
+
 def target_named(name: str) -> Target:
     """A GPU that is not listed gets the least shared memory of any that is."""
     if isinstance(name, str) and name in TARGETS:

@@ -66,8 +66,9 @@ class Batch:
 
 def _table_for(batch: Batch, cache: Paged) -> Tensor:
     """A prompt dequantises its cache at once if the table is narrow enough. A graph needs all of it."""
-    is_in_graph = batch.table.is_cuda and torch.cuda.is_current_stream_capturing()
-    if batch.max_q_len <= _LONGEST_DRAFT or isinstance(cache.pages, Tensor) or is_in_graph:
+    if batch.max_q_len <= _LONGEST_DRAFT or isinstance(cache.pages, Tensor):
+        return batch.table
+    if batch.table.is_cuda and torch.cuda.is_current_stream_capturing():
         return batch.table
     return batch.table[:, : cdiv(batch.max_kv_len, cache.pages.shape[1])]
 
