@@ -91,7 +91,7 @@ def choose_sm80(monkeypatch, is_chosen):
     else:
         monkeypatch.setattr(sm80, "is_tuned_for", lambda target: True)
         monkeypatch.setattr(fwd_sm80, "_FEW_ROWS", 0)
-        monkeypatch.setattr(fwd_decode, "_is_faster", lambda problem: False)
+        monkeypatch.setattr(fwd_decode, "_is_faster", lambda problem, target: False)
 
 
 def forget_plans():
@@ -121,7 +121,8 @@ def route(request, monkeypatch):
         pytest.skip("needs a later NVIDIA card")
     choose_sm80(monkeypatch, route.kernel == "fwd_sm80")
     if route.uses_scratch:
-        monkeypatch.setattr(fwd_sm90_loads, "_pays_for_scratch", lambda problem: True)
+        for planning in (fwd_sm90_loads, fwd_sm80):
+            monkeypatch.setattr(planning, "_pays_for_scratch", lambda problem: True)
     forget_plans()
     request.addfinalizer(forget_plans)
     with (

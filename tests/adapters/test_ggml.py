@@ -22,6 +22,7 @@ from anyhead import ggml
         {"mask_fill": "per_head", "mask_heads": 3, "q_len": 70, "max_bias": 8, "sinks": 1},
         {"mask_fill": "sparse", "n_kv_max": 40, "mask_batch": 2},
         {"mask_fill": "sparse", "n_kv_max": 40, "mask_heads": 2},
+        {"mask_fill": "sparse", "n_kv_max": 40, "kv_len": 4500, "mask_batch": 2},
         {"mask_fill": "rows", "kv_rows": 1, "pool_rows": 300, "mask_batch": 2, "k_type": "q8_0"},
         {"head_dim": 576, "v_dim": 512, "v_in_k": 1, "kv_heads": 1, "gqa": 20, "q_range": 5},
         {"head_dim": 65, "v_dim": 67},

@@ -71,6 +71,43 @@ def test_a_mask_with_empty_full_and_partial_blocks(sm80_device, shape):
 
 
 @ON_TENSOR_CORES
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16], ids=str)
+def test_a_wide_head_under_a_mask_of_many_blocks(sm80_device, dtype):
+    q, k, _ = qkv(sm80_device, 9, 12_000, 576, 8, heads=20, kv_heads=1)
+    mask = torch.rand(9, 12_000, device=sm80_device) < 0.9
+    mask[:, 100:3000], mask[:, 4000:4500], mask[:, 11_000:] = False, True, False
+    mask = mask if dtype == torch.bool else torch.randn(9, 12_000).to(q).where(mask, -math.inf)
+    with anyhead.batch_invariant():  # so that one CTA walks all the blocks
+        check(q, k, k[..., :512], mask=mask)
+    check(q, k, k[..., :512], mask=mask, kv_lens=ints(sm80_device, [5001]))
+
+
+@ON_TENSOR_CORES
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "format"), [(64, None, "q4_0"), (72, None, "f8_e4m3"), (576, 512, "q8_0")]
+)
+def test_many_rows_read_a_copy_in_scratch_space(sm80_device, dim, v_dim, format):
+    q, k, v = qkv(sm80_device, 130, 320, dim, batch=2, heads=4, kv_heads=1)
+    k[1, 177:] = v[1, 177:] = math.nan
+    (k,), (v,) = paged((k,), 40, format), paged((v,), 40, format)
+    k.table[0, 1], v.table[0, 3] = -1, 10**6
+    v = k[..., :v_dim] if v_dim else v
+    assert plan_of(q, k, v).scratch_keys == 320
+    assert_replays_alike(q, k, v, kv_lens=ints(sm80_device, [320, 177]))
+
+
+@pytest.mark.parametrize("sm80_device", ["tile"], indirect=True)
+@pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(1, 6, 3), (7, 5, 5)])
+def test_scalar_products_split_their_last_wave(sm80_device, batch, heads, kv_heads):
+    for q_len in range(100, 20_000, 250):
+        q, k, v = qkv(sm80_device, q_len, 600, 40, batch=batch, heads=heads, kv_heads=kv_heads)
+        if plan_of(q, k, v).whole_tiles:
+            break
+    assert plan_of(q, k, v).whole_tiles
+    check(q, k, v)
+
+
+@ON_TENSOR_CORES
 @pytest.mark.parametrize(("q_len", "heads"), [(1, 16), (1, 20), (32, 20)])
 def test_latent_attention(sm80_device, q_len, heads):
     q, k, _ = qkv(sm80_device, q_len, 1500, 576, 8, heads=heads, kv_heads=1)

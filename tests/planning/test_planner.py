@@ -85,6 +85,9 @@ def test_each_kind_of_decoding_gets_its_kernel():
     q, k, _ = meta(576, 32, 8192, heads=20, kv_heads=1)
     assert kernel(q, k, k[..., :512]) == "fwd_latent_sm90"
     assert kernel(q, k, k[..., :512], "sm_80") == "fwd_sm80"
+    pages = anyhead.Paged(k.view(-1, 16, 1, 576), torch.empty(1, 512, dtype=torch.int32, device="meta"))
+    assert kernel(q[:, :1, :16], pages, pages[..., :512]) == "fwd_decode"
+    assert kernel(q[:, :1, :16], pages, pages[..., :512], "sm_86") == "fwd_sm80"
 
 
 def test_packed_latent_keys_stay_off_hopper():

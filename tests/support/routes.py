@@ -91,6 +91,7 @@ ROUTES = {
     "sm80": Route("mma", "fwd_sm80", 140),
     "sm80 pages": Route("mma", "fwd_sm80", 70, 128, heads=3, page_size=16),
     "sm80 converting": Route("mma", "fwd_sm80", 70, 96, format="q8_0", page_size=8),
+    "sm80 from scratch": Route("mma", "fwd_sm80", 70, 96, format="q8_0", page_size=16, uses_scratch=True),
     "sm80 invariant": Route("mma", "fwd_sm80", 70, 40, is_invariant=True),
     "sm80 turing": Route("turing", "fwd_sm80", 70),
     "sm80 scalar": Route("tile", "fwd_sm80", 70, 40),

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 from anyhead._kernels.fwd_decode.config import FwdDecodeConfig
-from anyhead._planning import sm90
+from anyhead._planning import fwd_sm80, sm80, sm90
 from anyhead._planning.entries import ForwardKernel, Pick, TableFormat
 from anyhead._planning.split_kv import with_splits
 from anyhead._planning.tables import keys
@@ -39,8 +39,11 @@ def _serves(problem: Problem, target: Gpu) -> bool:
     )
 
 
-def _is_faster(problem: Problem) -> bool:
-    """Whether it beats `fwd_portable`, whose loads run ahead only where they are plain and regular."""
+def _is_faster(problem: Problem, target: Gpu) -> bool:
+    """Whether it beats the other kernels, whose loads run ahead only where they are plain and regular."""
+    is_latent = problem.v_in_k and problem.v_dim > sm80.WIDEST_WHOLE_HEAD and not problem.is_converted
+    if is_latent and not problem.gathered and fwd_sm80.takes("mma", problem, target):  # it has more warps
+        return False
     is_irregular = problem.paged or problem.gathered or problem.mask_itemsize > 0
     return problem.rows <= (4 * _MOST_ROWS if problem.is_converted else _MOST_ROWS if is_irregular else 0)
 
@@ -187,7 +190,7 @@ KERNEL: ForwardKernel = ForwardKernel(
     name="fwd_decode",
     family="mma",
     plan=_plan,
-    claims=lambda problem, target: _is_faster(problem) and _serves(problem, target),
+    claims=lambda problem, target: _is_faster(problem, target) and _serves(problem, target),
     candidates=_candidates,
     table=TableFormat(
         family="decoding",

@@ -3,6 +3,7 @@
 from anyhead._kernels.fwd_latent_sm90.config import FwdLatentSm90Config
 from anyhead._planning import sm90
 from anyhead._planning.entries import SAFE_RULE, ForwardKernel, Pick
+from anyhead._planning.scratch import holds_whole_cache
 from anyhead._planning.split_kv import with_splits
 from anyhead._spec.plan import LEAST_PAGE, Loads, Plan
 from anyhead._spec.problem import Problem
@@ -11,7 +12,6 @@ from anyhead._spec.target import Gpu
 _CONFIG = FwdLatentSm90Config(block_q=64, block_k=64, stages=3)
 _FEWEST_ROWS = 17
 _FEWEST_ROWS_FOR_SCRATCH = 256
-_SCRATCH_BYTES = 64 * 2**20
 
 
 def _claims(problem: Problem, target: Gpu) -> bool:
@@ -30,9 +30,8 @@ def _refusal(problem: Problem, target: Gpu) -> str | None:
         return objection
     if problem.batch_invariant:
         return "under batch_invariant(), hopper takes head sizes up to 256"
-    if problem.is_converted:  # it takes no segments
-        scratch_bytes = 2 * problem.batch * problem.capacity * problem.kv_heads * problem.head_dim
-        if problem.suits_scratch and scratch_bytes <= _SCRATCH_BYTES:
+    if problem.is_converted:
+        if holds_whole_cache(problem):
             return None
         return f"hopper cannot dequantise this latent cache in {problem.k_format.name} to its scratch space"
     if problem.packed and not problem.paged:  # its descriptor would take a sequence for a batch entry

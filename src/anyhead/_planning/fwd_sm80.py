@@ -7,9 +7,11 @@ from itertools import product
 from anyhead._kernels.fwd_sm80.config import FwdSm80Config
 from anyhead._planning import fwd_portable, sm80
 from anyhead._planning.entries import ForwardKernel, Pick, TableFormat
+from anyhead._planning.scratch import holds_whole_cache
 from anyhead._planning.split_kv import with_splits
 from anyhead._planning.tables import keys
 from anyhead._spec.chunks import padded
+from anyhead._spec.formats import FORMAT_OF_DTYPE
 from anyhead._spec.plan import Config, Plan, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia
@@ -17,8 +19,8 @@ from anyhead._spec.target import Gpu, Nvidia
 _NAME = "fwd_sm80"
 _FEW_ROWS = 32
 _FEW_KEYS = 128  # for each SM
+_FEWEST_ROWS_FOR_SCRATCH = 512  # of an average sequence
 _ROW_LIMITS = (16, 32, 64)
-_WIDEST_WHOLE_HEAD = 256
 # The fastest first, as (block_q, block_k, warps, CTAs on an SM, teams). With 32 rows a warp reads shared
 # memory half as often as with 16, and two CTAs drift apart, so that one's softmax meets the other's products.
 _TILES = (
@@ -38,36 +40,52 @@ _SCALAR_TILES = (
 )
 
 
-def _claims(family: str, problem: Problem, target: Gpu) -> bool:
+def takes(family: str, problem: Problem, target: Gpu) -> bool:
     """Few rows of a narrow head would leave most of a tile empty."""
     return (
         sm80.serves(problem, target, is_scalar=family == "tile")
         and not fwd_portable.refusal(family, problem, target)
-        and (problem.rows > _FEW_ROWS or problem.v_dim > _WIDEST_WHOLE_HEAD or problem.batch_invariant)
-        and _safe_config(family, _as_planned(problem, target), target) is not None
+        and (problem.rows > _FEW_ROWS or problem.v_dim > sm80.WIDEST_WHOLE_HEAD or problem.batch_invariant)
+        and _safe_config(family, *_as_planned(problem, target), target) is not None
     )
 
 
-def _as_planned(problem: Problem, target: Gpu) -> Problem:
-    """Only as much as bears on the config. Its batch is 0 if there are few keys for each SM."""
+def _as_planned(problem: Problem, target: Gpu) -> tuple[Problem, bool]:
+    """Only as much as bears on the config; and whether there are few keys for each SM."""
     problem = problem.in_any_batch() if problem.batch_invariant else problem
     rows = min(padded(problem.rows), _ROW_LIMITS[-1] + 1)
-    batch = int(problem.batch * problem.kv_heads * problem.kv_len > _FEW_KEYS * target.processors)
-    return problem.at_any_length()._replace(batch=batch, q_len=rows, group=1, selects_per_query=False)
+    is_short = problem.batch * problem.kv_heads * problem.kv_len <= _FEW_KEYS * target.processors
+    return problem.at_any_length()._replace(q_len=rows, group=1, selects_per_query=False), is_short
+
+
+def _uses_scratch(family: str, problem: Problem) -> bool:
+    """Otherwise each tile converts the rows anew. That is little beside scalar products."""
+    may_copy = problem.is_converted and family != "tile" and not (problem.gathered or problem.batch_invariant)
+    return may_copy and _pays_for_scratch(problem) and holds_whole_cache(problem)
+
+
+def _pays_for_scratch(problem: Problem) -> bool:
+    return problem.tokens * problem.group >= _FEWEST_ROWS_FOR_SCRATCH * problem.batch
 
 
 def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
+    if uses_scratch := _uses_scratch(family, problem):
+        plain = FORMAT_OF_DTYPE[problem.dtype]
+        problem = problem._replace(k_format=plain, v_format=plain, paged=False)
     planned = _as_planned(problem, target)
-    key, safe = _key(family, planned), _safe_config(family, planned, target)
+    key, safe = _key(family, *planned), _safe_config(family, *planned, target)
     assert safe is not None and isinstance(target, Nvidia)
     config, tuning = pick(key, safe)
     assert isinstance(config, FwdSm80Config)
     config = config if _fits(config, family, problem, target) else safe
     multiply = fwd_portable.multiply_for(family, problem, target)
-    plan = Plan(_NAME, family, config, reason, target.name, tuning, key, target.has_pdl, multiply)
-    return (
-        plan if problem.batch_invariant else with_splits(plan, problem, target, config.programs_per_processor)
-    )
+    plan = Plan(
+        _NAME, family, config, reason, target.name, tuning, key, target.has_pdl, multiply,
+        scratch_keys=problem.capacity if uses_scratch else 0,
+    )  # fmt: skip
+    if problem.batch_invariant:
+        return plan
+    return with_splits(plan, problem, target, config.programs_per_processor, spares_memory=family != "tile")
 
 
 def _is_plain(problem: Problem) -> bool:
@@ -75,7 +93,7 @@ def _is_plain(problem: Problem) -> bool:
     return not (has_options or problem.has_k_scale)
 
 
-def _key(family: str, problem: Problem) -> TableKey:
+def _key(family: str, problem: Problem, is_short: bool) -> TableKey:
     return (
         ("head_dim", padded(problem.head_dim, 8)),
         ("v_dim", padded(problem.v_dim, 8)),
@@ -83,20 +101,20 @@ def _key(family: str, problem: Problem) -> TableKey:
         ("bits", 32 if family == "tile" else 16),
         ("storage", "converted" if problem.is_converted else "native"),
         ("plain", _is_plain(problem)),
-        ("short", problem.batch == 0),
+        ("short", is_short),
         ("rows", keys.rows(_ROW_LIMITS, max(problem.rows, 1))),
     )
 
 
 @lru_cache(maxsize=1024)
-def _safe_config(family: str, problem: Problem, target: Nvidia) -> FwdSm80Config | None:
+def _safe_config(family: str, problem: Problem, is_short: bool, target: Nvidia) -> FwdSm80Config | None:
     """The first tile that fits, among those with the fewest drawbacks."""
-    most_rows = max(2 * problem.rows - 1, 64 if problem.v_dim <= _WIDEST_WHOLE_HEAD else 16)
+    most_rows = max(2 * problem.rows - 1, 64 if problem.v_dim <= sm80.WIDEST_WHOLE_HEAD else 16)
 
     def drawbacks(config: FwdSm80Config) -> tuple[bool, ...]:
         has_narrow_warps = config.warp_rows == 16 and config.teams == 1
         reads_q_often = has_narrow_warps and config.q_in_registers < problem.head_dim
-        needs_many_splits = problem.batch == 0 and config.teams > 1 and config.programs_per_processor > 1
+        needs_many_splits = is_short and config.teams > 1 and config.programs_per_processor > 1
         return config.block_q > most_rows, reads_q_often, needs_many_splits
 
     configs = (
@@ -112,7 +130,9 @@ def _within_registers(tile: tuple[int, ...], family: str, problem: Problem) -> F
     per_row = config.columns(problem.v_dim) + config.block_k + (48 if _is_plain(problem) else 64)
     widest, tiles = max(problem.head_dim, problem.v_dim), config.warp_rows // 16
     loads = sm80.load_registers(config.block_k, widest, config.warps, family != "mma") // config.teams
-    loads += 32 * (family == "tile")  # its operands
+    loads += 8 * problem.paged
+    if family == "tile":  # its operands, and scores that wait for their bias
+        loads += 32 + (0 if _is_plain(problem) else config.block_k // 4)
     columns = sm80.columns_in_registers(
         20 + tiles * per_row // 2 + loads, config.warps, ctas, 4 * tiles, config.columns(problem.head_dim)
     )
@@ -176,7 +196,7 @@ KERNELS = tuple(
         _NAME,
         family,
         partial(_plan, family),
-        partial(_claims, family),
+        partial(takes, family),
         candidates=_candidates,
         table=_TABLE,
         is_default=True,

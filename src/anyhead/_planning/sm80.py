@@ -8,6 +8,7 @@ from anyhead._spec.chunks import cdiv, padded
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu, Nvidia, thread_registers
 
+WIDEST_WHOLE_HEAD = 256  # teams of warps share a wider one
 TRITONS_BYTES = 256  # of shared memory, for its reductions
 
 

@@ -15,9 +15,18 @@ _MOST_PARTIAL_BYTES = 64 * 2**20
 
 
 def with_splits(
-    plan: Plan, problem: Problem, target: Gpu, per_processor: int, slices: int = 1, together: int = 1
+    plan: Plan,
+    problem: Problem,
+    target: Gpu,
+    per_processor: int,
+    slices: int = 1,
+    together: int = 1,
+    spares_memory: bool = True,
 ) -> Plan:
-    """Splitting aims for `per_processor` programs on each."""
+    """Splitting aims for `per_processor` programs on each.
+
+    A kernel that is far from the memory's speed can run all heads side by side, and so split its last wave.
+    """
     assert plan.config is not None
     block_q, block_k = plan.config.block_q, plan.config.block_k
     rows_per_token = padded(problem.group, block_q) if problem.selects_per_query else problem.group
@@ -37,9 +46,12 @@ def with_splits(
         return replace(plan, splits=splits, balances=True, wave=room * problem.batch // tiles)
     has_even_rows = problem.kv_heads == slices == 1 and not problem.packed and not problem.selects_per_query
     whole = tiles // room * room if has_even_rows and problem.q_len * 4 <= problem.kv_len else 0
+    if not (spares_memory or problem.uneven or problem.selects_per_query or block_q % problem.group):
+        whole = max(tiles - padded(tiles % room, problem.kv_heads), 0)
     if not 0 < tiles - whole < 2 * room:
         return plan
-    splits = _soonest_splits(tiles - whole, room, cdiv(problem.kv_len, block_k), block_k, 4 * block_q)
+    overhead = 4 * block_q if spares_memory else block_q // 2
+    splits = _soonest_splits(tiles - whole, room, cdiv(problem.kv_len, block_k), block_k, overhead)
     return replace(plan, splits=splits, whole_tiles=whole if splits > 1 else 0)
 
 

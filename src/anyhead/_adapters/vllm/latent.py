@@ -48,10 +48,7 @@ class AnyheadLatentBuilder(AttentionMetadataBuilder):
         self.reorder_batch_threshold = max(_MOST_ABSORBED_QUERIES, self._decoding_len)
         # vLLM sets memory aside for the expansion of this many keys.
         self.most_keys = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(vllm_config)
-        layers = vllm_config.compilation_config.static_forward_context
-        precompiling.compile_once(
-            call for name in layer_names for call in layers[name].impl.calls(layers[name], self)
-        )
+        precompiling.compile_layers(self, layer_names)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False

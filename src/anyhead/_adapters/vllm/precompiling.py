@@ -1,6 +1,5 @@
 """Compiles a model's kernels as the engine starts, so that no request waits for a compiler."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,8 +23,10 @@ def compile_with_the_next(call: Arguments) -> None:
     _waiting.append(call)
 
 
-def compile_once(calls: Iterable[Arguments]) -> None:
+def compile_layers(builder: Any, names: list[str]) -> None:
     """Most layers are alike, and vLLM makes its metadata builders more than once."""
+    layers = builder.vllm_config.compilation_config.static_forward_context
+    calls = (call for name in names for call in layers[name].impl.calls(layers[name], builder))
     new = {look: call for call in (*_waiting, *calls) if (look := _look(call)) not in _compiled}
     _waiting.clear()
     if new:

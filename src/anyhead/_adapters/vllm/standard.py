@@ -40,9 +40,7 @@ class AnyheadBuilder(AttentionMetadataBuilder):
         layers = vllm_config.compilation_config.static_forward_context
         for name in layer_names:  # some of vLLM's loaders leave this out
             layers[name].impl.process_weights_after_loading(layers[name].dtype)
-        precompiling.compile_once(
-            call for name in layer_names for call in layers[name].impl.calls(layers[name], self)
-        )
+        precompiling.compile_layers(self, layer_names)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:

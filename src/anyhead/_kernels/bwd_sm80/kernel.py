@@ -14,7 +14,6 @@ Who waits for whom
 
 from dataclasses import dataclass
 
-from anyhead._kernels.common.arithmetic import rounded_pairs
 from anyhead._kernels.common.backward.passes import (
     Pair,
     find_work,
@@ -27,7 +26,7 @@ from anyhead._kernels.common.backward.passes import (
 from anyhead._kernels.common.backward.statistics import begin_rows, key_unit, row_places, row_units
 from anyhead._kernels.common.backward.units import inverse, p_unit
 from anyhead._kernels.common.lanes import lane_layout
-from anyhead._kernels.common.layouts import range_along
+from anyhead._kernels.common.layouts import own_and_constant, range_along
 from anyhead._kernels.common.lazy_softmax import lane_sums
 from anyhead._kernels.common.loaders import plain
 from anyhead._kernels.common.pipeline.cp_async import await_all_copies
@@ -43,8 +42,9 @@ from anyhead._kernels.common.sm80.loads import (
 from anyhead._kernels.common.sm80.products import (
     Warps,
     accumulate,
-    fragments_of,
     multiply_rows,
+    read_shared,
+    rounded_fragments,
     zero_chunks,
     zeros,
 )
@@ -137,8 +137,7 @@ def _product(held, start, stream: gl.constexpr, traits: gl.constexpr):
 @jit
 def _added(acc, matrix, start, stream: gl.constexpr, traits: gl.constexpr):
     warps: gl.constexpr = traits.warps
-    left = fragments_of(rounded_pairs(matrix, warps.dtype, not warps.before_sm80), warps)
-    return accumulate(acc, left, start, stream.pitch, warps, traits.two_levels)
+    return accumulate(acc, rounded_fragments(matrix, warps), start, stream.pitch, warps, traits.two_levels)
 
 
 @jit
@@ -197,10 +196,10 @@ def _list_statistics(stage, found, traits: gl.constexpr):
 
 @jit
 def _per_query(stage, which: gl.constexpr, like, traits: gl.constexpr):
-    column = range_along(like, 1)
-    places = stage + 4 * (column & 6) + (traits.statistics_start + 4 * (which * traits.step + (column & ~6)))
-    load: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
-    return gl.inline_asm_elementwise(load, "=f,=f,r,r", [places], gl.float32, False, 2)[None, :]
+    own, rest = own_and_constant(range_along(like, 1))
+    return read_shared(stage + 4 * own + (traits.statistics_start + 4 * (which * traits.step + rest)), 2)[
+        None, :
+    ]
 
 
 @jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Value, rows_in
-from anyhead._kernels.common.arithmetic import clamp
+from anyhead._kernels.common.arithmetic import clamp, uniform
 from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
 from anyhead._kernels.common.sequences import visible_keys, visible_queries
 
@@ -20,6 +20,16 @@ class BlockRange(NamedTuple):
     end: Value
     inner_first: Value  # the blocks between these two lie wholly within every row's window and its sequence
     inner_end: Value
+
+
+class Walk(NamedTuple):
+    """A tile's way through the blocks that a mask leaves it."""
+
+    block: Value
+    is_partial: Value
+    live: Value  # bits for the 32 blocks before `unread`, as far as they lie past `block`
+    partial: Value
+    unread: Value
 
 
 @triton.jit
@@ -80,6 +90,21 @@ def _summary_rows(mask, seq, token, head):
 
 
 @triton.jit
+def next_block(mask, seq, token, head, block, end, lane):
+    """The first block from this one on that is not empty, and whether it is partial.
+
+    The tile's rows share one row of the summary. `lane` counts the blocks that are read at once.
+    """
+    rows, none = _summary_rows(mask, seq, token, head), 2 * lane.shape[0]
+    found = none + block * 0
+    while found == none:
+        kind = tl.load(rows + (block + lane) * mask.summary.column_stride, block + lane < end, other=PARTIAL)
+        found = tl.min(tl.where(kind == EMPTY, none, 2 * lane + (kind == PARTIAL)), 0)
+        block += found >> 1
+    return block, (found & 1 == 1) & (block < end)
+
+
+@triton.jit
 def _shared_kinds(mask, seq, tokens, heads, block, end):
     """Of these blocks, for all the tokens and heads between a first and a last one."""
     least, most = block * 0 + PARTIAL, block * 0 + EMPTY
@@ -88,29 +113,33 @@ def _shared_kinds(mask, seq, tokens, heads, block, end):
     for head in range(heads[0], tl.where(mask.heads == 1, heads[0], heads[1]) + 1):
         for token in range(first_token, last_token + 1, mask.tokens_per_block):
             places = _summary_rows(mask, seq, token, head) + block * mask.summary.column_stride
-            kind = tl.load(places, block < end, other=PARTIAL).to(tl.int32)
+            kind = tl.load(places, block < end, other=EMPTY).to(tl.int32)
             least, most = tl.minimum(least, kind), tl.maximum(most, kind)
     return tl.where(least == most, most, PARTIAL)
 
 
 @triton.jit
-def next_block(mask, seq, token, head, block, end, lane, last=None):
-    """The first block from this one on that is not empty, and whether it is partial.
+def walk_from(first):
+    """It has no block until `walk_on` has found one."""
+    return Walk(first, first < 0, first * 0, first * 0, first)
 
-    `last` is the tile's last token and head, unless its rows share one row of the summary. `lane` counts the
-    blocks that are read at once.
+
+@triton.jit
+def walk_on(walk, mask, seq, tokens, heads, end, lane):
+    """To the next block that is not empty, or to `end`. `lane` is a range of 32. NVIDIA only.
+
+    It suits warps that also multiply, since it waits for memory only once in 32 blocks.
     """
-    rows, none = _summary_rows(mask, seq, token, head), 2 * lane.shape[0]
-    found = none + block * 0
-    while found == none:
-        if last is None:
-            places = rows + (block + lane) * mask.summary.column_stride
-            kind = tl.load(places, block + lane < end, other=PARTIAL)
-        else:
-            kind = _shared_kinds(mask, seq, (token, last[0]), (head, last[1]), block + lane, end)
-        found = tl.min(tl.where(kind == EMPTY, none, 2 * lane + (kind == PARTIAL)), 0)
-        block += found >> 1
-    return block, (found & 1 == 1) & (block < end)
+    _, _, live, partial, unread = walk
+    while (live == 0) & (unread < end):
+        kind, bit = _shared_kinds(mask, seq, tokens, heads, unread + lane, end), 1 << lane
+        live, partial = tl.sum(tl.where(kind != EMPTY, bit, 0)), tl.sum(tl.where(kind == PARTIAL, bit, 0))
+        live, partial, unread = uniform(live), uniform(partial), unread + 32
+    lowest = live & -live
+    to_unread = 1 + tl.inline_asm_elementwise("clz.b32 $0, $1;", "=r,r", [lowest], tl.int32, True, 1)
+    return Walk(
+        tl.where(live == 0, end, unread - to_unread), partial & lowest != 0, live ^ lowest, partial, unread
+    )
 
 
 @triton.jit

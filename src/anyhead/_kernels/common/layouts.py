@@ -23,6 +23,12 @@ def range_along(matrix, axis: gl.constexpr):
 
 
 @jit
+def own_and_constant(column):
+    """A product's columns as the sum of the thread's own bits, and constants that take no registers."""
+    return column & 6, column & ~6
+
+
+@jit
 def along_rows(vector, matrix):
     return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)
 

@@ -51,12 +51,15 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def _in_grid(seqs, partials, grid, sequence, block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr):
+def _in_grid(
+    seqs, partials, grid, sequence,
+    block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr, has_ptx: tl.constexpr,
+):  # fmt: skip
     if is_sized_in_memory(seqs):
         pdl_wait(pdl)
     per_sequence, batches = tiles_per_batch(grid.tiles), grid.tiles.batches
     count = per_sequence * batches
-    split = find_split(partials, seqs.kv_lens, per_sequence, batches, sequence, block_k, pdl)
+    split = find_split(partials, seqs.kv_lens, per_sequence, batches, sequence, block_k, has_ptx)
     # Programs start in the order of their numbers, and a causal mask makes the last tiles the longest.
     batch, kv_head, slice, tile = tile_coords(grid.tiles, tl.maximum(count - 1 - split.tile, 0))
     tile = tl.where(split.tile < count, tile, grid.tiles.tiles)
@@ -83,14 +86,14 @@ def _in_list(work, grid, lane, block_q: tl.constexpr, pdl: tl.constexpr):
 @triton.jit
 def find_packed_tile(
     seqs, scoring, k_scales, output, grid, sequence, lane,
-    block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr,
+    block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr, has_ptx: tl.constexpr = True,
 ):  # fmt: skip
     """This program's tile. It has waited for the kernels before.
 
     `sequence` is as for `find_split`, and `lane` is a range of 32.
     """
     if output.work is None:
-        found = _in_grid(seqs, output.partials, grid, sequence, block_q, block_k, pdl)
+        found = _in_grid(seqs, output.partials, grid, sequence, block_q, block_k, pdl, has_ptx)
     else:
         found = _in_list(output.work, grid, lane, block_q, pdl)
     seq, batch, kv_head, slice, first_row, split = found

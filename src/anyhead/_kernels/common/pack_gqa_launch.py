@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from anyhead._kernels.common import arguments
-from anyhead._kernels.common.arguments import null, optional
+from anyhead._kernels.common.arguments import Mask, null, optional
 from anyhead._kernels.common.combine import with_combine, with_listed_combine
 from anyhead._kernels.common.kv_cache import Selection, cache_of
 from anyhead._kernels.common.pack_gqa import Output, PackedGrid
 from anyhead._kernels.common.scheduler.split_kv import Partials
 from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
-from anyhead._kernels.common.score_options import scoring_of
+from anyhead._kernels.small.list_keys import visible_key_lists
 from anyhead._kernels.small.list_work import listing
-from anyhead._kernels.small.summarize_mask import visible_key_lists
+from anyhead._kernels.small.summarize_mask import with_summary, without_summary
 from anyhead._runtime.compiler import CompileOptions, Launch, pdl_options
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv, padded
@@ -55,8 +55,8 @@ def tiling(
         partials = Partials(nothing.view(0, 0, 0, 0), nothing, 1, count, null(torch.int32, device), 0, 0)
         return Tiling(count, grid, Output(result, partials, None), [], [])
     rows, split_tiles = out.shape[:3].numel(), count - plan.whole_tiles
-    if plan.whole_tiles:  # there is one KV head, and the tiles that are split hold the first rows
-        sequences, others = divmod(split_tiles, tiles.tiles)
+    if plan.whole_tiles:  # the tiles that are split hold the first rows
+        sequences, others = divmod(split_tiles, tiles.tiles * tiles.heads)
         rows = sequences * out.shape[1] * out.shape[2] + others * block_q
     partials, combining = with_combine(call, plan, result, rows)
     programs = plan.whole_tiles + split_tiles * plan.splits
@@ -66,20 +66,32 @@ def tiling(
 def operands(call: Call) -> tuple[object, ...]:
     """The first arguments of a kernel that takes K and V through `loaders`. Blocks start anywhere."""
     caches = (cache_of(x, use_alignment=x.format.block == 1) for x in (call.k, call.v))
-    return arguments.strided(call.q), *caches, arguments.sequences(call), scoring_of(call)
+    return arguments.strided(call.q), *caches, arguments.sequences(call)
 
 
 def spread_options(plan: Plan) -> CompileOptions:
     return (*pdl_options(plan.pdl), ("least_shared", plan.least_shared))
 
 
-def selected_keys(call: Call) -> tuple[Selection | None, list[Launch]]:
-    """The lists of keys, if the call has any, and the launch that makes them from a mask."""
+def keys_to_skip(
+    call: Call, plan: Plan, tokens_per_block: int, use_alignment: bool
+) -> tuple[Mask | None, Selection | None, list[Launch]]:
+    """The mask, with a summary unless there are lists of keys; those lists; and their launches."""
+    assert plan.config is not None
+    selection, listing = selected_keys(call, plan)
+    if call.mask is None or selection is not None:
+        return None if call.mask is None else without_summary(call), selection, listing
+    mask, summarizing = with_summary(call, tokens_per_block, plan.config.block_k, use_alignment, plan.pdl)
+    return mask, None, [summarizing]
+
+
+def selected_keys(call: Call, plan: Plan) -> tuple[Selection | None, list[Launch]]:
+    """The lists of keys, if the call has any, and the launches that make them from a mask."""
     if call.kv_indices is not None:
         return _selection(call.kv_indices.contiguous(), None), []
     if call.mask is not None and call.max_visible:
-        indices, counts, listing = visible_key_lists(call.mask, call.max_visible)
-        return _selection(indices, counts), [listing]
+        indices, counts, listing = visible_key_lists(call.mask, call.max_visible, plan.pdl)
+        return _selection(indices, counts), listing
     return None, []
 
 

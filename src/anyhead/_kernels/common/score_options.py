@@ -116,8 +116,18 @@ def _tanh(x):
 @triton.jit
 def load_entries(mask, at, key_ok):
     """`at.token` must lie within the mask, and so must `at.key` wherever `key_ok` holds."""
-    rows = mask_rows(mask, at.seq, at.token, at.head)
-    return tl.load(rows[:, None] + columns(mask.entries, at.key)[None, :], key_ok[None, :], other=0)
+    return entries_in(mask_rows(mask, at.seq, at.token, at.head), mask, at.key, key_ok)
+
+
+@triton.jit
+def entries_in(rows, mask, key, key_ok):
+    return tl.load(rows[:, None] + columns(mask.entries, key)[None, :], key_ok[None, :], other=0)
+
+
+@triton.jit
+def already_read(entries, at):
+    """The `read_mask` for entries in registers."""
+    return entries
 
 
 @triton.jit

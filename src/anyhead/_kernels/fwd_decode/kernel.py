@@ -35,10 +35,11 @@ from anyhead._kernels.common.pack_gqa import (
     rows_of,
     store_rows,
 )
+from anyhead._kernels.common.page_tables import tables_of, without_missing_keys
 from anyhead._kernels.common.pdl import pdl_launch_dependents
 from anyhead._kernels.common.pipeline.cp_async import RowLayout, await_own_copies, stage_after, stage_before
 from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
-from anyhead._kernels.common.score_options import Coords, apply_score_options, load_entries
+from anyhead._kernels.common.score_options import Coords, already_read, apply_score_options, load_entries
 from anyhead._kernels.common.softmax import (
     init_row_max,
     max_logit_of,
@@ -64,7 +65,6 @@ from anyhead._kernels.fwd_decode.tma_loads import (
     find_block,
     load_block,
     prepare_stages,
-    without_missing_pages,
 )
 from anyhead._kernels.fwd_decode.warp_splits import (
     add_own_pv,
@@ -148,11 +148,6 @@ def _load_queries(q, tile, seqs, grid, traits: gl.constexpr):
 
 
 @jit
-def _already_read(entries, at):
-    return entries
-
-
-@jit
 def _coords(state, smem, tile, rows, traits: gl.constexpr):
     step = key_of(range_along(_no_scores(traits), 1), traits.heads)
     if traits.scattered:
@@ -186,10 +181,10 @@ def _step(
     scores = multiply_qk(k, inputs.q, traits, load_k).permute(1, 0)
     scores = apply_score_options(
         scores, tile.scale, inputs.scoring, at, not fused,
-        entries, masked, _already_read, traits.scattered or is_at_edge(blocks, block),
+        entries, masked, already_read, traits.scattered or is_at_edge(blocks, block),
     )  # fmt: skip
     if len(traits.tables) > 0 and inputs.lacks_pages:
-        scores = without_missing_pages(scores, inputs, at, traits)
+        scores = without_missing_keys(scores, tables_of((inputs.k, inputs.v), traits), at.seq, at.key)
     if traits.warp_splits:
         scores = by_warp(scores, traits.warps)
     row_max, rescale = update_row_max(scores, row_max, tile.scale, fused, max_offset_for(traits.dtype))

@@ -25,7 +25,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     config = plan.config
     assert isinstance(config, FwdDecodeConfig)
     ctas, grid, output, listing, after = pack_gqa_launch.tiling(call, plan, out, lse, together=config.heads)
-    selection, before = pack_gqa_launch.selected_keys(call)
+    selection, before = pack_gqa_launch.selected_keys(call, plan)
     rows = replace(call, k=_side_by_side(call.k, config.heads), v=_side_by_side(call.v, config.heads))
     traits = _traits(call, rows, plan, config)
     # With long steps, the scan of even one row is much of a call's time.

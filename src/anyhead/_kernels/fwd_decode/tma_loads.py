@@ -2,7 +2,7 @@
 
 from anyhead._kernels.common.arithmetic import anchored
 from anyhead._kernels.common.pack_gqa import tile_window
-from anyhead._kernels.common.page_tables import lacks_key, lacks_pages
+from anyhead._kernels.common.page_tables import lacks_pages, tables_of
 from anyhead._kernels.common.pipeline.tma_rows import (
     await_stage,
     clear_stale_rows,
@@ -56,14 +56,12 @@ def load_block(pipeline, stage, inputs, found, is_needed, traits: gl.constexpr):
 @jit
 def fill_stages(pipeline, inputs, tile, blocks, traits: gl.constexpr):
     """Starts to fill all the stages but the last, and says whether a page is missing."""
-    found, is_lacking = (), False
+    found = ()
     for stage in gl.static_range(traits.stages - 1):
         found += (find_block(inputs, tile, blocks.first + stage, traits),)
     for stage in gl.static_range(traits.stages - 1):
         load_block(pipeline, stage, inputs, found[stage], blocks.first + stage < blocks.end, traits)
-    for i in gl.static_range(len(traits.tables)):
-        is_lacking |= lacks_pages(inputs.v.pages if i else inputs.k.pages, tile.seq, blocks, traits.block_k)
-    return is_lacking
+    return lacks_pages(tables_of((inputs.k, inputs.v), traits), tile.seq, blocks, traits.block_k)
 
 
 @jit
@@ -76,11 +74,3 @@ def await_block(pipeline, stage, inputs, tile, block, blocks, traits: gl.constex
     kept = tile_window(tile, inputs.scoring)[1] - block * traits.block_k
     clear_stale_rows(start + traits.v_start, kept, traits.v.pitch, traits.block_k)
     return anchored(start)
-
-
-@jit
-def without_missing_pages(scores, inputs, at, traits: gl.constexpr):
-    for i in gl.static_range(len(traits.tables)):
-        is_hidden = lacks_key(inputs.v.pages if i else inputs.k.pages, at.seq, at.key)
-        scores = gl.where(is_hidden[None, :], float("-inf"), scores)
-    return scores

@@ -81,7 +81,7 @@ def fwd_latent_sm90(
     load_rest(smem, work, blocks.first, find_block(work, blocks.first, traits), traits)
     load_halves(smem, 0, work, blocks.first, traits)
     if pages is not None:  # while the first loads run
-        is_lacking = uniform(lacks_pages(pages, tile.seq, blocks, 64).to(gl.int32)) != 0
+        is_lacking = uniform(lacks_pages((pages,), tile.seq, blocks, 64).to(gl.int32)) != 0
         work = LatentWork(seqs, grid, pages, tile, blocks, first_partial, is_lacking)
     left, right = gl.to_tensor(0), gl.to_tensor(1)
     gl.warp_specialize(

@@ -216,8 +216,9 @@ def fwd_portable(
     q_head: tl.constexpr = traits.q
     sequence, lane = tl.arange(0, MAX_BALANCED), tl.arange(0, 32)
     tile = find_packed_tile(
-        seqs, scoring, k.scales, output, grid, sequence, lane, traits.block_q, traits.block_k, traits.pdl
-    )
+        seqs, scoring, k.scales, output, grid, sequence, lane,
+        traits.block_q, traits.block_k, traits.pdl, has_ptx=traits.pdl,
+    )  # fmt: skip
     rows = rows_of(tile, seqs, grid, tl.arange(0, traits.block_q))
     q_chunks = load_head(q, query_rows(q, tile, rows), rows.ok, 0, q_head, plain, traits.dtype)
     blocks = blocks_to_visit(tile, selection, scoring, traits.block_k)

@@ -7,9 +7,10 @@ from anyhead._kernels.common import pack_gqa_launch
 from anyhead._kernels.common.arguments import DTYPES, Head
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.common.portable_options import compiler_options
+from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.softmax import max_offset_for
 from anyhead._kernels.fwd_portable.kernel import FwdPortableTraits, fwd_portable
-from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary, without_summary
+from anyhead._kernels.small.summarize_mask import has_many_rows
 from anyhead._runtime import compat
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.ptx.fences import without_repeated_fences
@@ -30,14 +31,20 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     programs, grid, output, listing, after = pack_gqa_launch.tiling(
         call, plan, out, lse, cdiv(call.v.dim, traits.v.edges[-1])
     )
-    selection, before = pack_gqa_launch.selected_keys(call)
-    mask = None if call.mask is None else without_summary(call)
-    if mask is not None and selection is None:
-        aligned = config.block_q > 32 and has_many_rows(call)  # a small tile reads little of it too
-        mask, summarizing = with_summary(call, _TOKENS_PER_SUMMARY_BLOCK, config.block_k, aligned, plan.pdl)
-        before = [summarizing]
+    aligned = config.block_q > 32 and has_many_rows(call)  # a small tile reads little of it too
+    mask, selection, before = pack_gqa_launch.keys_to_skip(call, plan, _TOKENS_PER_SUMMARY_BLOCK, aligned)
     loaders = (LOADERS[x.format.name] for x in (call.k, call.v))
-    given = (*pack_gqa_launch.operands(call), mask, selection, call.dropout, output, grid, traits, *loaders)
+    given = (
+        *pack_gqa_launch.operands(call),
+        scoring_of(call),
+        mask,
+        selection,
+        call.dropout,
+        output,
+        grid,
+        traits,
+        *loaders,
+    )
     options = (
         ("num_warps", config.warps),
         ("num_stages", config.stages),

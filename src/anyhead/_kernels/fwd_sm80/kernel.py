@@ -12,8 +12,9 @@ Who waits for whom
     V's load runs under Q·K and the softmax, and the next K's under P·V. No CTA waits for another.
 """
 
+from anyhead._kernels.common.arguments import mask_rows
 from anyhead._kernels.common.arithmetic import anchored
-from anyhead._kernels.common.block_range import is_at_edge, next_block
+from anyhead._kernels.common.block_range import Walk, is_at_edge, walk_from, walk_on
 from anyhead._kernels.common.dropout import row_seeds
 from anyhead._kernels.common.kv_cache import find_key_list
 from anyhead._kernels.common.lanes import lane_layout, lanes
@@ -41,30 +42,21 @@ from anyhead._kernels.common.sm80.scalar_products import accumulate_scalars, tru
 from anyhead._kernels.common.softmax import init_row_max, max_logit_of
 from anyhead._kernels.fwd_sm80.layout import Sm80Inputs
 from anyhead._kernels.fwd_sm80.loads import begin_block, load_queries
-from anyhead._kernels.fwd_sm80.probabilities import any_probabilities, usual_probabilities
+from anyhead._kernels.fwd_sm80.probabilities import any_probabilities, early_entries, usual_probabilities
 from anyhead._kernels.fwd_sm80.teams import own_team
 from anyhead._runtime.gluon import gl, jit
 
 
 @jit
-def _next_block(mask, tile, group, block, end, traits: gl.constexpr):
-    """From this one on, the first that a mask does not hide; and whether the mask must be read there."""
+def _walk_on(walk, mask, tile, group, end, traits: gl.constexpr):
     if traits.masked and not traits.gathered:
-        head = tile.kv_head * group
-        last = (tile.last_token, head + group - 1)
-        return next_block(mask, tile.seq, tile.first_token, head, block, end, lanes(traits.warps.count), last)
+        tokens, heads = (
+            (tile.first_token, tile.last_token),
+            (tile.kv_head * group, tile.kv_head * group + group - 1),
+        )
+        return walk_on(walk, mask, tile.seq, tokens, heads, end, lanes(traits.warps.count))
     else:
-        return block, gl.to_tensor(traits.masked)
-
-
-@jit
-def _is_lacking(inputs, tile, blocks, traits: gl.constexpr):
-    """Whether a page may be missing."""
-    is_lacking = gl.to_tensor(traits.gathered)
-    for i in gl.static_range(gl.constexpr(0 if traits.gathered else len(traits.tables))):
-        pages = inputs.v.pages if traits.tables[i] else inputs.k.pages
-        is_lacking |= lacks_pages(pages, tile.seq, blocks, traits.block_k)
-    return is_lacking
+        return Walk(walk.unread, gl.to_tensor(traits.masked), walk.live, walk.partial, walk.unread + 1)
 
 
 @jit
@@ -86,19 +78,21 @@ def _with_raised_max(state, q, k_at, inputs, tile, block, reasons, traits: gl.co
 
 @jit
 def _mainloop(
-    q, inputs, tile, group, blocks, first, traits: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr
+    q, inputs, tile, group, blocks, walk, traits: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr
 ):
-    """`first` is as from `_next_block`, and the load of its K has begun."""
+    """`walk` is at the first block, and the load of its K has begun."""
     warps: gl.constexpr = traits.warps
     k_stream: gl.constexpr = traits.k
     v_stream: gl.constexpr = traits.v
     acc_o, row_sums = zero_chunks(traits.v_columns, warps), lane_sums(zeros(traits.block_k, warps))
     row_max = init_row_max(gl.zeros_like(inputs.rows.token, dtype=gl.float32))
-    block, is_partial = first
-    is_lacking = _is_lacking(inputs, tile, blocks, traits)
+    is_lacking = traits.gathered or lacks_pages(inputs.tables, tile.seq, blocks, traits.block_k)
     k_at, v_at, has_max = inputs.smem, inputs.smem + traits.v_start, gl.to_tensor(False)
-    while block < blocks.end:
-        following, is_next_partial = _next_block(inputs.mask, tile, group, block + 1, blocks.end, traits)
+    while walk.block < blocks.end:
+        block, is_partial = walk.block, walk.is_partial
+        walk = _walk_on(walk, inputs.mask, tile, group, blocks.end, traits)
+        following = walk.block
+        entries = early_entries(inputs, tile, block, is_partial, traits) if traits.reads_mask_early else ()
         await_blocks(warps)
         if traits.v_in_k:
             deferred = begin_block(
@@ -107,7 +101,10 @@ def _mainloop(
         else:
             deferred = begin_block(v_at, inputs, tile, block, True, True, traits, load_v)
 
-        state, reasons = (acc_o, row_max, row_sums), (is_partial, is_at_edge(blocks, block), is_lacking)
+        state, reasons = (
+            (acc_o, row_max, row_sums),
+            (is_partial, is_at_edge(blocks, block), is_lacking, entries),
+        )
         if traits.is_lazy:
             p, added = _no_probabilities(traits), row_sums
             is_usual = has_max & ~(reasons[0] | reasons[1] | reasons[2])
@@ -142,13 +139,13 @@ def _mainloop(
             start = v_at + inputs.team * (2 * traits.v_columns)
             acc_o = accumulate(acc_o, p, start, v_stream.pitch, warps, traits.two_levels)
         end_load(k_at, deferred, k_stream)
-        block, is_partial, has_max = following, is_next_partial, gl.to_tensor(True)
+        has_max = gl.to_tensor(True)
     return acc_o, row_max, gl.sum(row_sums, 1)
 
 
 @jit
 def fwd_sm80(
-    q, k, v, seqs, scoring, mask, selection, dropout, output, grid,
+    q, k, v, seqs, scoring, tables, mask, selection, dropout, output, grid,
     traits: gl.constexpr, load_k: gl.constexpr, load_v: gl.constexpr,
 ):  # fmt: skip
     warps: gl.constexpr = traits.warps
@@ -164,10 +161,11 @@ def fwd_sm80(
     rows = rows_of(tile, seqs, grid, range_along(zeros(traits.block_k, warps), 0) % traits.block_q)
     seeds = row_seeds(dropout, seqs, tile.batch, tile.seq, rows.token, rows.head) if traits.drops else None
     smem, team = own_shared_start(traits.own_shared), own_team(traits)
-    inputs = Sm80Inputs(k, v, scoring, mask, key_list, rows, dropout, seeds, smem, team)
+    entries = mask_rows(mask, tile.seq, rows.token, rows.head) if traits.reads_mask_early else None
+    inputs = Sm80Inputs(k, v, tables, scoring, mask, entries, key_list, rows, dropout, seeds, smem, team)
 
-    first = _next_block(mask, tile, seqs.group, blocks.first, blocks.end, traits)
-    deferred = begin_block(smem, inputs, tile, first[0], first[0] < blocks.end, False, traits, load_k)
+    first = _walk_on(walk_from(blocks.first), mask, tile, seqs.group, blocks.end, traits)
+    deferred = begin_block(smem, inputs, tile, first.block, first.block < blocks.end, False, traits, load_k)
     held = load_queries(q, inputs, tile, seqs, grid, traits)
     end_load(smem, deferred, k_stream)
     acc_o, row_max, row_sum = _mainloop(held, inputs, tile, seqs.group, blocks, first, traits, load_k, load_v)

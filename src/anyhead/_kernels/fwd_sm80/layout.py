@@ -27,12 +27,12 @@ class FwdSm80Traits:
     own_shared: int
     v_in_k: bool
     run: int  # keys whose rows lie at even steps
-    tables: tuple[int, ...]
     k_has_own_pages: bool
     gathered: bool
     pdl: bool
     biased: bool
     masked: bool
+    reads_mask_early: bool  # before Q·K, which hides the wait. Only a few entries have the registers for that
     drops: bool
     is_lazy: bool
     max_offset: float
@@ -42,8 +42,10 @@ class FwdSm80Traits:
 class Sm80Inputs(NamedTuple):
     k: Value
     v: Value
+    tables: Value  # whose missing pages hide keys, also from a copy in scratch space
     scoring: Value
     mask: Value
+    mask_rows: Value  # if it is read early
     key_list: Value
     rows: Value
     dropout: Value

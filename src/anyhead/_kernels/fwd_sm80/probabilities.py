@@ -1,12 +1,17 @@
 """From a block of K in shared memory to P, as the fragments that P·V takes."""
 
-from anyhead._kernels.common.arithmetic import rounded_pairs
 from anyhead._kernels.common.dropout import is_kept
-from anyhead._kernels.common.layouts import range_along
+from anyhead._kernels.common.layouts import own_and_constant, range_along
 from anyhead._kernels.common.lazy_softmax import lane_sums
-from anyhead._kernels.common.page_tables import lacks_key
-from anyhead._kernels.common.score_options import Coords, apply_score_options, load_entries
-from anyhead._kernels.common.sm80.products import fragments_of, multiply_rows
+from anyhead._kernels.common.page_tables import without_missing_keys
+from anyhead._kernels.common.score_options import (
+    Coords,
+    already_read,
+    apply_score_options,
+    entries_in,
+    load_entries,
+)
+from anyhead._kernels.common.sm80.products import multiply_rows, rounded_fragments, zeros
 from anyhead._kernels.common.sm80.scalar_products import multiply_scalars, share_rows
 from anyhead._kernels.common.softmax import probabilities, update_row_max
 from anyhead._kernels.fwd_sm80.loads import keys_at
@@ -24,22 +29,29 @@ def _scores(q, k_at, inputs, traits: gl.constexpr):
 
 
 @jit
-def _coords(scores, inputs, tile, origin, traits: gl.constexpr):
+def _coords(inputs, tile, block, traits: gl.constexpr):
     """Also which of the keys the tile sees."""
-    rows, column = inputs.rows, range_along(scores, 1)
+    warps: gl.constexpr = traits.warps
+    rows, origin, column = inputs.rows, block * traits.block_k, range_along(zeros(traits.block_k, warps), 1)
     _, step, ok = keys_at(inputs, tile, origin, column, traits)
     if traits.gathered:
         return Coords(tile.seq, rows.token, rows.head, step, origin * 0, gl.where(ok, step, -1)[None, :]), ok
     else:
-        own = origin + (column & 6)  # the rest is constant, and takes no registers
+        own, rest = own_and_constant(column)
         return Coords(
-            tile.seq, rows.token, rows.head, origin + column, own[None, :], (column & ~6)[None, :]
+            tile.seq, rows.token, rows.head, origin + column, (origin + own)[None, :], rest[None, :]
         ), ok
 
 
 @jit
+def _is_in_mask(mask, key, ok, traits: gl.constexpr):
+    """A bound that follows the window would keep the loads from being wide."""
+    return (ok if traits.gathered else True) & (key < mask.keys.to(gl.int32))
+
+
+@jit
 def _read_mask(source, at):
-    return load_entries(source[0], at, source[1] & (at.key < source[0].keys.to(gl.int32)))
+    return load_entries(source[0], at, source[1])
 
 
 @jit
@@ -56,14 +68,14 @@ def _as_fragments(logits, key, row_max, inputs, traits: gl.constexpr):
         share_rows(p, inputs.smem + traits.exchange_start)
         return (), sums
     else:
-        return fragments_of(rounded_pairs(p, warps.dtype, not warps.before_sm80), warps), sums
+        return rounded_fragments(p, warps), sums
 
 
 @jit
 def usual_probabilities(q, k_at, row_max, inputs, tile, block, traits: gl.constexpr):
     """Of a block that nothing hides, under the row max as it is."""
     scores = _scores(q, k_at, inputs, traits)
-    at, _ = _coords(scores, inputs, tile, block * traits.block_k, traits)
+    at, _ = _coords(inputs, tile, block, traits)
     logits = apply_score_options(
         scores, tile.scale, inputs.scoring, at, traits.biased, None, False, None, False
     )
@@ -71,21 +83,36 @@ def usual_probabilities(q, k_at, row_max, inputs, tile, block, traits: gl.conste
 
 
 @jit
+def early_entries(inputs, tile, block, is_partial, traits: gl.constexpr):
+    at, ok = _coords(inputs, tile, block, traits)
+    return entries_in(
+        inputs.mask_rows, inputs.mask, at.key, _is_in_mask(inputs.mask, at.key, ok, traits) & is_partial
+    )
+
+
+@jit
 def any_probabilities(
-    q, k_at, row_max, inputs, tile, block, is_partial, at_edge, lacks_pages, traits: gl.constexpr
+    q, k_at, row_max, inputs, tile, block, is_partial, at_edge, lacks_pages, entries, traits: gl.constexpr
 ):
     """Of any block, with the raised row max and the factor that rescales what was summed before."""
     scores = _scores(q, k_at, inputs, traits)
-    at, ok = _coords(scores, inputs, tile, block * traits.block_k, traits)
+    at, ok = _coords(inputs, tile, block, traits)
+    read: gl.constexpr = already_read if traits.reads_mask_early else _read_mask
+    is_read_now: gl.constexpr = traits.masked and not traits.reads_mask_early
+    mask = (inputs.mask, _is_in_mask(inputs.mask, at.key, ok, traits)) if is_read_now else entries
     logits = apply_score_options(
-        scores, tile.scale, inputs.scoring, at, traits.biased,
-        (inputs.mask, ok), traits.masked and is_partial, _read_mask, at_edge,
-    )  # fmt: skip
-    if len(traits.tables) > 0 and lacks_pages:
-        for i in gl.static_range(len(traits.tables)):
-            pages = inputs.v.pages if traits.tables[i] else inputs.k.pages
-            is_missing = lacks_key(pages, tile.seq, gl.where(ok, at.key, 0))
-            logits = gl.where(is_missing[None, :], float("-inf"), logits)
+        scores,
+        tile.scale,
+        inputs.scoring,
+        at,
+        traits.biased,
+        mask,
+        traits.masked and is_partial,
+        read,
+        at_edge,
+    )
+    if len(inputs.tables) > 0 and lacks_pages:
+        logits = without_missing_keys(logits, inputs.tables, tile.seq, gl.where(ok, at.key, 0))
     row_max, rescale = update_row_max(logits, row_max, tile.scale, not traits.biased, traits.max_offset)
     p, sums = _as_fragments(logits, at.key, row_max, inputs, traits)
     return p, sums, row_max, rescale

@@ -5,6 +5,7 @@ A team's Q·K is only a part of the sum. The teams exchange those, and each then
 
 from anyhead._kernels.common.lanes import own_thread, own_warp
 from anyhead._kernels.common.layouts import range_along
+from anyhead._kernels.common.sm80.products import read_shared
 from anyhead._runtime.gluon import barrier, gl, jit
 
 
@@ -12,12 +13,6 @@ from anyhead._runtime.gluon import barrier, gl, jit
 def own_team(traits: gl.constexpr):
     """A scalar that differs between warps."""
     return own_warp() // (traits.warps.count // traits.teams) if traits.teams > 1 else 0
-
-
-@jit
-def _read(places):
-    load: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
-    return gl.inline_asm_elementwise(load, "=f,=f,=f,=f,r,r,r,r", [places], gl.float32, False, 4)
 
 
 @jit
@@ -32,5 +27,5 @@ def over_teams(scores, start, traits: gl.constexpr):
     gl.inline_asm_elementwise(store, "=r,=r,=r,=r,r,r,r,r,f,f,f,f", operands, gl.int32, False, 4)
     barrier()
     places = [start + 16 * (own_thread() ^ other * threads // traits.teams) + offsets for other in (1, 2, 3)]
-    total = scores + _read(places[0])
-    return total if traits.teams == 2 else total + (_read(places[1]) + _read(places[2]))
+    total = scores + read_shared(places[0], 4)
+    return total if traits.teams == 2 else total + (read_shared(places[1], 4) + read_shared(places[2], 4))

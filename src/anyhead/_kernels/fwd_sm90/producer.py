@@ -6,7 +6,7 @@ from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp, given
 from anyhead._kernels.common.block_range import BlockRange, is_at_edge, next_block
 from anyhead._kernels.common.lanes import lanes
-from anyhead._kernels.common.page_tables import lacks_pages
+from anyhead._kernels.common.page_tables import lacks_pages, tables_of
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.scheduler.persistent import (
     first_work,
@@ -73,9 +73,8 @@ def _next_block(mask, tile, block, end, traits: gl.constexpr):
 def _described(tile, seq, kv_head, blocks, params, traits: gl.constexpr):
     """The tile's descriptor, and the flags that all its steps have."""
     flags, scale_bits = 0, 0
-    tables: gl.constexpr = 0 if traits.run > 0 else len(traits.tables)  # runs tell of their own pages
-    for i in gl.static_range(tables):
-        flags |= lacks_pages(params.caches[traits.tables[i]].pages, seq, blocks, traits.block_k) * LACKS_PAGES
+    if traits.run == 0 and len(traits.tables) > 0:  # runs tell of their own pages
+        flags |= lacks_pages(tables_of(params.caches, traits), seq, blocks, traits.block_k) * LACKS_PAGES
     if traits.k_scaled:
         scale, is_negated = scale_with_ks(params, kv_head, traits)
         flags, scale_bits = flags | is_negated * NEGATED, scale.to(gl.int32, bitcast=True)

@@ -1,11 +1,11 @@
-"""Passes over a dense mask that tell the attention kernels what to skip."""
+"""A pass over a dense mask that tells the attention kernels which blocks to skip."""
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from anyhead._kernels.common.arguments import Mask, Strided, columns, mask_rows, null, sequences, strided
+from anyhead._kernels.common.arithmetic import divided
 from anyhead._kernels.common.block_summary import EMPTY, PARTIAL, kinds_of
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.scheduler.tiles import find_query_tile, query_grid
@@ -14,49 +14,40 @@ from anyhead._runtime.compiler import Launch, Stride, pdl_options
 from anyhead._spec.call import Call, used_strides
 from anyhead._spec.chunks import cdiv
 
+_KEYS_OF_A_PROGRAM = 64  # at least
+
 
 @triton.jit
 def summarize_blocks(
-    mask, seqs, tokens, runs, blocks, block_q: tl.constexpr, block_k: tl.constexpr, pdl: tl.constexpr
-):
-    """A program for each block, in the order in which the summary is stored. Packed rows are in `seqs`."""
+    mask, seqs, tokens, runs, blocks,
+    block_q: tl.constexpr, block_k: tl.constexpr, together: tl.constexpr, pdl: tl.constexpr,
+):  # fmt: skip
+    """A program has some neighbouring blocks, in the summary's order. Packed rows are in `seqs`."""
     pdl_launch_dependents(pdl)
     pdl_wait(pdl)
-    entries, keys, index = mask.entries, mask.keys.to(tl.int32), tl.program_id(0)
-    block, run, batch_head = index % blocks, index // blocks % runs, index // blocks // runs
-    key = block * block_k + tl.arange(0, block_k)[None, :]
+    entries, keys = mask.entries, mask.keys.to(tl.int32)
+    row, part = divided(tl.program_id(0), tl.cdiv(blocks, together))
+    batch_head, run = divided(row, runs)
+    block, first_key = part * together + tl.arange(0, together), part * together * block_k
+    key = first_key + tl.arange(0, together * block_k)[None, :]
     if mask.last_row is None:
         seq, start = Sequence(batch_head // mask.heads, 0, tokens, 0, keys, 0), run * mask.tokens_per_block
     else:
         seq, start = find_query_tile(seqs, run * 0, run, 1, mask.tokens_per_block)
-        tokens = tl.where(block * block_k < seq.kv_len, seq.q_len, 0)
+        tokens = tl.where(first_key < seq.kv_len, seq.q_len, 0)
     end = tl.minimum(start + mask.tokens_per_block, tokens)
-    least, most = tl.full([block_q, block_k], PARTIAL, tl.int32), tl.full([block_q, block_k], EMPTY, tl.int32)
+    least, most = (
+        tl.full([block_q, key.shape[1]], PARTIAL, tl.int32),
+        tl.full([block_q, key.shape[1]], EMPTY, tl.int32),
+    )
     for first in range(start, end, block_q):
         rows = mask_rows(mask, seq, tl.minimum(first + tl.arange(0, block_q), end - 1), batch_head)
         summary = kinds_of(tl.load(rows[:, None] + columns(entries, key), key < keys))
         least = tl.where(key < keys, tl.minimum(least, summary), least)
         most = tl.where(key < keys, tl.maximum(most, summary), most)
-    kind = tl.max(most)
-    tl.store(mask.summary.data + index, tl.where(tl.min(least) == kind, kind, PARTIAL))
-
-
-@triton.jit
-def list_visible_keys(entries, heads, tokens, keys, indices, counts, capacity, block_k: tl.constexpr):
-    """A program lists the keys that any head of one query sees. It counts on past the list's capacity."""
-    row = tl.program_id(0).to(tl.int64)
-    base = entries.data + row // tokens * entries.batch_stride + row % tokens * entries.token_stride
-    count = 0
-    for start in range(0, keys, block_k):
-        key = start + tl.arange(0, block_k)
-        visible = tl.zeros([block_k], tl.int32)
-        for head in range(heads):
-            summary = kinds_of(tl.load(base + head * entries.head_stride + columns(entries, key), key < keys))
-            visible |= ((summary != EMPTY) & (key < keys)).to(tl.int32)
-        place = count + tl.cumsum(visible, 0) - 1
-        tl.store(indices + row * capacity + place, key, (visible != 0) & (place < capacity))
-        count += tl.sum(visible, 0)
-    tl.store(counts + row, count)
+    least = tl.min(tl.min(least.reshape(block_q, together, block_k), 2), 0)
+    most = tl.max(tl.max(most.reshape(block_q, together, block_k), 2), 0)
+    tl.store(mask.summary.data + row * blocks + block, tl.where(least == most, most, PARTIAL), block < blocks)
 
 
 def has_many_rows(call: Call) -> bool:
@@ -91,20 +82,7 @@ def with_summary(
         summary=Strided(summary, batch, run, head, block), tokens_per_block=tokens_per_block
     )
     seqs = None if call.packing is None else sequences(call)
-    arguments = (described, seqs, tokens, runs, blocks, 16, block_k, pdl)
-    return described, Launch(summarize_blocks, summary.numel(), arguments, pdl_options(pdl), (summary,))
-
-
-def visible_key_lists(mask: Tensor, max_visible: int) -> tuple[Tensor, Tensor, Launch]:
-    """For each (batch, query) of the mask, its visible keys and their count; and the launch to find them."""
-    batches, heads, tokens, keys = mask.shape
-    capacity = min(max_visible * heads, keys)
-    indices = torch.empty(batches, tokens, capacity, dtype=torch.int32, device=mask.device)
-    counts = torch.empty(batches, tokens, dtype=torch.int32, device=mask.device)
-    arguments = (strided(mask.transpose(1, 2), False), heads, tokens, keys, indices, counts, capacity, 4096)
-    options = (("num_warps", 8),)
-    return (
-        indices,
-        counts,
-        Launch(list_visible_keys, counts.numel(), arguments, options, (indices, counts)),
-    )
+    together = cdiv(_KEYS_OF_A_PROGRAM, block_k)
+    programs = batches * heads * runs * cdiv(blocks, together)
+    arguments = (described, seqs, tokens, runs, blocks, 16, block_k, together, pdl)
+    return described, Launch(summarize_blocks, programs, arguments, pdl_options(pdl), (summary,))

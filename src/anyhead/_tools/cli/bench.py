@@ -1,6 +1,5 @@
 """`anyhead bench`."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
@@ -14,11 +13,10 @@ from anyhead._spec.target import best_device
 from anyhead._tools.bench import report
 from anyhead._tools.bench.accuracy import WrongResult
 from anyhead._tools.bench.eager import EAGER_ROWS, EagerRow, measure_eager
-from anyhead._tools.bench.engine import measure_mixed, measure_step
-from anyhead._tools.bench.measure import Measurement, measure
+from anyhead._tools.bench.measure import measure
+from anyhead._tools.bench.methods import own_method
 from anyhead._tools.bench.rows import Row
 from anyhead._tools.bench.timing import device_name
-from anyhead._tools.bench.training import measure_training
 from anyhead._tools.cli.shapes import Family, Precision, forcing, takes_shapes
 from anyhead._tools.cli.terminal import console, fail, print_table, with_progress
 
@@ -58,7 +56,7 @@ def bench(
                     eager.append(measure_eager(row, precision.dtype, device))
                 else:
                     shape = row.shrunk() if device.type == "cpu" else row
-                    method = _own_method(row) or partial(measure, against=against)
+                    method = own_method(row) or partial(measure, against=against)
                     with batch_invariant() if row.invariant else nullcontext():
                         kernels.append(method(shape, precision.dtype, device))
             except WrongResult as wrong:
@@ -74,16 +72,9 @@ def bench(
         report.save_chart(chart, kernels, eager, device_name(device), precision)
 
 
-def _own_method(row: Row) -> Callable[..., Measurement] | None:
-    """Of a row that is more than one call of `attention`."""
-    if row.backward:
-        return measure_training
-    return measure_step if row.writes else measure_mixed if row.prompt else None
-
-
 def _check_rows(rows: list[Row | EagerRow], against: str | None) -> None:
     for row in rows:
-        if against and (isinstance(row, EagerRow) or _own_method(row)):
+        if against and (isinstance(row, EagerRow) or own_method(row)):
             fail(f"--against-{against} times forward kernels alone, and {row.name} is more; name other rows")
         if row.group == "models" and not find_spec("transformers"):
             fail(f"{row.name} needs transformers; install anyhead with its 'transformers' extra")

@@ -2,7 +2,6 @@
 
 import json
 import platform
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -19,10 +18,10 @@ from anyhead._spec.problem import describe
 from anyhead._spec.target import best_device, target_of
 from anyhead._tools.bench.inputs import make_inputs, meta_call
 from anyhead._tools.bench.measure import measure
+from anyhead._tools.bench.methods import own_method
 from anyhead._tools.bench.report import as_record, versions
 from anyhead._tools.bench.rows import Row, scoreboard
 from anyhead._tools.bench.timing import device_name
-from anyhead._tools.bench.training import measure_training
 from anyhead._tools.cli.terminal import as_text, console, fail, print_table, with_progress
 
 _CASES = [
@@ -121,7 +120,7 @@ def _save_report(path: Path, outcomes: list[Outcome], device: torch.device) -> i
 
 def _timed(row: Row, device: torch.device) -> dict[str, Any]:
     row, dtype = (row, torch.float16) if device.type == "cuda" else (row.shrunk(), torch.float32)
-    method: Callable[..., Any] = measure_training if row.backward else measure
+    method = own_method(row) or measure
     try:
         return as_record(method(row, dtype, device)) | {"plan": str(forward.plan_for(meta_call(row, dtype)))}
     except torch.OutOfMemoryError:

@@ -15,7 +15,7 @@ from anyhead._kernels.common.backward.statistics import (
 )
 from anyhead._kernels.common.backward.units import inverse, p_unit
 from anyhead._kernels.common.block_range import is_at_edge, key_blocks, query_blocks
-from anyhead._kernels.common.layouts import per_row, range_along
+from anyhead._kernels.common.layouts import own_and_constant, per_row, range_along
 from anyhead._kernels.common.scheduler.tiles import (
     TileGrid,
     find_key_tile,
@@ -97,8 +97,7 @@ def row_starts(tensor, rows, head, row):
 
 @jit
 def within_window(scores, work, row, step, scoring, of_q: gl.constexpr):
-    column = range_along(scores, 1)
-    own, rest = column & 6, column & ~6  # the rest is constant, and takes no registers
+    own, rest = own_and_constant(range_along(scores, 1))
     at = Coords(work.seq, row, work.held.head, row, (step * scores.shape[1] + own)[None, :], rest[None, :])
     return apply_score_options(
         scores, None, scoring, at, False, None, False, None, is_at_edge(work.steps, step), not of_q

@@ -40,7 +40,7 @@ def place_of(first, count, rows_per_sequence, row):
 
 @triton.jit
 def _balanced(
-    partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr, from_sm90: tl.constexpr
+    partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr, has_ptx: tl.constexpr
 ):
     """Each sequence is split in proportion to its length. Rounding up takes one spare split for each."""
     number, tile = divided(tl.program_id(0), per_sequence)
@@ -56,7 +56,7 @@ def _balanced(
     batch = tl.sum((exists & (ends <= number)).to(tl.int32), 0)
     first = tl.max(tl.where(ends <= number, ends, 0), 0)
     count = tl.maximum(tl.max(tl.where(sequence == batch, counts, 0), 0), 1)
-    if from_sm90:
+    if has_ptx:
         batch, first, count = uniform(batch), uniform(first), uniform(count)
     if (number == first) & (batch < batches):
         tl.store(partials.runs + 2 * batch, first)
@@ -67,11 +67,11 @@ def _balanced(
 
 @triton.jit
 def find_split(
-    partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr, from_sm90: tl.constexpr
+    partials, kv_lens, per_sequence, batches, sequence, block_k: tl.constexpr, has_ptx: tl.constexpr
 ):
     """Tiles count from the last sequence to the first. `sequence` is a range of MAX_BALANCED."""
     if given(partials.runs):
-        split = _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k, from_sm90)
+        split = _balanced(partials, kv_lens, per_sequence, batches, sequence, block_k, has_ptx)
     else:
         index = tl.program_id(0) - partials.whole_tiles
         shared = tl.maximum(per_sequence * batches - partials.whole_tiles, 1)

@@ -9,6 +9,7 @@ for its pair of numbers in either half of a unit, which is 16 steps of the sum.
 
 from dataclasses import dataclass
 
+from anyhead._kernels.common.arithmetic import rounded_pairs
 from anyhead._kernels.common.layouts import column_pieces, doublings, range_along
 from anyhead._runtime.gluon import constexpr_function, gl, jit
 
@@ -91,6 +92,25 @@ def fragments_of(pairs, warps: gl.constexpr):
         squares = units[i].reshape(pairs.shape[0], 2, 4).permute(0, 2, 1).reshape(pairs.shape[0] // 8, 64)
         fragments += (gl.convert_layout(squares, fragment_layout(warps), assert_trivial=True),)
     return fragments
+
+
+@jit
+def rounded_fragments(product, warps: gl.constexpr):
+    return fragments_of(rounded_pairs(product, warps.dtype, not warps.before_sm80), warps)
+
+
+@constexpr_function
+def _reading(count: int) -> tuple[str, str]:
+    registers = ", ".join(f"${i}" for i in range(count))
+    return f"ld.shared.v{count}.f32 {{{registers}}}, [${count}];", ",".join(["=f"] * count + ["r"] * count)
+
+
+@jit
+def read_shared(places, count: gl.constexpr):
+    """fp32 numbers. Each `count` of a thread's lie side by side, from the place of the first."""
+    return gl.inline_asm_elementwise(
+        _reading(count)[0], _reading(count)[1], [places], gl.float32, False, count
+    )
 
 
 @constexpr_function

@@ -5,7 +5,7 @@ thread loads four steps of the sum at a time, for its own rows and columns.
 """
 
 from anyhead._kernels.common.layouts import per_row, range_along
-from anyhead._kernels.common.sm80.products import zeros
+from anyhead._kernels.common.sm80.products import read_shared, zeros
 from anyhead._runtime.gluon import gl, jit
 
 
@@ -22,9 +22,8 @@ def multiply_scalars(
     """left · rightᵀ, for the rows at these addresses. `right` has `count` of them."""
     product = zeros(count, warps)
     rows, columns = left + range_along(product, 0) * pitch, right + range_along(product, 1) * pitch
-    at_once: gl.constexpr = 16 if count >= 64 else 32  # bytes of each row, as registers allow
-    for offset in range(0, 4 * depth, at_once):
-        for half in gl.static_range(0, at_once, 16):
+    for offset in range(0, 4 * depth, 32):
+        for half in gl.static_range(0, 32, 16):
             a, b = _four_steps(rows + (offset + half)), _four_steps(columns + (offset + half))
             for i in gl.static_range(4):
                 product = gl.fma(a[i][:, None], b[i][None, :], product)
@@ -56,12 +55,9 @@ def true_columns(column, count: gl.constexpr):
 def _row_of(start, chunk):
     column = range_along(chunk, 1)
     if chunk.shape[1] == 8:
-        load: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
-        return gl.inline_asm_elementwise(load, "=f,=f,r,r", [start + 4 * column], gl.float32, False, 2)
+        return read_shared(start + 4 * column, 2)
     else:
-        wide: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
-        places = start + 8 * (column & 6) + 4 * (column & ~15)
-        return gl.inline_asm_elementwise(wide, "=f,=f,=f,=f,r,r,r,r", [places], gl.float32, False, 4)
+        return read_shared(start + 8 * (column & 6) + 4 * (column & ~15), 4)
 
 
 @jit

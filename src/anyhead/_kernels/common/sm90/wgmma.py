@@ -1,6 +1,7 @@
 """How a warpgroup holds a product in its registers, and how it starts one."""
 
 from anyhead._kernels.common.arithmetic import unpaired
+from anyhead._kernels.common.layouts import own_and_constant
 from anyhead._runtime.gluon import constexpr_function, gl, jit, warpgroup_mma
 
 
@@ -30,9 +31,7 @@ def row_numbers(columns: gl.constexpr):
 
 @jit
 def column_parts(columns: gl.constexpr):
-    """A column's number as the sum of the thread's own bits, and constants that take no registers."""
-    column = gl.arange(0, columns, gl.SliceLayout(0, product_layout(columns)))
-    return column & 6, column & ~6
+    return own_and_constant(gl.arange(0, columns, gl.SliceLayout(0, product_layout(columns))))
 
 
 @jit
