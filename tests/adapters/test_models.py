@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from architectures import assert_matches_eager
 from inputs import HALVES
-from machine import DEVICE, SMALL_TOWER
+from machine import DEVICE, SMALL_TOWER, has_capability
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 from programs import example
@@ -60,7 +60,7 @@ def test_the_whole_siglip_tower_with_random_weights(cuda, calls, dtype):
     assert_matches_eager(model, lambda dtype: model(pixels.to(cuda, dtype)).last_hidden_state, dtype)
     assert len(calls) == 27
     family = anyhead.explain(calls[0].q, calls[0].k.data, calls[0].v.data).family
-    assert (family == "hopper") == (torch.cuda.get_device_capability() == (9, 0))
+    assert (family == "hopper") == (has_capability(90) and not has_capability(100))
 
 
 @online

@@ -23,6 +23,17 @@ def test_these_cards_get_them(target, dim):
     assert (plan.family, plan._plan.kernel) == ("turing" if target == "sm_75" else "mma", "fwd_sm80")
 
 
+@pytest.mark.parametrize("target", ["sm_70", "sm_75", "sm_80", "sm_86"])
+@pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
+def test_under_batch_invariant_no_layout_changes_the_tile(target, dim):
+    q, *plain = meta(dim)
+    table = torch.empty(1, 256, dtype=torch.int32, device="meta")
+    pages = [anyhead.Paged(x.view(256, 16, *x.shape[2:]), table) for x in plain]
+    with anyhead.batch_invariant():
+        plans = [plan_of(q, *caches, target=target) for caches in (plain, pages)]
+    assert len({(plan.kernel, plan.config.block_k) for plan in plans}) == 1
+
+
 @pytest.mark.parametrize("target", ["sm_90", "sm_100", "sm_110", "gfx942"])
 def test_other_cards_do_not(target):
     assert plan_of(*meta(), target=target).kernel != "fwd_sm80"

@@ -72,6 +72,7 @@ def test_candidates_compile_until_the_deadline(monkeypatch):
     monkeypatch.setattr(compiling, "candidates", lambda *given: candidates(*given)[:1])
     monkeypatch.setattr(compiling, "planned_launches", lambda *given: [SimpleNamespace(variant=object)])
     monkeypatch.setenv("TRITON_INTERPRET", "0")  # for the compilers
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)  # Inductor leaves one behind that may lack sm_70
     row, volta = Row("d40", "test", 1, 2, 2, 4, 256, 40, 40), TARGETS["sm_70"]
 
     def verdicts(seconds):

@@ -71,7 +71,7 @@ def _pays_for_scratch(problem: Problem) -> bool:
 def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     if uses_scratch := _uses_scratch(family, problem):
         plain = FORMAT_OF_DTYPE[problem.dtype]
-        problem = problem._replace(k_format=plain, v_format=plain, paged=False)
+        problem = problem._replace(k_format=plain, v_format=plain)
     planned = _as_planned(problem, target)
     key, safe = _key(family, *planned), _safe_config(family, *planned, target)
     assert safe is not None and isinstance(target, Nvidia)
@@ -108,7 +108,10 @@ def _key(family: str, problem: Problem, is_short: bool) -> TableKey:
 
 @lru_cache(maxsize=1024)
 def _safe_config(family: str, problem: Problem, is_short: bool, target: Nvidia) -> FwdSm80Config | None:
-    """The first tile that fits, among those with the fewest drawbacks."""
+    """The first tile that fits, among those with the fewest drawbacks.
+
+    Under `batch_invariant` the tile sets a row's bits, so no layout may bear on it.
+    """
     most_rows = max(2 * problem.rows - 1, 64 if problem.v_dim <= sm80.WIDEST_WHOLE_HEAD else 16)
 
     def drawbacks(config: FwdSm80Config) -> tuple[bool, ...]:
@@ -130,7 +133,6 @@ def _within_registers(tile: tuple[int, ...], family: str, problem: Problem) -> F
     per_row = config.columns(problem.v_dim) + config.block_k + (48 if _is_plain(problem) else 64)
     widest, tiles = max(problem.head_dim, problem.v_dim), config.warp_rows // 16
     loads = sm80.load_registers(config.block_k, widest, config.warps, family != "mma") // config.teams
-    loads += 8 * problem.paged
     if family == "tile":  # its operands, and scores that wait for their bias
         loads += 32 + (0 if _is_plain(problem) else config.block_k // 4)
     columns = sm80.columns_in_registers(

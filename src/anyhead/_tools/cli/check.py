@@ -15,7 +15,7 @@ import anyhead
 from anyhead._api.dispatch import forward
 from anyhead._planning import planner
 from anyhead._spec.problem import describe
-from anyhead._spec.target import best_device, target_of
+from anyhead._spec.target import best_device
 from anyhead._tools.bench.inputs import make_inputs, meta_call
 from anyhead._tools.bench.measure import measure
 from anyhead._tools.bench.methods import own_method
@@ -60,7 +60,7 @@ def check(
         fail(f"--report {file}: the folder {file.parent} does not exist; create it")
     gpu, cpu = best_device(), torch.device("cpu")
     console.print(", ".join(f"{name} {version}" for name, version in versions(gpu.type == "cuda").items()))
-    console.print(f"{device_name(gpu)} ({target_of(gpu).name})" if gpu != cpu else "No GPU found")
+    console.print(f"{device_name(gpu)} ({forward.target_for(gpu).name})" if gpu != cpu else "No GPU found")
     outcomes = [
         Outcome(family, row.name, *_outcome(family, row, dtype, cpu if family == "cpu" else gpu))
         for family in with_progress(planner.FAMILIES, "Checking")
@@ -85,7 +85,7 @@ def _failure(problem: Exception) -> str:
 def _outcome(family: str, row: Row, dtype: torch.dtype, device: torch.device) -> tuple[bool, str]:
     try:
         inputs = make_inputs(row, dtype, device)
-        if objection := planner.refusal(family, describe(inputs.calls()[0]), target_of(device)):
+        if objection := planner.refusal(family, describe(inputs.calls()[0]), forward.target_for(device)):
             return False, f"skipped: {objection}"
         with anyhead.use_kernel(family):
             out = inputs.attend(*inputs.stored[0])
@@ -100,7 +100,10 @@ def _save_report(path: Path, outcomes: list[Outcome], device: torch.device) -> i
     """Gives the count of the timed rows that failed."""
     rows = [row for row in scoreboard() if row.name in _TIMED]
     times = [_timed(row, device) for row in with_progress(rows, "Timing")]
-    target, system = target_of(device), {"python": platform.python_version(), "system": platform.platform()}
+    target, system = (
+        forward.target_for(device),
+        {"python": platform.python_version(), "system": platform.platform()},
+    )
     document = {
         "versions": versions(device.type == "cuda")
         | system

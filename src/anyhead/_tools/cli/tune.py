@@ -8,10 +8,11 @@ from typing import Annotated
 import torch
 from typer import Option
 
+from anyhead._api.dispatch.forward import target_for
 from anyhead._planning import planner
 from anyhead._planning.tables import table
 from anyhead._spec.plan import in_words
-from anyhead._spec.target import Gpu, best_device, target_named, target_of
+from anyhead._spec.target import Gpu, best_device, target_named
 from anyhead._tools.bench.rows import Row
 from anyhead._tools.bench.timing import device_name
 from anyhead._tools.cli.shapes import Family, Precision, forcing, takes_shapes
@@ -38,7 +39,7 @@ def tune(
     if all(row.backward for row in rows):
         fail("these rows time the backward pass, which has no tuning tables; name other rows")
     rows, folder = [row for row in rows if not row.backward], folder or table.user_folder()
-    target = target_named(derive_for) if derive_for else target_of(best_device())
+    target = target_named(derive_for) if derive_for else target_for(best_device())
     if not isinstance(target, Gpu):
         fail("tuning needs a GPU, and none was found; the cpu family has nothing to tune")
     folder.mkdir(parents=True, exist_ok=True)
