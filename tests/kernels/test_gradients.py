@@ -9,6 +9,7 @@ import torch
 from inputs import DTYPES, HALVES, amid_nan, ints, paged, qkv, stored_as
 from machine import INTERPRETED
 from reference import assert_gradients_right, assert_right, check_gradients, gradients, reference
+from survival import survival_of
 from torch.utils.checkpoint import checkpoint
 
 import anyhead
@@ -213,14 +214,6 @@ def test_gradients_that_are_not_given_raise():
     (first,) = torch.autograd.grad(anyhead.attention(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         first.sum().backward()
-
-
-def survival_of(q, kv_len, rate, seed):
-    """Read off a call whose weights are all equal, and whose V is the identity."""
-    v = torch.eye(kv_len).to(q)[None, :, None].expand(len(q), -1, -1, -1)
-    torch.manual_seed(seed)
-    out = anyhead.attention(q * 0, q.new_zeros(len(q), kv_len, 1, q.shape[3]), v, dropout=rate)
-    return (out != 0).transpose(1, 2) / (1 - rate)
 
 
 def test_dropout_has_the_same_mask_forward_and_backward(general_device):

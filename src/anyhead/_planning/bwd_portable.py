@@ -29,7 +29,7 @@ def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
         mask = replace(queries, stages=1)
     passes = passes_for(keys.block_k * _width(keys, problem) // (32 * keys.warps))
     configs = tuple(queries if which == "q" else keys for which in passes)
-    return BackwardPlan(KERNEL.name, passes, configs, queries, mask, multiply, target.processors)
+    return BackwardPlan(KERNEL.name, passes, configs, queries, keys, mask, multiply, target.processors)
 
 
 def is_plain(problem: Problem) -> bool:

@@ -1,37 +1,102 @@
 """Plans for `bwd_sm90`."""
 
 from dataclasses import replace
+from itertools import product
 
 from anyhead._kernels.bwd_sm90.config import BwdSm90Config
 from anyhead._planning import bwd_portable, sm90
 from anyhead._planning.entries import BackwardKernel
-from anyhead._spec.chunks import tma_edges
-from anyhead._spec.plan import BackwardPlan
+from anyhead._spec.chunks import cdiv, padded, tma_edges
+from anyhead._spec.plan import BackwardPlan, PortableConfig
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
+
+_FEW_ROWS = 64  # with no more queries or keys, the single pass would leave everything to be redone
+_MOST_SPLITS = 16
+_TILE_OVERHEAD = 3  # in steps: its first loads, and its stores
 
 
 def _claims(problem: Problem, target: Gpu, forced: str | None) -> bool:
     refusal = sm90.refusal(problem, target) or sm90.size_refusal(problem)
-    return forced in (None, "hopper") and bwd_portable.is_plain(problem) and not refusal
+    is_addressable = problem.aligned and problem.aligned_queries and not problem.is_converted
+    return forced in (None, "hopper") and is_addressable and not (refusal or problem.batch_invariant)
 
 
 def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
-    passes = bwd_portable.passes_for((tma_edges(problem.head_dim)[-1] + tma_edges(problem.v_dim)[-1]) // 2)
-    configs = tuple(_config(problem, target, which) for which in passes)
-    return replace(
-        bwd_portable.KERNEL.plan(problem, target, forced), kernel=KERNEL.name, passes=passes, configs=configs
-    )
-
-
-def _config(problem: Problem, target: Gpu, which: str) -> BwdSm90Config:
-    """Three warpgroups, if they can hold the accumulators; and long steps, if two fit shared memory."""
+    plan = replace(bwd_portable.KERNEL.plan(problem, target, forced), kernel=KERNEL.name)
     k, v = tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1]
-    warpgroups = 3 if (max(k, v) <= 128 if which == "q" else k + v <= 96) else 2
-    room = target.shared_bytes - 1024 - 2 * 64 * warpgroups * (k if which == "v" else k + v)
-    rows = room // (2 * (k + v) + 12)  # with their three statistics
-    step = 64 if rows >= 128 else 32
-    return BwdSm90Config(step, warpgroups, min(rows // step, 4))
+    passes = bwd_portable.passes_for((k + v) // 2)
+    if max(k, v) <= 128 and _suits_single_pass(problem):
+        # Its tiles are mostly only rounded, so several of them should share an SM.
+        passes, plan = ("qkv",), replace(plan, queries=PortableConfig(64, 32, 4, 1))
+    configs = (_config(problem, target, which, k, v) for which in passes)
+    with_splits = (
+        x if which == "q" else _with_splits(x, problem, target)
+        for x, which in zip(configs, passes, strict=True)
+    )
+    return replace(plan, passes=passes, configs=tuple(with_splits))
+
+
+def _suits_single_pass(problem: Problem) -> bool:
+    """Its sums of dQ, in whole blocks, must also take no more than an fp32 copy of the three gradients."""
+    rows = (
+        problem.tokens + 64 * (problem.batch + 2)
+        if problem.packed
+        else problem.batch * padded(problem.q_len, 64)
+    )
+    keys = problem.capacity * (1 if problem.packed else problem.batch)
+    room = problem.group * problem.tokens * problem.head_dim + keys * (problem.head_dim + problem.v_dim)
+    return min(problem.q_len, problem.kv_len) > _FEW_ROWS and problem.group * rows * problem.head_dim <= room
+
+
+def _config(problem: Problem, target: Gpu, which: str, k: int, v: int) -> BwdSm90Config:
+    """Three warpgroups, if they can hold the accumulators. Then the first that fits shared memory."""
+    is_plain = not (problem.biased or problem.drops)
+    warpgroups = 3 if is_plain and (max(k, v) <= 128 if which == "q" else k + v <= 96) else 2
+    # As (stages, held stages, stages of dS, stages of dQ).
+    depths = [(4, 2, 0, 0), (3, 2, 0, 0), (4, 1, 0, 0), (3, 1, 0, 0), (2, 1, 0, 0)]
+    if which == "qkv":
+        depths = [
+            (4, 2, 2, warpgroups),
+            (3, 2, 2, warpgroups),
+            (3, 1, 2, warpgroups),
+            (3, 1, 2, 1),
+            (2, 1, 2, 1),
+        ]
+    configs = (
+        BwdSm90Config(step, warpgroups, *depth, streams_mask=streams_mask)
+        for step, streams_mask, depth in product((64, 32), (problem.full_mask, False), depths)
+        if step == 64 or not streams_mask
+    )
+    return next(x for x in configs if shared_bytes(x, problem, which) <= target.shared_bytes)
+
+
+def shared_bytes(config: BwdSm90Config, problem: Problem, which: str) -> int:
+    """An upper estimate, which the compile tests hold against the compiler's figure."""
+    k, v = tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1]
+    held = config.held_stages * config.block_q * 2 * (k if which == "v" else k + v)
+    per_row = (
+        2 * (k + v)
+        + 4 * (3 + 2 * problem.drops)
+        + config.streams_mask * config.block_q * problem.mask_itemsize
+    )
+    for_dq = config.ds_stages * config.block_q * 128 + config.dq_stages * 256 * problem.head_dim
+    return held + config.stages * (config.block_k * per_row + 128) + for_dq + 1024
+
+
+def _with_splits(config: BwdSm90Config, problem: Problem, target: Gpu) -> BwdSm90Config:
+    """With few tiles of keys, several CTAs share each one's steps. It takes the count that ends soonest."""
+    tiles = problem.batch * problem.kv_heads * cdiv(problem.kv_len, config.block_q)
+    longest = problem.group * cdiv(problem.q_len, config.block_k)
+
+    def duration(splits: int) -> float:
+        item, waves = cdiv(longest, splits), tiles * splits / target.processors
+        if problem.causal:  # the mean tile is half the longest, and short ones fill the last wave
+            return max(item + _TILE_OVERHEAD, waves * (item / 2 + _TILE_OVERHEAD)) + splits
+        return cdiv(tiles * splits, target.processors) * (item + _TILE_OVERHEAD) + splits
+
+    is_few = tiles < 4 * target.processors
+    return replace(config, splits=min(range(1, _MOST_SPLITS + 1), key=duration)) if is_few else config
 
 
 KERNEL: BackwardKernel = BackwardKernel("bwd_sm90", _plan, _claims)

@@ -28,6 +28,8 @@ def _loads(problem: Problem) -> Loads:
 def _refusal(problem: Problem, target: Gpu) -> str | None:
     if objection := sm90.refusal(problem, target):
         return objection
+    if problem.drops:
+        return "hopper has dropout only for head sizes up to 256"
     if problem.batch_invariant:
         return "under batch_invariant(), hopper takes head sizes up to 256"
     if problem.is_converted:

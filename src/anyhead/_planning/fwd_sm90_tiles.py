@@ -90,7 +90,7 @@ def with_room_for_mask(config: FwdSm90Config, problem: Problem, target: Gpu) -> 
 
 
 def kind_of_scores(problem: Problem) -> str:
-    return "biased" if problem.biased else "masked" if problem.mask_itemsize else "plain"
+    return "biased" if problem.biased or problem.drops else "masked" if problem.mask_itemsize else "plain"
 
 
 def small_tiles(problem: Problem) -> int:

@@ -21,8 +21,6 @@ def refusal(problem: Problem, target: Gpu) -> str | None:
         return f"hopper needs sm_90, not {target.name}"
     if not target.runs_gluon:
         return "hopper needs Gluon, which fails with this Triton"
-    if problem.drops:
-        return "hopper has no dropout"
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return f"hopper multiplies in float16 or bfloat16, not {problem.dtype}"
     return "TMA cannot address selected keys" if problem.gathered else None

@@ -22,6 +22,7 @@ _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.float64: "*fp64",
     torch.uint8: "*u8",
     torch.int16: "*i16",
     torch.int32: "*i32",

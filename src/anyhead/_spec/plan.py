@@ -137,9 +137,10 @@ class Plan:
 @dataclass(frozen=True)
 class BackwardPlan:
     kernel: str  # of the main passes
-    passes: tuple[str, ...]  # "q", and then "kv"; or "k" and "v", if the registers do not hold both
+    passes: tuple[str, ...]  # "qkv"; or "q" and "kv"; or "q", "k" and "v", if the registers do not hold two
     configs: tuple[Config, ...]  # one for each of those
-    queries: PortableConfig  # these two are for the passes that always run on `bwd_portable`
+    queries: PortableConfig  # these three are for the passes that always run on `bwd_portable`
+    keys: PortableConfig
     mask: PortableConfig
     multiply: Multiply
     processors: int

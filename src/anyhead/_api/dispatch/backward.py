@@ -97,7 +97,7 @@ def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
 
 
 def plan_for(call: Call, target: Gpu) -> BackwardPlan:
-    return planner.backward_plan(describe(call).at_any_length(), target, current_mode().family)
+    return planner.backward_plan(describe(call), target, current_mode().family)
 
 
 def planned_launches(call: Call, target: Target) -> "list[Launch]":

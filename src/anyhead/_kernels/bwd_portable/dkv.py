@@ -17,11 +17,19 @@ from anyhead._kernels.common.softmax import probabilities, row_max_with
 
 @triton.jit
 def bwd_portable_dkv(
+    inputs, statistics, k_grad, v_grad, grid, traits: tl.constexpr, of_k: tl.constexpr, of_v: tl.constexpr
+):
+    dkv_of_tile(inputs, statistics, k_grad, v_grad, grid, tl.program_id(0), traits, of_k, of_v)
+
+
+@triton.jit
+def dkv_of_tile(
     inputs,
     statistics,
     k_grad,
     v_grad,
     grid,
+    index,
     traits: tl.constexpr,
     of_k: tl.constexpr,
     of_v: tl.constexpr,
@@ -30,7 +38,7 @@ def bwd_portable_dkv(
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
     seqs, scoring = inputs.seqs, inputs.scoring
-    kv_batch, kv_head, slice, tile = tile_coords(grid, tl.program_id(0))
+    kv_batch, kv_head, slice, tile = tile_coords(grid, index)
     seq, origin = find_key_tile(seqs, kv_batch, tile, traits.block_k)
     batch = tl.where(given(seqs.q_starts), 0, kv_batch)
     number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)

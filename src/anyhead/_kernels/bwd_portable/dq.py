@@ -1,9 +1,12 @@
 """dQ, a tile of queries at a time. This pass also leaves the rows' statistics to the others."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from anyhead._kernels.bwd_portable.blocks import add_products, dropout_factors, logits_of, multiply
+from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import convert, sum_rows
 from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import (
@@ -27,15 +30,35 @@ from anyhead._kernels.common.softmax import LOG2_E, init_row_max, probabilities,
 _FEW_KEYS, _FEW_QUERIES = tl.constexpr(32), tl.constexpr(16)
 
 
+class DqTile(NamedTuple):
+    seq: Value
+    batch: Value
+    head: Value
+    slice: Value
+    first_token: Value
+
+
 @triton.jit
-def _is_strict(seq, token, scoring, traits: tl.constexpr):
+def is_strict(seq, token, scoring, traits: tl.constexpr):
     """Among few scores no other rounding hides a delta's. Invariant rows must not heed others."""
     start, end = visible_keys(seq, token, scoring)
     return (end - start <= _FEW_KEYS) | (seq.q_len <= _FEW_QUERIES) | traits.invariant
 
 
 @triton.jit
+def find_dq_tile(seqs, grid, traits: tl.constexpr):
+    batch, head, slice, rank = tile_coords(grid, tl.program_id(0))
+    seq, first_token = find_query_tile(seqs, batch, grid.tiles - 1 - rank, 1, traits.block_q)
+    return DqTile(seq, batch, head, slice, first_token)
+
+
+@triton.jit
 def bwd_portable_dq(inputs, statistics, q_grad, grid, tolerance, traits: tl.constexpr):
+    dq_of_tile(inputs, statistics, q_grad, find_dq_tile(inputs.seqs, grid, traits), tolerance, traits)
+
+
+@triton.jit
+def dq_of_tile(inputs, statistics, q_grad, tile, tolerance, traits: tl.constexpr):
     """With a tolerance it runs a second time, and only redoes the tiles whose deltas were too far off.
 
     Those are tiles with few scores, and tiles whose rows each give nearly all their probability to one key.
@@ -44,8 +67,7 @@ def bwd_portable_dq(inputs, statistics, q_grad, grid, tolerance, traits: tl.cons
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
     seqs, scoring = inputs.seqs, inputs.scoring
-    batch, head, slice, rank = tile_coords(grid, tl.program_id(0))
-    seq, first_token = find_query_tile(seqs, batch, grid.tiles - 1 - rank, 1, traits.block_q)
+    seq, batch, head, slice, first_token = tile
     number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)
     token, last_token = first_token + number, tl.minimum(first_token + traits.block_q, seq.q_len) - 1
     first_row, end_row = seq.q_start + first_token, seq.q_start + seq.q_len
@@ -59,7 +81,7 @@ def bwd_portable_dq(inputs, statistics, q_grad, grid, tolerance, traits: tl.cons
         spreads = tl.load(statistics.spreads + places, q.ok, other=0.0)
         is_off = spreads != spreads
         allowed = tolerance * tl.max(tl.where(is_off, 0.0, spreads))
-        is_off |= tl.abs(correction) > tl.where(_is_strict(seq, token, scoring, traits), 0.0, allowed)
+        is_off |= tl.abs(correction) > tl.where(is_strict(seq, token, scoring, traits), 0.0, allowed)
         if traits.dtype == tl.float16:
             needed = unit_for(spreads + tl.abs(correction))
             is_off, unit = is_off | (needed > unit), tl.maximum(needed, unit)

@@ -10,10 +10,12 @@ from anyhead._kernels.bwd_portable.blocks import BwdPortableTraits
 from anyhead._kernels.bwd_portable.dkv import bwd_portable_dkv
 from anyhead._kernels.bwd_portable.dmask import bwd_portable_dmask
 from anyhead._kernels.bwd_portable.dq import bwd_portable_dq
+from anyhead._kernels.bwd_portable.finish import bwd_finish_dkv, bwd_finish_dq
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import DTYPES, Head, Strided, optional, strided
 from anyhead._kernels.common.backward.operands import BwdInputs
 from anyhead._kernels.common.backward.preprocess import bwd_preprocess
+from anyhead._kernels.common.backward.single_pass import SinglePass
 from anyhead._kernels.common.backward.statistics import Statistics
 from anyhead._kernels.common.portable_options import compiler_options, fusion_options
 from anyhead._kernels.common.scheduler.tiles import key_grid, query_grid, tile_count
@@ -39,11 +41,15 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
 
 
 def launches_around(
-    main_pass: MainPass, call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients
+    main_pass: MainPass,
+    call: Call,
+    plan: BackwardPlan,
+    upstream: Upstream,
+    wanted: Gradients,
+    single: SinglePass | None = None,
 ) -> list[Launch]:
-    """The whole backward pass. Another kernel may take its main passes."""
-    device, (batch, q_len, heads, _) = call.q.device, call.q.shape
-    out_grad = upstream.out_grad
+    """The whole backward pass. Another kernel may take its main passes, or make a `single` one."""
+    device, out_grad = call.q.device, upstream.out_grad
     if not is_aligned(out_grad):
         out_grad = out_grad.clone(memory_format=torch.contiguous_format)
     q, k, v = call.q, call.k.data, call.v.data
@@ -55,7 +61,7 @@ def launches_around(
         _in_rows(v),
         _in_rows(out_grad),
         arguments.sequences(call),
-        scoring_of(call),
+        scoring_of(call)._replace(mask_gains=None),
         None if call.mask is None else without_summary(call, use_alignment=True),
         call.dropout,
     )
@@ -69,18 +75,22 @@ def launches_around(
         shifts, factors, deltas, corrections, spreads, units, key_units.view(torch.int32),
     )  # fmt: skip
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
-    constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant)
+    constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant, single is not None and call.biased)
+    grid = query_grid(call, call.q.shape[2], 1, _ROWS_OF_A_DELTA_PROGRAM)
     estimating = Launch(
         bwd_preprocess,
-        batch * heads * cdiv(q_len, _ROWS_OF_A_DELTA_PROGRAM),
-        (_in_rows(upstream.out), inputs.out_grad, statistics, q_len, heads, *constants),
+        tile_count(grid),
+        (_in_rows(upstream.out), inputs.out_grad, statistics, single, inputs.seqs, grid, *constants),
         fusion_options(call),
     )
     tolerance = _TOLERATED_ROUNDINGS * torch.finfo(call.q.dtype).eps / 2
-    repairing = _for_queries(call, plan, inputs, statistics, wanted, tolerance)
+    if single is None:
+        repairing = [_for_queries(call, plan, inputs, statistics, wanted, tolerance)]
+    else:
+        repairing = _finishing(call, plan, (inputs, statistics, single), wanted, tolerance)
     main = [main_pass(call, plan, inputs, statistics, wanted, which) for which in plan.passes]
     rest = [] if wanted.mask is None else [_for_mask(call, plan, inputs, statistics, wanted.mask)]
-    return [estimating, *main, repairing, *rest]
+    return [estimating, *main, *repairing, *rest]
 
 
 def _may_hide_rows(call: Call) -> bool:
@@ -108,6 +118,21 @@ def _for_queries(
     grid = query_grid(call, call.q.shape[2], 1, traits.block_q, _slices(traits.k))
     given = (inputs, statistics, strided(wanted.q), grid, tolerance, traits)
     return Launch(bwd_portable_dq, tile_count(grid), given, options)
+
+
+def _finishing(
+    call: Call, plan: BackwardPlan, shared: tuple[object, ...], wanted: Gradients, tolerance: float
+) -> list[Launch]:
+    traits, options = _compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
+    traits = replace(traits, cleans=call.has_window and not _may_hide_rows(call))
+    grid = query_grid(call, call.q.shape[2], 1, traits.block_q)
+    of_q = Launch(
+        bwd_finish_dq, tile_count(grid), (*shared, strided(wanted.q), grid, tolerance, traits), options
+    )
+    traits, options = _compiled_as(call, plan.keys, plan.multiply, terms_of(call, "kv"))
+    grid = key_grid(call, traits.block_k)
+    given = (*shared, strided(wanted.k), strided(wanted.v), grid, traits)
+    return [of_q, Launch(bwd_finish_dkv, min(tile_count(grid), 2 * plan.processors), given, options)]
 
 
 def _main_pass(

@@ -25,6 +25,7 @@ from anyhead._kernels.common.backward.passes import (
 )
 from anyhead._kernels.common.backward.statistics import begin_rows, key_unit, row_places, row_units
 from anyhead._kernels.common.backward.units import inverse, p_unit
+from anyhead._kernels.common.block_range import is_at_edge
 from anyhead._kernels.common.lanes import lane_layout
 from anyhead._kernels.common.layouts import own_and_constant, range_along
 from anyhead._kernels.common.lazy_softmax import lane_sums
@@ -161,7 +162,9 @@ def _for_queries(inputs, statistics, gradients, work, token, smem, traits: gl.co
         await_blocks(warps)
         loading = _begin_step(other, streamed, work, head, step + 1, step + 1 < steps.end, traits)
         scores = _product(q, stage, k, traits)
-        scores = within_window(scores, work, token, step, scoring, True)
+        scores = within_window(
+            scores, work.seq, token, step * traits.step, scoring, is_at_edge(steps, step), True
+        )
         p = probabilities(scores, row_max, True)
         ds = p * (_product(out_grad, stage + traits.v_start, v, traits) * gain - offset)
         acc = _added(acc, ds, stage, k, traits)
@@ -170,7 +173,9 @@ def _for_queries(inputs, statistics, gradients, work, token, smem, traits: gl.co
         _end_step(other, loading, traits)
         stage, other = other, stage
     sums = (row_sum, excess, spread)
-    factor = finish_queries(acc, sums, lse, row_max.shift, delta, token, work, seqs, statistics, warps.dtype)
+    factor = finish_queries(
+        acc, sums, lse, row_max.shift, delta, token, work.held, work.seq, seqs, statistics, warps.dtype
+    )
     store_gradient(acc, factor * scoring.scale, gradients.k, work.held, token, k.dim)
 
 
@@ -229,7 +234,9 @@ def _for_keys(inputs, statistics, gradients, work, key, smem, traits: gl.constex
         tokens = following * traits.step + _step_rows(traits)
         found = query_statistics(statistics, seqs, work, head, tokens, k_unit, warps.dtype)
         scores = _product(keys, stage, k, traits)
-        scores = within_window(scores, work, key, step, scoring, False)
+        scores = within_window(
+            scores, work.seq, key, step * traits.step, scoring, is_at_edge(steps, step), False
+        )
         p = gl.exp2(scores * (scoring.scale * LOG2_E) + _per_query(stage, 0, scores, traits))
         p *= _per_query(stage, 1, scores, traits)
         if traits.of_k:
@@ -250,7 +257,15 @@ def _for_keys(inputs, statistics, gradients, work, key, smem, traits: gl.constex
 @jit
 def bwd_sm80(inputs, statistics, gradients, grid, traits: gl.constexpr):
     warps: gl.constexpr = traits.warps
-    work = find_work(inputs.seqs, inputs.scoring, grid, warps.count * warps.rows, traits.step, traits.of_q)
+    work = find_work(
+        inputs.seqs,
+        inputs.scoring,
+        grid,
+        gl.program_id(0),
+        warps.count * warps.rows,
+        traits.step,
+        traits.of_q,
+    )
     if work.first_row >= work.held.length:
         return
     row = work.first_row + range_along(zeros(traits.step, warps), 0)

@@ -1,66 +1,87 @@
-"""One pass for one tile. For dQ, a tile of Q and dO is held while K and V stream past. For dK and dV it is
-the other way round. `bwd_portable` runs before and after it, and describes the whole sequence.
+"""The main passes, with one CTA on each SM. `bwd_portable` describes the whole sequence of launches.
+
+A tile of K and V is held while Q and dO stream past. Up to head size 128 that single pass gives dQ too. Wider
+heads take a pass of their own for dQ, in which it is the other way round.
 
 Warp roles
-    producer    one warp, which loads through TMA, and prepares the statistics of queries that stream past
+    producer    one warp, which draws the tiles, loads through TMA, and prepares the queries' statistics
     consumers   two or three warpgroups, each of which holds 64 of the tile's rows
+    writers     in the single pass, a warp for each consumer, which adds its parts of dQ to global memory
 
 Buffers
-    once        the rows that are held
-    each stage  the rows that stream past, with their statistics if they are queries
+    each held stage  the rows that are held
+    each stage       a step's descriptor and rows, their statistics if they are queries, and the mask's block
+    single pass      dS, for all the tile's keys; and the parts of dQ that wait for their writer
 
 Who waits for whom
-    The producer waits for a stage to be empty. A consumer waits once for the rows that it holds, then for
-    each stage to be full, and for its turn if the pass has a ping-pong. No CTA waits for another.
+    The producer waits for a stage to be empty. A consumer waits for it to be full, and for its turn if the pass
+    has a ping-pong. `dq_parts` has the rest. A CTA waits only for tiles that were drawn before its own, and whoever
+    drew those is running. So the launch ends however few SMs it gets.
 """
 
-from anyhead._kernels.bwd_sm90.consumer import consume
-from anyhead._kernels.bwd_sm90.producer import BwdStorage, produce
-from anyhead._kernels.common.backward.passes import Pair, find_work
+from anyhead._kernels.bwd_sm90.dq_parts import allocate_dq_storage, write
+from anyhead._kernels.bwd_sm90.keys import consume_keys
+from anyhead._kernels.bwd_sm90.layout import BwdStorage
+from anyhead._kernels.bwd_sm90.producer import produce
+from anyhead._kernels.bwd_sm90.queries import consume_queries
+from anyhead._kernels.common.backward.passes import Pair
 from anyhead._kernels.common.pipeline.tma import make_tma_pipeline
 from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, present
 from anyhead._runtime.gluon import gl, jit
 
 
 @jit
-def bwd_sm90(
-    a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2,
-    seqs, scoring, statistics, gradients, promoted, grid, traits: gl.constexpr
-):  # fmt: skip
-    """It takes TMA descriptors for the chunks of the two held tensors, and of the two that stream."""
-    held, streamed = (
-        Pair(present(a0, a1, a2), present(b0, b1, b2)),
-        Pair(present(c0, c1, c2), present(d0, d1, d2)),
-    )
+def _consume(smem, dq, params, warpgroup, traits: gl.constexpr):
+    if traits.holds_queries:
+        consume_queries(smem, params, warpgroup, traits)
+    else:
+        consume_keys(smem, dq, params, warpgroup, traits)
+
+
+@jit
+def bwd_sm90(a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2, mask, params, traits: gl.constexpr):
+    """It takes TMA descriptors for the chunks of the two held tensors, of the two that stream, and the mask's."""
+    held = Pair(present(a0, a1, a2), present(b0, b1, b2))
+    streamed, masks = Pair(present(c0, c1, c2), present(d0, d1, d2)), present(mask, None, None)
+    count: gl.constexpr = traits.held_stages * traits.warpgroups
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     smem = BwdStorage(
-        Pair(chunk_buffers(held.k, traits.warpgroups), chunk_buffers(held.v, traits.warpgroups)),
+        Pair(chunk_buffers(held.k, count), chunk_buffers(held.v, count)),
         Pair(chunk_buffers(streamed.k, traits.stages), chunk_buffers(streamed.v, traits.stages)),
-        gl.allocate_shared_memory(
-            gl.float32, [3 * traits.stages, traits.step], gl.SwizzledSharedLayout(1, 1, 1, [0])
-        ),
-        make_tma_pipeline(1, 0),
+        chunk_buffers(masks, traits.stages * traits.warpgroups),
+        gl.allocate_shared_memory(gl.float32, [traits.statistics * traits.stages, traits.step], plain),
+        gl.allocate_shared_memory(gl.int32, [traits.stages, 32], plain),
+        make_tma_pipeline(traits.held_stages, traits.warpgroups),
         make_tma_pipeline(traits.stages, traits.warpgroups),
     )
-    work = find_work(seqs, scoring, grid, 64 * traits.warpgroups, traits.step, traits.of_q)
+    dq = allocate_dq_storage(a0.dtype, traits) if traits.ds_stages > 0 else ()
+    # A partition's arguments must stand in the call itself, so each count has its own.
     first, second, third = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2)
+    many: gl.constexpr = traits.registers
+    few: gl.constexpr = traits.producer_registers
     if traits.warpgroups == 2:
         gl.warp_specialize(
             [
-                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, first, traits)),
-                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, second, traits)),
-                (produce, (held, streamed, smem, work, seqs, statistics, traits)),
+                (_consume, (smem, dq, params, first, traits)),
+                (_consume, (smem, dq, params, second, traits)),
+                (produce, (held, streamed, masks, smem, params, traits)),
+                (write, (dq, params, first, traits)),
+                (write, (dq, params, second, traits)),
             ],
-            [4, 1],
-            [traits.registers, traits.producer_registers],
+            [4, 1, 1, 1],
+            [many, few, few, few],
         )
     else:
         gl.warp_specialize(
             [
-                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, first, traits)),
-                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, second, traits)),
-                (consume, (smem, work, seqs, scoring, statistics, gradients, promoted, third, traits)),
-                (produce, (held, streamed, smem, work, seqs, statistics, traits)),
+                (_consume, (smem, dq, params, first, traits)),
+                (_consume, (smem, dq, params, second, traits)),
+                (_consume, (smem, dq, params, third, traits)),
+                (produce, (held, streamed, masks, smem, params, traits)),
+                (write, (dq, params, first, traits)),
+                (write, (dq, params, second, traits)),
+                (write, (dq, params, third, traits)),
             ],
-            [4, 4, 1],
-            [traits.registers, traits.registers, traits.producer_registers],
+            [4, 4, 1, 1, 1, 1],
+            [many, many, few, few, few, few],
         )

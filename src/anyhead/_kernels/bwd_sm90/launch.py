@@ -1,19 +1,26 @@
 """Turns a call and its plan into the launches of `bwd_sm90`."""
 
+from functools import partial
+
+import torch
+from torch import Tensor
+
 from anyhead._kernels.bwd_portable.launch import launches_around
 from anyhead._kernels.bwd_sm90.config import BwdSm90Config
 from anyhead._kernels.bwd_sm90.kernel import bwd_sm90
-from anyhead._kernels.bwd_sm90.producer import BwdSm90Traits
-from anyhead._kernels.common.arguments import Head, strided
+from anyhead._kernels.bwd_sm90.layout import SUMMARY_BLOCK, BwdSm90Params, BwdSm90Traits
+from anyhead._kernels.common.arguments import Head, Mask, strided
 from anyhead._kernels.common.backward.operands import BwdInputs
 from anyhead._kernels.common.backward.passes import Pair, pass_grid
+from anyhead._kernels.common.backward.single_pass import BLOCK, SinglePass
 from anyhead._kernels.common.backward.statistics import Statistics
-from anyhead._kernels.common.scheduler.tiles import tile_count
+from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.common.sm90.registers import REGISTERS, at_launch
+from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary
+from anyhead._runtime import tma
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.ptx.sm90 import REWRITTEN
-from anyhead._runtime.tma import for_keys
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import tma_edges
 from anyhead._spec.gradients import Gradients, Upstream
@@ -22,63 +29,96 @@ from anyhead._spec.promotion import promotion_interval, terms_of
 
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
-    return launches_around(_main_pass, call, plan, upstream, wanted)
+    mask, before = None, []
+    if call.mask is not None:
+        size = SUMMARY_BLOCK.value
+        mask, summarizing = with_summary(call, size, size, has_many_rows(call), False)
+        before = [summarizing]
+    counters, single = _cleared(call, plan)
+    main_pass = partial(_main_pass, mask, counters, single)
+    return before + launches_around(main_pass, call, plan, upstream, wanted, single)
+
+
+def _cleared(call: Call, plan: BackwardPlan) -> tuple[dict[str, Tensor], SinglePass | None]:
+    """All that must begin as zeros, in one fill. Each pass counts its tiles, and then its finished splits."""
+    sizes = [1 + tile_count(pass_grid(call, plan, x)) * plan.config_of(x).block_q // 64 for x in plan.passes]
+    grid = query_grid(call, call.q.shape[2], 1, BLOCK.value)
+    of_single = [6 * call.batch * call.k.heads, tile_count(grid), 1, 1] if plan.passes == ("qkv",) else []
+    parts = call.q.new_zeros(sum(of_single + sizes), dtype=torch.int32).split(of_single + sizes)
+    counters = dict(zip(plan.passes, parts[len(of_single) :], strict=True))
+    if not of_single:
+        return counters, None
+    sums = call.q.new_empty(1, tile_count(grid), BLOCK.value, call.k.dim, dtype=torch.float32)
+    return counters, SinglePass(sums, parts[1], grid.tiles, parts[0].view(torch.float64), *parts[2:4])
 
 
 def _main_pass(
-    call: Call,
-    plan: BackwardPlan,
-    inputs: BwdInputs,
-    statistics: Statistics,
-    wanted: Gradients,
-    which: str,
-) -> Launch:
+    mask: Mask | None, counters: dict[str, Tensor], single: SinglePass | None,
+    call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, wanted: Gradients, which: str,
+) -> Launch:  # fmt: skip
     config = plan.config_of(which)
     assert isinstance(config, BwdSm90Config)
-    heads = [Head(x.dim, tma_edges(x.dim)) for x in (call.k, call.v)]
-    held, streamed = (inputs.q, inputs.out_grad), (inputs.k, inputs.v)
-    gradients, grid = (wanted.q, wanted.q), pass_grid(call, plan, which)
-    if which != "q":
+    traits, grid, device = _traits(call, config, which), pass_grid(call, plan, which), call.q.device
+    held, streamed, gradients = (inputs.q, inputs.out_grad), (inputs.k, inputs.v), (wanted.q, wanted.q)
+    if not traits.holds_queries:
         held, streamed, gradients = streamed, held, (wanted.k, wanted.v)
     descriptors = [
         descriptor
         for pair, rows in ((held, 64), (streamed, config.block_k))
-        for x, head in zip(pair, heads, strict=True)
-        for descriptor in for_keys(x.data, max(len(x.data), call.batch), rows, head.edges)
+        for x, head in zip(pair, (traits.k, traits.v), strict=True)
+        for descriptor in tma.for_keys(x.data, max(len(x.data), call.batch), rows, head.edges)
     ]
     if which == "v":  # its gradient does not depend on V
         descriptors[3:6] = [None] * 3
+    descriptors.append(tma.for_mask(call.mask, 64) if config.streams_mask and call.mask is not None else None)
+    ctas = min(tile_count(grid) * config.splits, plan.processors)
+    columns = traits.k.edges[-1] * (which != "v") + traits.v.edges[-1] * traits.of_v
+    promoted, split_sums = (
+        promotion_buffer(count * config.warpgroups, columns, device)
+        for count in (ctas * (traits.promote_every > 0), tile_count(grid) * (config.splits > 1))
+    )
+    params = BwdSm90Params(
+        inputs.seqs, inputs.scoring, mask, inputs.dropout, statistics, Pair(*map(strided, gradients)), promoted,
+        grid, counters[which], config.splits, split_sums, counters[which][1:], single,
+    )  # fmt: skip
+    options = (
+        *REWRITTEN,
+        ("num_warps", 4),
+        ("maxnreg", at_launch(config.warpgroups)),
+        ("own_shared", traits.own_shared),
+    )
+    return Launch(bwd_sm90, ctas, (*descriptors, params, traits), options)
+
+
+def _traits(call: Call, config: BwdSm90Config, which: str) -> BwdSm90Traits:
     registers, producer_registers = REGISTERS[config.warpgroups]
+    has_ping_pong = which not in ("q", "qkv")  # in the single pass, the turns at dQ keep the consumers apart
     # Exponentials bound the keys' pass with narrow heads. With wide ones, a ping-pong gains nothing.
-    ping_pongs_exp = which != "q" and config.warpgroups > 2
-    traits = BwdSm90Traits(
-        k=heads[0],
-        v=heads[1],
+    ping_pongs_exp = has_ping_pong and config.warpgroups > 2
+    return BwdSm90Traits(
+        k=Head(call.k.dim, tma_edges(call.k.dim)),
+        v=Head(call.v.dim, tma_edges(call.v.dim)),
         step=config.block_k,
         warpgroups=config.warpgroups,
         stages=config.stages,
+        held_stages=config.held_stages,
+        ds_stages=config.ds_stages,
+        dq_stages=config.dq_stages,
+        own_shared=config.dq_stages * 256 * call.k.dim,
         registers=registers,
         producer_registers=producer_registers,
+        holds_queries=which == "q",
         of_q="q" in which,
         of_k="k" in which,
         of_v="v" in which,
-        promote_every=promotion_interval(terms_of(call, which), config.block_k, call.product_dtype),
-        ping_pongs_mma=which == "q" or (not ping_pongs_exp and max(call.k.dim, call.v.dim) <= 96),
+        biased=call.biased,
+        masked=call.mask is not None,
+        mask_is_row=call.mask is not None and not has_many_rows(call),
+        drops=call.dropout is not None,
+        statistics=3 if call.dropout is None else 5,
+        promote_every=promotion_interval(
+            terms_of(call, which) // config.splits, config.block_k, call.product_dtype
+        ),
+        ping_pongs_mma=has_ping_pong and not ping_pongs_exp and max(call.k.dim, call.v.dim) <= 96,
         ping_pongs_exp=ping_pongs_exp,
     )
-    columns = sum(heads[name == "v"].edges[-1] for name in which)
-    promoted = promotion_buffer(
-        tile_count(grid) * config.warpgroups if traits.promote_every else 0, columns, call.q.device
-    )
-    given = (
-        *descriptors,
-        inputs.seqs,
-        inputs.scoring,
-        statistics,
-        Pair(*map(strided, gradients)),
-        promoted,
-        grid,
-        traits,
-    )
-    options = (*REWRITTEN, ("num_warps", 4), ("maxnreg", at_launch(config.warpgroups)))
-    return Launch(bwd_sm90, tile_count(grid), given, options)

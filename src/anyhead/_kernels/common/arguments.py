@@ -65,7 +65,7 @@ class Result(NamedTuple):
     out: Strided  # with no strides if it is contiguous
     lse: Value
     sinks: Value
-    gain: Value  # undoes the shift of V's loader
+    gain: Value  # undoes the shift of V's loader, and makes up for dropout
     v_scales: Value  # these three are None unless V has a scale for each head
     v_scales_stride: Value
     group: Value
@@ -124,7 +124,8 @@ def result(call: Call, out: Tensor, lse: Tensor | None) -> Result:
     rows = Strided(out, None, None, None, None) if out.is_contiguous() else strided(out)
     scale = call.v.scale
     stride, group = (None, None) if scale is None else (scale.stride(0), call.group)
-    return Result(rows, lses, sinks, gain_of(call.v), scale, stride, group, as_bytes(call.lost))
+    gain = gain_of(call.v) * (1.0 if call.dropout is None else call.dropout.gain)
+    return Result(rows, lses, sinks, gain, scale, stride, group, as_bytes(call.lost))
 
 
 def as_bytes(flags: Tensor | None) -> Tensor | None:

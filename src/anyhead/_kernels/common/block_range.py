@@ -82,7 +82,7 @@ def is_at_edge(blocks, block):
 
 
 @triton.jit
-def _summary_rows(mask, seq, token, head):
+def summary_rows(mask, seq, token, head):
     row = token // mask.tokens_per_block
     if mask.last_row is not None:  # the summary has a row for each packed tile
         row += seq.q_start // mask.tokens_per_block + seq.index + 1
@@ -95,7 +95,7 @@ def next_block(mask, seq, token, head, block, end, lane):
 
     The tile's rows share one row of the summary. `lane` counts the blocks that are read at once.
     """
-    rows, none = _summary_rows(mask, seq, token, head), 2 * lane.shape[0]
+    rows, none = summary_rows(mask, seq, token, head), 2 * lane.shape[0]
     found = none + block * 0
     while found == none:
         kind = tl.load(rows + (block + lane) * mask.summary.column_stride, block + lane < end, other=PARTIAL)
@@ -105,14 +105,15 @@ def next_block(mask, seq, token, head, block, end, lane):
 
 
 @triton.jit
-def _shared_kinds(mask, seq, tokens, heads, block, end):
+def shared_kinds(context, block, traits: tl.constexpr):
     """Of these blocks, for all the tokens and heads between a first and a last one."""
+    mask, seq, tokens, heads, end = context
     least, most = block * 0 + PARTIAL, block * 0 + EMPTY
     first_token = tokens[0] // mask.tokens_per_block * mask.tokens_per_block
     last_token = tl.where(mask.summary.token_stride == 0, first_token, tokens[1])
     for head in range(heads[0], tl.where(mask.heads == 1, heads[0], heads[1]) + 1):
         for token in range(first_token, last_token + 1, mask.tokens_per_block):
-            places = _summary_rows(mask, seq, token, head) + block * mask.summary.column_stride
+            places = summary_rows(mask, seq, token, head) + block * mask.summary.column_stride
             kind = tl.load(places, block < end, other=EMPTY).to(tl.int32)
             least, most = tl.minimum(least, kind), tl.maximum(most, kind)
     return tl.where(least == most, most, PARTIAL)
@@ -125,14 +126,15 @@ def walk_from(first):
 
 
 @triton.jit
-def walk_on(walk, mask, seq, tokens, heads, end, lane):
+def walk_on(walk, kinds_of: tl.constexpr, context, end, lane, traits: tl.constexpr):
     """To the next block that is not empty, or to `end`. `lane` is a range of 32. NVIDIA only.
 
+    `kinds_of(context, blocks, traits)` reads the summary, and gives EMPTY from `end` on.
     It suits warps that also multiply, since it waits for memory only once in 32 blocks.
     """
     _, _, live, partial, unread = walk
     while (live == 0) & (unread < end):
-        kind, bit = _shared_kinds(mask, seq, tokens, heads, unread + lane, end), 1 << lane
+        kind, bit = kinds_of(context, unread + lane, traits), 1 << lane
         live, partial = tl.sum(tl.where(kind != EMPTY, bit, 0)), tl.sum(tl.where(kind == PARTIAL, bit, 0))
         live, partial, unread = uniform(live), uniform(partial), unread + 32
     lowest = live & -live
@@ -148,7 +150,7 @@ def next_run(mask, seq, token, head, start, end, lane):
 
     It suits a loop that Triton pipelines, which must know its blocks in advance.
     """
-    block, rows = start + lane, _summary_rows(mask, seq, token, head)
+    block, rows = start + lane, summary_rows(mask, seq, token, head)
     kinds = tl.load(
         rows[:, None] + block[None, :] * mask.summary.column_stride, block[None, :] < end, other=EMPTY
     )

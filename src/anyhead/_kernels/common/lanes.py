@@ -34,3 +34,19 @@ def own_warp():
 def from_lane(vector, lane):
     """One element, as a scalar. It needs no barrier."""
     return gl.sum(gl.where(gl.arange(0, 32, vector.type.layout) == lane, vector, 0), 0)
+
+
+@jit
+def with_fields(vector, first: gl.constexpr, fields):
+    """With one in each lane from `first` on. A warp can so keep many scalars in one register."""
+    for i in gl.static_range(len(fields)):
+        vector = gl.where(gl.arange(0, 32, vector.type.layout) == first + i, fields[i], vector)
+    return vector
+
+
+@jit
+def fields_of(vector, first: gl.constexpr, end: gl.constexpr):
+    fields = ()
+    for lane in gl.static_range(first, end):
+        fields += (from_lane(vector, gl.to_tensor(lane)),)
+    return fields

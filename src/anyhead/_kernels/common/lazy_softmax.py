@@ -21,10 +21,10 @@ def lane_sums(p):
 
 
 @jit
-def packed_probabilities(scores, row_max, dtype: gl.constexpr, biased: gl.constexpr):
-    """P in pairs of 16 bits, and each thread's part of its row sums."""
+def packed_probabilities(scores, row_max, dtype: gl.constexpr, biased: gl.constexpr, is_kept=None):
+    """P in pairs of 16 bits, and each thread's part of its row sums. Those count what dropout drops."""
     p = probabilities(scores, row_max, not biased)
-    return rounded_pairs(p, dtype), lane_sums(p)
+    return rounded_pairs(p if is_kept is None else gl.where(is_kept, p, 0.0), dtype), lane_sums(p)
 
 
 @constexpr_function

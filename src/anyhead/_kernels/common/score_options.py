@@ -83,6 +83,8 @@ def apply_score_options(
         entries = read_mask(mask, at)
         if entries.dtype == tl.uint8:
             scores = tl.where(entries != 0, scores, float("-inf"))
+        elif scoring.mask_gains is None:
+            scores += entries.to(tl.float32)
         else:
             gain = tl.load(scoring.mask_gains + at.head + at.token * 0, given(scoring.mask_gains), other=1.0)
             scores += gain[:, None] * entries.to(tl.float32)

@@ -241,7 +241,5 @@ def fwd_portable(
         state = _mainloop_skipping(state, inputs, tile, q_chunks, blocks, traits, load_k, load_v)
     pdl_launch_dependents(traits.pdl)
     acc_o, row_max, row_sum = state
-    if traits.drops:
-        acc_o = [chunk * dropout.gain for chunk in acc_o]
     max_score = max_logit_of(row_max, tile.scale, not traits.biased)
     store_rows(acc_o, places, max_score, row_sum, tile.slice == 0, tile, rows, seqs, output, traits.v.dim)

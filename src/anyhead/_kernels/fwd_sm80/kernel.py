@@ -14,7 +14,7 @@ Who waits for whom
 
 from anyhead._kernels.common.arguments import mask_rows
 from anyhead._kernels.common.arithmetic import anchored
-from anyhead._kernels.common.block_range import Walk, is_at_edge, walk_from, walk_on
+from anyhead._kernels.common.block_range import Walk, is_at_edge, shared_kinds, walk_from, walk_on
 from anyhead._kernels.common.dropout import row_seeds
 from anyhead._kernels.common.kv_cache import find_key_list
 from anyhead._kernels.common.lanes import lane_layout, lanes
@@ -54,7 +54,9 @@ def _walk_on(walk, mask, tile, group, end, traits: gl.constexpr):
             (tile.first_token, tile.last_token),
             (tile.kv_head * group, tile.kv_head * group + group - 1),
         )
-        return walk_on(walk, mask, tile.seq, tokens, heads, end, lanes(traits.warps.count))
+        return walk_on(
+            walk, shared_kinds, (mask, tile.seq, tokens, heads, end), end, lanes(traits.warps.count), traits
+        )
     else:
         return Walk(walk.unread, gl.to_tensor(traits.masked), walk.live, walk.partial, walk.unread + 1)
 
@@ -173,8 +175,6 @@ def fwd_sm80(
         await_all_copies()
     pdl_launch_dependents(traits.pdl)
 
-    if traits.drops:
-        acc_o = [chunk * dropout.gain for chunk in acc_o]
     acc_o, places = in_one_layout(acc_o, team * traits.v_columns, warps)
     if traits.is_scalar:
         places = [true_columns(column, traits.v_columns) for column in places]

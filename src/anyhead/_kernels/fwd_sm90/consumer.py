@@ -18,7 +18,13 @@ from anyhead._kernels.fwd_sm90.accumulator import await_pv, start_pv, zero_accum
 from anyhead._kernels.fwd_sm90.epilogue import RowState, begin_tile, end_tile
 from anyhead._kernels.fwd_sm90.invariance import where_exceeded, with_earlier_segments
 from anyhead._kernels.fwd_sm90.layout import q_buffer, tokens_of
-from anyhead._kernels.fwd_sm90.scores import with_rare_options, with_usual_options, without_last_keys
+from anyhead._kernels.fwd_sm90.scores import (
+    seeds_of,
+    step_probabilities,
+    with_rare_options,
+    with_usual_options,
+    without_last_keys,
+)
 from anyhead._kernels.fwd_sm90.work_descriptor import (
     AT_EDGE,
     DONE,
@@ -96,6 +102,7 @@ def consume(smem, params, result, number, traits: gl.constexpr):
     row_max = init_row_max(gl.zeros_like(row_numbers(traits.block_k), dtype=gl.float32))
     p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
     row_sums, descriptor = added, blank_descriptor()
+    seeds = () if params.dropout is None else seeds_of(descriptor, params, warpgroup, traits)
     # The second level's factor; or under invariance, its max logit.
     nothing_promoted = gl.full_like(row_max.max_score, float("-inf") if traits.invariant else 0.0)
     promoted, promoted_row_sum = nothing_promoted, gl.zeros_like(row_sums)
@@ -118,7 +125,7 @@ def consume(smem, params, result, number, traits: gl.constexpr):
             )
             is_usual = flags & (FIRST | DONE | PROMOTE | rare_options | -PAST_END) == 0
             if is_usual:
-                p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
+                p, added = step_probabilities(scores, row_max, seeds, params, descriptor, dtype, traits)
                 is_usual = not exceeds_row_max(added, dtype, traits.biased, traits.block_k)
 
         own = anchored(warpgroup)
@@ -156,8 +163,10 @@ def consume(smem, params, result, number, traits: gl.constexpr):
                 raised, rescale = where_exceeded(raised, rescale, scores, row_max, dtype, traits)
         else:
             promoted *= rescale
+        if params.dropout is not None and flags & FIRST:
+            seeds = seeds_of(descriptor, params, own, traits)
         row_max = raised
-        p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
+        p, added = step_probabilities(scores, row_max, seeds, params, descriptor, dtype, traits)
         row_sums = row_sums * per_row(rescale, row_sums)
         acc_o = [part * per_row(rescale, part) for part in acc_o]
         if traits.skips_idle and flags & FIRST:

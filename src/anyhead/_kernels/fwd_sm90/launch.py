@@ -77,7 +77,14 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     own_scratch = tuple(x for x in (*work.scratch, promoted) if x.numel())
     caches = tuple(cache_of(x, use_alignment=False) for x in (call.k, call.v)) if traits.reads_caches else ()
     loaders = [STAGED_LOADERS[x.format.name] if traits.stored else None for x in (call.k, call.v)]
-    common = (arguments.sequences(call), scoring_of(call), mask, plan.pack.bit_length() - 1, grid)
+    common = (
+        arguments.sequences(call),
+        scoring_of(call),
+        mask,
+        call.dropout,
+        plan.pack.bit_length() - 1,
+        grid,
+    )
     options = (*_OPTIONS, ("maxnreg", _registers(plan, config)[2]), *fusion_options(call))
     options += (("own_shared", own_shared_bytes(traits)),) if traits.by_row else ()
     steps += work.before

@@ -65,6 +65,7 @@ class FwdSm90Params(NamedTuple):
     seqs: Value
     scoring: Value
     mask: Value
+    dropout: Value
     pack_bits: Value  # a tile's rows are (query, head) pairs, for 2**pack_bits heads, unless the pack is odd
     grid: Value  # over those packs of heads
     scheduler: Value  # a WorkList, if the work is listed

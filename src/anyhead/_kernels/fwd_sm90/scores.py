@@ -1,5 +1,7 @@
 """The score options for one step, in two parts, so that the rare ones stay out of the main loop."""
 
+from anyhead._kernels.common.dropout import is_kept, row_seeds
+from anyhead._kernels.common.lazy_softmax import packed_probabilities
 from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
 from anyhead._kernels.common.sm90.pages import without_missing_pages
 from anyhead._kernels.common.sm90.tma_loads import matrices
@@ -73,3 +75,21 @@ def with_rare_options(scores, smem, params, descriptor, flags, warpgroup, traits
 def without_last_keys(scores, count, traits: gl.constexpr):
     own, step = column_parts(traits.block_k)
     return gl.where((step < traits.block_k - count - own)[None, :], scores, float("-inf"))
+
+
+@jit
+def seeds_of(descriptor, params, warpgroup, traits: gl.constexpr):
+    """Dropout's, for the tile's rows."""
+    tile = tile_of(descriptor)
+    token, head = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
+    return row_seeds(params.dropout, params.seqs, tile.batch, tile.seq, token, head)
+
+
+@jit
+def step_probabilities(scores, row_max, seeds, params, descriptor, dtype: gl.constexpr, traits: gl.constexpr):
+    kept = None
+    if params.dropout is not None:
+        own, step = column_parts(traits.block_k)
+        key = block_of(descriptor) * traits.block_k + own + step
+        kept = is_kept(params.dropout, seeds[0][:, None], seeds[1][:, None], key[None, :])
+    return packed_probabilities(scores, row_max, dtype, traits.biased, kept)

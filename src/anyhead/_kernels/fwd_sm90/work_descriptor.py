@@ -6,7 +6,7 @@ A warp holds a descriptor in one register, with a field in each lane.
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.lanes import from_lane, lane_layout, lanes
+from anyhead._kernels.common.lanes import fields_of, from_lane, lane_layout, with_fields
 from anyhead._kernels.common.sequences import Sequence
 from anyhead._runtime.gluon import gl, jit
 
@@ -42,16 +42,12 @@ def blank_descriptor():
 
 @jit
 def for_tile(tile):
-    descriptor, fields = blank_descriptor(), tile.seq[:] + tile[1:]
-    for i in gl.static_range(len(fields)):
-        descriptor = gl.where(lanes(gl.num_warps()) == i + 2, fields[i], descriptor)
-    return descriptor
+    return with_fields(blank_descriptor(), 2, tile.seq[:] + tile[1:])
 
 
 @jit
 def for_step(descriptor, flags, block):
-    lane = lanes(gl.num_warps())
-    return gl.where(lane == 0, flags, gl.where(lane == 1, block, descriptor))
+    return with_fields(descriptor, 0, (flags, block))
 
 
 @jit
@@ -71,7 +67,5 @@ def softmax_scale(tile, params, traits: gl.constexpr):
 
 @jit
 def tile_of(descriptor):
-    fields = ()
-    for lane in gl.static_range(2, 15):
-        fields += (from_lane(descriptor, gl.to_tensor(lane)),)
+    fields = fields_of(descriptor, 2, 15)
     return FwdSm90Tile(Sequence(*fields[:6]), *fields[6:])

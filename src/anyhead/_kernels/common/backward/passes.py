@@ -14,7 +14,7 @@ from anyhead._kernels.common.backward.statistics import (
     row_units,
 )
 from anyhead._kernels.common.backward.units import inverse, p_unit
-from anyhead._kernels.common.block_range import is_at_edge, key_blocks, query_blocks
+from anyhead._kernels.common.block_range import key_blocks, query_blocks
 from anyhead._kernels.common.layouts import own_and_constant, per_row, range_along
 from anyhead._kernels.common.scheduler.tiles import (
     TileGrid,
@@ -32,6 +32,7 @@ from anyhead._spec.chunks import cdiv
 from anyhead._spec.plan import BackwardPlan
 
 _WAVES_OF_A_SECTION = 4  # at least: a causal head's longest tile is twice the mean, and must not end alone
+_TILES_IN_STEP = 8  # of one head, at most. Where they add to dQ in turn, each starts later than the last
 
 
 class Pair(NamedTuple):
@@ -60,21 +61,24 @@ class BwdWork(NamedTuple):
 
 
 def pass_grid(call: Call, plan: BackwardPlan, which: str) -> TileGrid:
-    rows = plan.config_of(which).block_q
+    rows, width = plan.config_of(which).block_q, call.k.dim + call.v.dim
     if which == "q":
         grid, streamed, sharers = query_grid(call, call.q.shape[2], 1, rows), call.k.length, call.group
     else:
         grid, streamed, sharers = key_grid(call, rows), call.group * call.q.shape[1], 1
+    least = cdiv(_WAVES_OF_A_SECTION * plan.processors, grid.tiles) if call.right < UNBOUNDED else 1
+    if which == "qkv":
+        streamed = streamed if call.packing is None else cdiv(streamed, call.batch)
+        return in_sections(grid, 4 * streamed * width, 1, max(least, plan.processors // _TILES_IN_STEP))
     if call.right == UNBOUNDED or call.packing is not None:
         return grid._replace(section=1)
-    least = cdiv(_WAVES_OF_A_SECTION * plan.processors, grid.tiles)
-    return in_sections(grid, 2 * streamed * (call.k.dim + call.v.dim), sharers, least)
+    return in_sections(grid, 2 * streamed * width, sharers, least)
 
 
 @jit
-def find_work(seqs, scoring, grid, rows: gl.constexpr, step: gl.constexpr, of_q: gl.constexpr):
+def find_work(seqs, scoring, grid, index, rows: gl.constexpr, step: gl.constexpr, of_q: gl.constexpr):
     """A head's longest tiles come first under a causal mask: its last queries, or its first keys."""
-    batch, head, _, tile = tile_coords(grid, gl.program_id(0))
+    batch, head, _, tile = tile_coords(grid, index)
     if of_q:
         seq, token = find_query_tile(seqs, batch, grid.tiles - 1 - tile, 1, rows)
         steps = key_blocks(seq, token, gl.minimum(token + rows, seq.q_len) - 1, scoring, step)
@@ -96,12 +100,10 @@ def row_starts(tensor, rows, head, row):
 
 
 @jit
-def within_window(scores, work, row, step, scoring, of_q: gl.constexpr):
+def within_window(scores, seq, row, origin, scoring, at_edge, of_q: gl.constexpr):
     own, rest = own_and_constant(range_along(scores, 1))
-    at = Coords(work.seq, row, work.held.head, row, (step * scores.shape[1] + own)[None, :], rest[None, :])
-    return apply_score_options(
-        scores, None, scoring, at, False, None, False, None, is_at_edge(work.steps, step), not of_q
-    )
+    at = Coords(seq, row, seq.index, row, (origin + own)[None, :], rest[None, :])
+    return apply_score_options(scores, None, scoring, at, False, None, False, None, at_edge, not of_q)
 
 
 @jit
@@ -113,17 +115,19 @@ def query_statistics(statistics, seqs, work, head, token, k_unit, dtype: gl.cons
 
 
 @jit
-def finish_queries(acc, lane_sums, lse, shift, delta, token, work, seqs, statistics, dtype: gl.constexpr):
+def finish_queries(
+    acc, lane_sums, lse, shift, delta, token, rows, seq, seqs, statistics, dtype: gl.constexpr
+):
     """As `finish_rows`. `lane_sums` are the threads' parts of the first three of `RowSums`."""
-    head, fault = work.held.head, gl.zeros_like(lse)
-    places, ok = row_places(seqs, work.held.batch, work.seq, token, head), token < work.seq.q_len
+    head, fault = rows.head, gl.zeros_like(lse)
+    places, ok = row_places(seqs, rows.batch, seq, token, head), token < seq.q_len
     for i in gl.static_range(len(acc)):
         fault += gl.convert_layout(faults_in(acc[i]), lse.type.layout, assert_trivial=True)
     found = [gl.convert_layout(gl.sum(x, 1), lse.type.layout, assert_trivial=True) for x in lane_sums]
     sums = RowSums(found[0], found[1], found[2], fault)
     units = (
         row_units(statistics, places, ok, dtype),
-        key_unit_at(statistics, seqs, work.held.batch, work.seq, head),
+        key_unit_at(statistics, seqs, rows.batch, seq, head),
     )
     return finish_rows(statistics, places, ok, True, head, lse, shift, delta, sums, *units, dtype)
 

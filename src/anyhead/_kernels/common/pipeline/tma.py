@@ -28,9 +28,9 @@ def _barriers(count: gl.constexpr, arrivals: gl.constexpr):
 
 
 @jit
-def make_tma_pipeline(stages: gl.constexpr, consumers: gl.constexpr):
+def make_tma_pipeline(stages: gl.constexpr, consumers: gl.constexpr, producers: gl.constexpr = 1):
     """With no `consumers`, its stages are neither acquired nor released."""
-    full = _barriers(stages, 1)
+    full = _barriers(stages, producers)
     if consumers > 0:
         return TmaPipeline(full, _barriers(stages, consumers))
     else:
@@ -56,6 +56,19 @@ def producer_expect(pipeline, stage, size: gl.constexpr, pred=True):
     """The barrier on which the stage's loads complete. The instruction takes only a constant size."""
     mbarrier.expect(pipeline.full.index(stage), size, pred)
     return pipeline.full.index(stage)
+
+
+@jit
+def producer_pass_on(pipeline, stage):
+    """For a stage that the producer's own threads have filled."""
+    mbarrier.arrive(pipeline.full.index(stage))
+
+
+@jit
+def await_release(pipeline, step):
+    """Unless the step is negative. The stage's use before this one must be known to have ended."""
+    stage, phase = _stage_and_phase(pipeline, step)
+    mbarrier.wait(pipeline.empty.index(stage), phase, pred=step >= 0)
 
 
 @jit

@@ -15,6 +15,7 @@ _ADD_PROMOTED = gl.constexpr("""{
     .reg .pred p; .reg .f32 a, b; setp.neu.f32 p, $6, 0f00000000; mov.f32 a, 0f00000000; mov.f32 b, a;
     @p ld.global.v2.f32 {a, b}, [$4]; fma.rn.f32 $0, a, $6, $2; fma.rn.f32 $1, b, $6, $3;
 }""")
+_STORE = gl.constexpr("st.global.v2.f32 [$2], {$4, $5};")
 _TWO_OF_EACH = gl.constexpr("=&f,=&f,f,f,l,l,f,f,~{memory}")
 
 
@@ -26,7 +27,7 @@ def promotion_buffer(warpgroups: int, columns: int, device: torch.device) -> Ten
 
 @jit
 def _pointers(promoted, place, acc):
-    """Pointers for each part of the accumulator."""
+    """To each pair in each part of the accumulator: one address for each thread, plus constants."""
     columns = 0
     for i in gl.static_range(len(acc)):
         columns += acc[i].shape[1]
@@ -35,7 +36,7 @@ def _pointers(promoted, place, acc):
     for i in gl.static_range(len(acc)):
         row = gl.arange(0, 64, gl.SliceLayout(1, acc[i].type.layout))[:, None]
         column = gl.arange(0, acc[i].shape[1], gl.SliceLayout(0, acc[i].type.layout))[None, :]
-        pointers += (start + (row * 8 + (column & 7) + (column >> 3) * 512),)
+        pointers += (start + ((row & ~8) * 8 + (column & 6)) + ((row & 8) * 8 + (column >> 3) * 512),)
         start += 64 * acc[i].shape[1]
     return pointers
 
@@ -45,7 +46,9 @@ def promote(acc, promoted, place):
     """Stores the accumulator, and gives zeros in its place."""
     places = _pointers(promoted, place, acc)
     for i in gl.static_range(len(acc)):
-        gl.store(places[i], acc[i])
+        gl.inline_asm_elementwise(
+            _STORE, "=r,=r,l,l,f,f", (places[i].to(gl.int64), acc[i]), gl.int32, False, 2
+        )
     return [gl.zeros_like(part) for part in acc]
 
 

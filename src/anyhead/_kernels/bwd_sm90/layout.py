@@ -1,0 +1,112 @@
+"""The constants, arguments and buffers of `bwd_sm90`, and what the producer tells the other warps."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anyhead._kernels.common.arguments import Head, Value
+from anyhead._kernels.common.lanes import fields_of, from_lane
+from anyhead._kernels.common.sequences import Sequence
+from anyhead._runtime.gluon import gl, jit
+
+# A step's flags.
+LAST = gl.constexpr(1)  # of its tile
+IDLE = gl.constexpr(2)  # it stands for a tile with no steps, and has no rows
+DONE = gl.constexpr(4)  # no tile follows
+AT_EDGE = gl.constexpr(8)  # a window or a sequence's end hides some scores
+MASKED = gl.constexpr(16)  # the mask's block is partial
+PAST_END = gl.constexpr(32)  # some of the rows that are held do not exist
+
+SUMMARY_BLOCK = gl.constexpr(64)  # tokens, and keys
+
+
+@dataclass(frozen=True)
+class BwdSm90Traits:
+    k: Head
+    v: Head
+    step: int  # rows that stream past at a time
+    warpgroups: int
+    stages: int
+    held_stages: int
+    ds_stages: int
+    dq_stages: int
+    own_shared: int
+    registers: int  # of a consumer's thread
+    producer_registers: int
+    holds_queries: bool
+    of_q: bool
+    of_k: bool
+    of_v: bool
+    biased: bool
+    masked: bool
+    mask_is_row: bool  # all queries share it
+    drops: bool
+    statistics: int  # for each query that streams past
+    promote_every: int  # in steps; 0 for sums in one level
+    ping_pongs_mma: bool  # with either, one warpgroup's products overlap the others' exponentials
+    ping_pongs_exp: bool
+
+
+class BwdSm90Params(NamedTuple):
+    seqs: Value
+    scoring: Value
+    mask: Value
+    dropout: Value
+    statistics: Value
+    gradients: Value
+    promoted: Value
+    grid: Value
+    tile_counter: Value
+    splits: Value
+    split_sums: Value  # of dK and dV, which pass from each of a tile's splits to the next
+    splits_done: Value  # for each warpgroup of each tile
+    single: Value  # a SinglePass, or None
+
+
+class BwdStorage(NamedTuple):
+    held: Value
+    streamed: Value
+    mask: Value
+    statistics: Value  # of the queries that stream past
+    descriptors: Value
+    held_pipeline: Value
+    pipeline: Value
+
+
+class DqStorage(NamedTuple):
+    ds: Value
+    descriptors: Value  # one for each writer
+    ds_pipeline: Value
+    dq_pipeline: Value  # its barriers go by writers, which may share one buffer
+
+
+class BwdTile(NamedTuple):
+    seq: Value
+    batch: Value  # these three are of the rows that are held
+    head: Value
+    first_row: Value
+    index: Value
+    split: Value
+    unit_bits: Value  # of dS
+
+
+class BwdStep(NamedTuple):
+    flags: Value
+    block: Value
+    head: Value  # of the rows that stream past
+    held_stage: Value
+
+
+@jit
+def flags_of(descriptor):
+    return from_lane(descriptor, 0)
+
+
+@jit
+def step_of(descriptor):
+    return BwdStep(*fields_of(descriptor, 0, 4))
+
+
+@jit
+def tile_of(descriptor):
+    fields = fields_of(descriptor, 4, 16)
+    return BwdTile(Sequence(*fields[:6]), *fields[6:])

@@ -1,0 +1,105 @@
+"""The score options in a block whose rows are held and whose columns stream past."""
+
+from anyhead._kernels.bwd_sm90.layout import (
+    AT_EDGE,
+    MASKED,
+    PAST_END,
+    SUMMARY_BLOCK,
+    flags_of,
+    step_of,
+    tile_of,
+)
+from anyhead._kernels.common.arguments import columns, mask_rows
+from anyhead._kernels.common.backward.passes import within_window
+from anyhead._kernels.common.block_range import summary_rows
+from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
+from anyhead._kernels.common.layouts import range_along
+from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
+from anyhead._kernels.common.sm90.tma_loads import matrices
+from anyhead._kernels.common.sm90.wgmma import product_layout
+from anyhead._runtime.gluon import gl, jit
+
+
+@jit
+def block_kinds(mask, seq, head, token, key, traits: gl.constexpr):
+    """Of whole steps, by their first token and key. At least one of the three is a vector."""
+    least, most = (head + token + key) * 0 + PARTIAL, (head + token + key) * 0 + EMPTY
+    for _ in gl.static_range(gl.constexpr(traits.warpgroups)):
+        exists = (token < seq.q_len) & (key < seq.kv_len)
+        places = (
+            summary_rows(mask, seq, token, head)
+            + (key + least * 0) // SUMMARY_BLOCK * mask.summary.column_stride
+        )
+        kind = gl.load(places, exists).to(gl.int32)
+        least, most = (
+            gl.where(exists, gl.minimum(least, kind), least),
+            gl.where(exists, gl.maximum(most, kind), most),
+        )
+        if traits.holds_queries:
+            token += 64
+        else:
+            key += 64
+    return gl.where((least == most) | (most == EMPTY), most, PARTIAL)
+
+
+@jit
+def _read_stage(place, at):
+    """`place` has the scores too, for their layout."""
+    return matrices(place[0], place[1])[0].load(place[2].type.layout)
+
+
+@jit
+def _read_row(mask, at):
+    row = mask_rows(mask, at.seq, at.seq.index * 0, at.head)
+    return gl.load(row + columns(mask.entries, at.key), at.key < mask.keys.to(gl.int32), other=0)[None, :]
+
+
+@jit
+def _with_options(scores, smem, stage, params, descriptor, is_masked, warpgroup, traits: gl.constexpr):
+    """The bias and the mask. Rows past the sequence's end repeat its last."""
+    tile, step = tile_of(descriptor), step_of(descriptor)
+    first_row, origin = tile.first_row + 64 * warpgroup, step.block * traits.step
+    upright = scores if traits.holds_queries else scores.permute(1, 0)
+    token, key = (first_row, origin) if traits.holds_queries else (origin, first_row)
+    token, key = (
+        gl.minimum(token + range_along(upright, 0), tile.seq.q_len - 1),
+        key + range_along(upright, 1),
+    )
+    at = Coords(tile.seq, token, tile.head if traits.holds_queries else step.head, key, origin, key[None, :])
+    read: gl.constexpr = (
+        _read_stage if len(smem.mask) > 0 else _read_row if traits.mask_is_row else read_dense_mask
+    )
+    mask = (smem.mask, stage * traits.warpgroups + warpgroup, upright) if len(smem.mask) > 0 else params.mask
+    upright = apply_score_options(
+        upright,
+        params.scoring.scale,
+        params.scoring,
+        at,
+        traits.biased,
+        mask,
+        traits.masked and is_masked,
+        read,
+        False,
+    )
+    scores = upright if traits.holds_queries else upright.permute(1, 0)
+    return gl.convert_layout(scores, product_layout(traits.step), assert_trivial=True)
+
+
+@jit
+def logits_of(scores, smem, stage, params, descriptor, warpgroup, traits: gl.constexpr):
+    """Each branch reads the descriptor anew, so that what it needs takes no registers in the other steps."""
+    flags = flags_of(descriptor)
+    if traits.biased or (traits.masked and flags & MASKED):
+        scores = _with_options(scores, smem, stage, params, descriptor, flags & MASKED, warpgroup, traits)
+    if flags & (AT_EDGE | PAST_END):
+        tile = tile_of(descriptor)
+        row, origin = (
+            tile.first_row + 64 * warpgroup + range_along(scores, 0),
+            step_of(descriptor).block * traits.step,
+        )
+        scores = within_window(
+            scores, tile.seq, row, origin, params.scoring, flags & AT_EDGE, traits.holds_queries
+        )
+        if traits.ds_stages > 0:  # a key that does not exist may get an infinite P, which would reach dQ
+            scores = gl.where((row < tile.seq.kv_len)[:, None], scores, float("-inf"))
+    return scores
