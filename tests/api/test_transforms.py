@@ -107,13 +107,12 @@ def test_a_program_exported_without_gradients_has_them():
 
 # Each is differentiated with respect to its first argument.
 NOT_DIFFERENTIABLE = {
-    "kv_indices is given": lambda q, k, v: anyhead.attention(
-        q, k, v, kv_indices=ints(DEVICE, [[[1]], [[2]]])
+    "beside kv_indices": lambda x, k, v: anyhead.attention(
+        k, k, v, mask=x[0, 0, 0, :1], kv_indices=ints(DEVICE, [[[1]], [[2]]])
     ),
     "k is Quantized": lambda q, k, v: anyhead.attention(q, anyhead.quantize(k, "q8_0"), v),
     "k is torch.float8": lambda q, k, v: anyhead.attention(q, k.to(torch.float8_e4m3fn), v),
     "v is Paged": lambda q, k, v: anyhead.attention(q, k, anyhead.Paged(v, ints(DEVICE, [[1], [0]]))),
-    "alibi_slopes has requires_grad": lambda x, k, v: anyhead.attention(k, k, v, alibi_slopes=x[0, 0, :1, 0]),
     "x has requires_grad": lambda x, k, v: anyhead.quantize(x, "q8_0").data,
     "q has requires_grad": lambda *qkv: ggml.flash_attn_ext(*(x.transpose(1, 2) for x in qkv), scale=0.1),
 }

@@ -146,6 +146,23 @@ def test_packed_sequences(device):
     assert_gradients_right(ours, plainly, leaves, [torch.randn_like(q), torch.randn(4, 120, device=q.device)])
 
 
+@pytest.mark.parametrize("shape", [(4,), (2, 4)], ids=str)
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_gradient_of_the_slopes(device, shape, is_packed):
+    q, k, v = qkv(device, 70, 90, 16, batch=2, heads=4, kv_heads=2)
+    leaves = {"q": q, "k": k, "v": v, "alibi_slopes": torch.rand(shape, device=q.device) / 20}
+
+    def packed(q, k, v, alibi_slopes):
+        starts = (ints(q.device, [0, n, 2 * n]) for n in (70, 90))
+        out = anyhead.varlen_attention(
+            *(x.flatten(0, 1) for x in (q, k, v)), *starts, alibi_slopes=alibi_slopes
+        )
+        return [out.view(q.shape)]
+
+    ours = packed if is_packed else partial(anyhead.attention, return_lse=True)
+    assert_gradients_right(ours, reference, leaves, [torch.randn_like(q)])
+
+
 def test_packed_queries_on_a_cache(device):
     q, k, v = qkv(device, 6, 70, 40, batch=2)
     lengths = ints(q.device, [70, 20])
@@ -204,8 +221,7 @@ def test_gradients_that_are_not_given_raise():
         ((stored_as(k, "q8_0"), v), {}, "k is Quantized"),
         ((k, *paged((v,), 8)), {}, "v is Paged"),
         ((k.to(torch.float8_e4m3fn), v), {}, "k is torch.float8"),
-        ((k, v), {"kv_indices": ints("cpu", [[[1]]])}, "kv_indices is given"),
-        ((k, v), {"alibi_slopes": torch.ones(2, requires_grad=True)}, "alibi_slopes has requires_grad"),
+        ((k, v), {"kv_indices": ints("cpu", [[[1]]]), "mask": q[0, 0, 0, :1]}, "beside kv_indices"),
     ]:
         with pytest.raises(NotImplementedError, match=words):
             anyhead.attention(q, *arguments, **options)

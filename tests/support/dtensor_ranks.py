@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from inputs import ints, qkv
 from reference import assert_right, gradients, reference
+from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental._attention import (
@@ -17,6 +19,7 @@ from torch.distributed.tensor.experimental._attention import (
     context_parallel,
     context_parallel_unshard,
 )
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 
 import anyhead
@@ -42,7 +45,8 @@ def check_attention(mesh, placements, exchanges=False, **sizes):
     batch, q_len, heads, _ = q.shape
     leaves = {"q": q, "k": k, "v": v, "scale": torch.tensor(0.3, dtype=q.dtype)}
     leaves |= {"mask": torch.randn(heads, q_len, 16).double(), "sinks": torch.randn(heads).double()}
-    options = {"kv_lens": torch.arange(batch).int() + 9, "alibi_slopes": torch.rand(heads), "causal": True}
+    leaves["alibi_slopes"] = torch.rand(heads).double()
+    options = {"kv_lens": torch.arange(batch).int() + 9, "causal": True}
 
     def sharded(q, k, v, **others):
         shards = [spread(x, mesh, placements if x.shape[2] > 1 else [Replicate()]) for x in (q, k, v)]
@@ -118,6 +122,45 @@ def check_context_parallel(mesh, order, **options):
     assert functional.scaled_dot_product_attention is PYTORCHS
 
 
+class Layer(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(32, width) for width in (32, 16, 16, 32))
+        self.attend = attend
+
+    def forward(self, x):
+        q, k, v = (project(x).unflatten(2, (-1, 8)) for project in (self.q, self.k, self.v))
+        return x + self.out(self.attend(q, k, v, causal=True, return_lse=True)[0].flatten(2))
+
+
+def check_training(mesh, keeps_dtensors):
+    """FSDP2 over the mesh's first axis, and tensor parallelism over its second."""
+    models = []
+    for attend in (anyhead.attention, lambda *x, return_lse, **options: reference(*x, **options)):
+        torch.manual_seed(1)
+        models.append(nn.Sequential(Layer(attend), Layer(attend)).double())
+    spread_out, whole = models
+    plan = {name: ColwiseParallel(use_local_output=not keeps_dtensors) for name in "qkv"} | {
+        "out": RowwiseParallel()
+    }
+    for layer in spread_out:
+        fully_shard(parallelize_module(layer, mesh["heads"], plan), mesh=mesh["batch"])
+    fully_shard(spread_out, mesh=mesh["batch"])
+    x = torch.randn(4, 9, 32).double()
+    found, exact = spread_out(x.chunk(2)[mesh.get_local_rank("batch")]), whole(x)
+    assert_same(found, exact.chunk(2)[mesh.get_local_rank("batch")])
+    for out in (found, exact):
+        out.square().mean().backward()
+    assert_same([x.grad.full_tensor() for x in spread_out.parameters()], [x.grad for x in whole.parameters()])
+
+
+def check_max_logit(mesh):
+    q, k, v = inputs()
+    found = anyhead.attention(*(spread(x, mesh, [BATCH, HEADS]) for x in (q, k, v)), return_max_logit=True)[1]
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)) * 8**-0.5
+    assert_same(found.full_tensor(), scores.amax((0, 2, 3)))
+
+
 def check_blocks_that_overlap(mesh):
     def parallel():
         return context_parallel(mesh, buffers=[torch.ones(8)], buffer_seq_dims=[0])
@@ -134,7 +177,10 @@ def check_blocks_that_overlap(mesh):
 
 def main():
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
-    line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+    line, square = (
+        init_device_mesh("cpu", (4,)),
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("batch", "heads")),
+    )
     torch.manual_seed(0)
     for placement in (BATCH, HEADS):
         check_attention(line, [placement])
@@ -148,6 +194,9 @@ def main():
     check_attention(line, [BATCH], exchanges=True, batch=5)
     check_attention(line, [TOKENS], exchanges=True)
     check_dropout(square)
+    check_max_logit(square)
+    for keeps_dtensors in (False, True):
+        check_training(square, keeps_dtensors)
     for order in permutations(("parallel", "override")):
         for _cp_options.enable_load_balance in (False, True):
             for options in ({}, {"is_causal": True}, {"is_masked": True}):

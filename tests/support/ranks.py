@@ -20,10 +20,12 @@ def check_ring(q_len, kv_len, group=None, **options):
     q, k, v = qkv("cpu", q_len, kv_len, 40, 24, batch=2, heads=4, kv_heads=2, dtype=torch.float64)
     leaves = {"q": q, "k": k, "v": v, "sinks": torch.randn(4, dtype=q.dtype)}
     upstream = [torch.randn(2, q_len, 4, 24), torch.randn(2, 4, q_len)]
+    if "alibi_slopes" in options:
+        leaves["alibi_slopes"] = options.pop("alibi_slopes").double()
 
-    def in_a_ring(q, k, v, sinks):
+    def in_a_ring(q, k, v, **learnt):
         shards = (shard(x, group=group) for x in (q, k, v))
-        out, lse = ring_attention(*shards, sinks=sinks, group=group, return_lse=True, **options)
+        out, lse = ring_attention(*shards, group=group, return_lse=True, **options, **learnt)
         return unshard(out, group=group), unshard(lse, 2, group=group)
 
     plainly = partial(reference, **options)
@@ -32,6 +34,39 @@ def check_ring(q_len, kv_len, group=None, **options):
     for part in found.values():
         dist.all_reduce(part, group=group)
     torch.testing.assert_close(found, gradients(plainly, leaves, upstream), atol=1e-11, rtol=0)
+
+
+def check_documents(bounds, length=61, **options):
+    """Tokens outside the bounds belong to none."""
+    leaves = dict(
+        zip("qkv", qkv("cpu", length, length, 8, heads=4, kv_heads=2, dtype=torch.float64), strict=True)
+    )
+    document = torch.bucketize(torch.arange(length), torch.tensor(bounds), right=True)
+    mask = (document[:, None] == document) & (document > 0) & (document < len(bounds))
+
+    def in_a_ring(**whole):
+        return [
+            unshard(ring_attention(*map(shard, whole.values()), cu_seqlens=ints("cpu", bounds), **options))
+        ]
+
+    plainly, upstream = partial(reference, mask=mask, **options), [torch.randn_like(leaves["q"])]
+    torch.testing.assert_close(in_a_ring(**leaves)[0], plainly(**leaves)[0], atol=1e-12, rtol=0)
+    found = gradients(in_a_ring, leaves, upstream)
+    for part in found.values():
+        dist.all_reduce(part)
+    torch.testing.assert_close(found, gradients(plainly, leaves, upstream), atol=1e-11, rtol=0)
+
+
+def check_a_growing_cache(rank):
+    """Each new key changes the length on one rank alone. After the first call none compares anything."""
+    q, k, v = qkv("cpu", 2, 40, 24)
+    options = {"causal": True, "window": (19, 0), "alibi_slopes": torch.rand(2)}
+    sharded_attention(q, shard(k), shard(v), **options)
+    with patch.object(dist, "all_gather_object", side_effect=AssertionError):
+        for length in range(2, 20):
+            cache = k[:, :length], v[:, :length]
+            assert_right(sharded_attention(q, *map(shard, cache), **options), None, q, *cache, **options)
+        assert sharded_attention(q, *(x[:, : 3 + 9 * (rank == 1)] for x in (k, v)), **options).isnan().all()
 
 
 def check_learnt_scale():
@@ -86,6 +121,13 @@ def check_errors(rank):
             attend(q, *(x[:, : 2 if is_odd_one else 8] for x in (k, v)), causal=True)
     with pytest.raises(ValueError, match="the need for gradients"):
         ring_attention(q.requires_grad_(is_odd_one), k, v)
+    for offsets, words in (
+        ([0, 9, 4], "no running sum"),
+        ([0, 99], "ends at 99"),
+        ([0, 4 + rank], "on rank 1"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            ring_attention(k, k, v, cu_seqlens=ints("cpu", offsets))
     with pytest.raises(ValueError, match="x's dtype"):
         unshard(k.float() if is_odd_one else k)
 
@@ -132,6 +174,11 @@ def main():
     check_ring(3, 3, causal=True)
     check_ring(30, 53, window=(11, 4), softcap=5.0, alibi_slopes=torch.rand(4), scale=0.3)
     check_shards_of_any_lengths(rank, ranks)
+    check_documents([0, 61], causal=True)
+    check_documents([0, 7, 7, 30, 31, 61], causal=True)
+    check_documents([3, 20, 58], window=(9, 2), alibi_slopes=torch.rand(4))
+    check_documents([0, 16, 40, 61])
+    check_a_growing_cache(rank)
     check_learnt_scale()
     check_decoding(rank, ranks)
     check_errors(rank)

@@ -129,10 +129,11 @@ def assert_gradients_right(ours, plainly, leaves, upstream):
 
 
 def check_gradients(q, k, v, upstream=None, **options):
-    """Through the result and lse, to Q, K, V, the sinks and an additive mask."""
+    """Through the result and lse, to Q, K, V, the sinks, the slopes and an additive mask."""
     leaves = {"q": q, "k": k, "v": v}
-    for name in ("mask", "sinks"):
-        if name in options and options[name].is_floating_point():
+    for name in ("mask", "sinks", "alibi_slopes"):
+        is_refused = name == "mask" and "kv_indices" in options
+        if name in options and options[name].is_floating_point() and not is_refused:
             leaves[name] = options.pop(name)
     if upstream is None:
         upstream = [torch.randn(*q.shape[:3], v.shape[3]).to(q), torch.randn(q.shape[:3]).to(q.device).mT]

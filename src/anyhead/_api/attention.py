@@ -17,8 +17,13 @@ Queries = Tensor | Quantized
 
 @overload
 def attention(
-    q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[False] = False, **options: Any
-) -> Tensor: ...
+    q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_max_logit: Literal[True], **options: Any
+) -> tuple[Tensor, ...]: ...
+@overload
+def attention(
+    q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[False] = False,
+    return_max_logit: Literal[False] = False, **options: Any,
+) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
     q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[True], **options: Any
@@ -41,8 +46,9 @@ def attention(
     kv_indices: Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     out: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """softmax(scale · Q·Kᵀ) · V, fused, at any head size from 1 to 1024.
 
     Args:
@@ -63,6 +69,7 @@ def attention(
         kv_indices: (batch, q_len or 1, n) int32; the only keys that each query sees. -1 is padding.
         dropout: the share of the probabilities to drop, by PyTorch's generator. `lse` is that of them all.
         return_lse: also return each row's log-sum-exp, (batch, q_heads, q_len) in fp32.
+        return_max_logit: also return, last, each head's largest logit: (q_heads,) in fp32, with no gradient.
         out: where to write the result, at any strides. It must share no memory with an input.
 
     Returns:
@@ -70,16 +77,20 @@ def attention(
     """
     options = Options(
         scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
-        ScoreOptions(softcap, alibi_slopes),
+        ScoreOptions(softcap, alibi_slopes), return_max_logit=return_max_logit,
     )  # fmt: skip
-    out, lse = attend_into(out, q, k, v, options)
-    return out if lse is None else (out, lse)
+    return attend_into(out, q, k, v, options)
 
 
 @overload
 def varlen_attention(
     q: Queries, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
-    *, return_lse: Literal[False] = False, **options: Any,
+    *, return_max_logit: Literal[True], **options: Any,
+) -> tuple[Tensor, ...]: ...  # fmt: skip
+@overload
+def varlen_attention(
+    q: Queries, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
+    *, return_lse: Literal[False] = False, return_max_logit: Literal[False] = False, **options: Any,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def varlen_attention(
@@ -108,8 +119,9 @@ def varlen_attention(
     kv_indices: Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     out: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """`attention` for packed sequences, with no host sync. Positions count within each sequence.
 
     Args:
@@ -128,6 +140,6 @@ def varlen_attention(
     options = Options(
         scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
         ScoreOptions(softcap, alibi_slopes), Packing(cu_seqlens_q, cu_seqlens_k, max_q_len, max_kv_len),
+        return_max_logit=return_max_logit,
     )  # fmt: skip
-    out, lse = attend_into(out, q, k, v, options)
-    return out if lse is None else (out, lse)
+    return attend_into(out, q, k, v, options)

@@ -1,5 +1,6 @@
 """The way in for `attention` and `varlen_attention`: autocast, then the torch op or a direct call."""
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -36,7 +37,10 @@ _OPTION_AXES: dict[str, Axes] = {
 
 
 def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tuple[Tensor, Tensor | None]:
-    """Packed results have a batch axis of 1. Where `options.out` is given, the first result is void."""
+    """Packed results have a batch axis of 1. Where `options.out` is given, the first result is void.
+
+    With `return_max_logit`, the second is as `Call` describes it.
+    """
     q, k, v = autocast(q, k, v)
     if (traced := is_traced(q)) and is_dtensor(q):
         return _attend_on_shards(q, k, v, options)
@@ -64,13 +68,13 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
     keeps_lse = is_differentiated and not torch.jit.is_tracing()
     for_op = options._replace(return_lse=True) if keeps_lse else options
     out, lse = through_op(q, k, v, for_op)
-    return out, lse if options.return_lse else None
+    return out, lse if options.return_lse or options.return_max_logit else None
 
 
 def attend_into(
     out: Tensor | None, q: Tensor | Quantized, k: KeysOrValues, v: KeysOrValues, options: Options
-) -> tuple[Tensor, Tensor | None]:
-    """With the queries that only the public functions take. Packed results have no batch axis."""
+) -> Any:
+    """With the queries and the results of the public functions."""
     queries = widened(q, out)
     if out is None or is_traced(queries):
         result, lse = attend(queries, k, v, options)
@@ -85,7 +89,16 @@ def attend_into(
             check_apart(out, q, k, v, options)
         result, lse = out, attend(queries, k, v, options._replace(out=out))[1]
         torch.autograd.graph.increment_version(out)
-    return result, lse if lse is None or options.packing is None else lse[0]
+    if lse is None:
+        return result
+    lse, largest = (lse[0], [_of_each_head(lse[1].detach())]) if options.return_max_logit else (lse, [])
+    return result, *[lse if options.packing is None else lse[0]] * options.return_lse, *largest
+
+
+def _of_each_head(max_logits: Tensor) -> Tensor:
+    if max_logits.shape[0] * max_logits.shape[2] == 0:
+        return max_logits.sum((0, 2)) - math.inf
+    return max_logits.amax((0, 2))
 
 
 def widened(q: Tensor | Quantized, out: Tensor | None) -> Tensor:
@@ -115,11 +128,14 @@ def _attend_on_shards(
         score=score, packing=packing, shard=sharding.index, **{name: own[name] for name in _OPTION_AXES}
     )
     out, lse = attend(own["q"], own["k"], own["v"], options)
-    return sharding.joined(out, rows), None if lse is None else sharding.joined(lse, (rows[0], "head", None))
+    of_lse = (None, rows[0], "head", None)[not options.return_max_logit :]
+    return sharding.joined(out, rows), None if lse is None else sharding.joined(lse, of_lse)
 
 
 def _check_constants(options: Options) -> None:
-    checks.flags(causal=options.causal, return_lse=options.return_lse)
+    checks.flags(
+        causal=options.causal, return_lse=options.return_lse, return_max_logit=options.return_max_logit
+    )
     numbers = {name: getattr(options.score, name) for name in ScoreOptions._fields if name not in PER_HEAD}
     checks.floats(scale=options.scale, dropout=options.dropout, **numbers)
     checks.not_bools(q_offset=options.q_offset)

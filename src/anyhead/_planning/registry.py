@@ -2,6 +2,7 @@
 
 from anyhead._planning import (
     bwd_portable,
+    bwd_selected,
     bwd_sm80,
     bwd_sm90,
     fwd_decode,
@@ -22,7 +23,7 @@ FORWARD = (
     *fwd_sm80.KERNELS,
     *fwd_portable.KERNELS,
 )
-BACKWARD = (bwd_sm90.KERNEL, bwd_sm80.KERNEL, bwd_portable.KERNEL)
+BACKWARD = (bwd_selected.KERNEL, bwd_sm90.KERNEL, bwd_sm80.KERNEL, bwd_portable.KERNEL)
 
 GPU_FAMILIES = tuple(dict.fromkeys(kernel.family for kernel in FORWARD))
 TABLE_FORMATS = {kernel.table.family: kernel.table for kernel in FORWARD if kernel.table}

@@ -1,7 +1,7 @@
 """One checked attention call, in the single form that every kernel family reads."""
 
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, inf
 from typing import NamedTuple
 
 import torch
@@ -122,6 +122,9 @@ class Call:
     dropout: Dropout | None = None
     first_row: int = 0  # for dropout, if these rows are a part of a larger call's
     return_lse: bool = False
+    return_max_logit: bool = (
+        False  # lse then has a leading axis of 2, and each row's largest logit comes second
+    )
     batch_invariant: bool = False
     out: Tensor | None = None  # the caller's, with four axes
     lost: Tensor | None = None  # (batch,) bool: the sequences whose results a GPU kernel makes NaN
@@ -185,6 +188,13 @@ class Call:
             return self.max_visible if self.kv_indices is None else self.kv_indices.shape[-1]
         longest = self.packing and self.packing.max_kv_len
         return min(longest or self.k.length, self.k.length, self.left + self.right + 1)
+
+    def fill_empty_rows(self, lse: Tensor | None) -> None:
+        """As for rows that see no key."""
+        if lse is not None:
+            lse.fill_(-inf)
+        if lse is not None and self.sinks is not None:
+            (lse[0] if self.return_max_logit else lse)[:] = self.sinks[:, None]
 
     @property
     def sees_no_key(self) -> bool:

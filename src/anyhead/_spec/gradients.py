@@ -19,3 +19,4 @@ class Gradients(NamedTuple):
     v: Tensor
     mask: Tensor | None  # contiguous, with all the keys, and of size 1 on the other axes along which to sum
     deltas: Tensor  # two like lse, which add up to out · out_grad - lse_grad, or 0 for an empty row
+    slopes: Tensor | None  # like lse: each row's part of its ALiBi slope's gradient

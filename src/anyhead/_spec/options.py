@@ -26,6 +26,7 @@ class Options(NamedTuple):
     seed: Tensor | None = None  # with dropout, once it has been drawn
     shard: int | None = None  # of a DTensor, so that dropout differs between shards
     out: Tensor | None = None
+    return_max_logit: bool = False
 
 
 PACKING_KEYWORDS = ("cu_seqlens_q", "cu_seqlens_k", "max_q_len", "max_kv_len")
@@ -33,6 +34,7 @@ KEYWORDS = (
     *Options._fields[: Options._fields.index("score")],
     *ScoreOptions._fields,
     "out",
+    "return_max_logit",
     *PACKING_KEYWORDS,
 )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class ScoreOptions(NamedTuple):
-    """None turns one off. A float is positive. A tensor is (q_heads,) or (batch, q_heads), with no gradient.
+    """None turns one off. A float is positive. A tensor is (q_heads,) or (batch, q_heads).
 
     Once they are checked, each tensor is (batch or 1, q_heads), in the dtype of the sums.
     """
@@ -20,6 +20,7 @@ class ScoreOptions(NamedTuple):
 
 
 PER_HEAD = tuple(name for name, kind in get_type_hints(ScoreOptions).items() if kind == Tensor | None)
+WITHOUT_GRADIENTS = tuple(name for name in PER_HEAD if name != "alibi_slopes")
 
 
 def apply_score_options(x: Tensor, options: ScoreOptions, batch: Tensor, distance: Tensor) -> Tensor:

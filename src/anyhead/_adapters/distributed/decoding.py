@@ -1,14 +1,15 @@
 """All ranks have the same few queries, and each its own part of the cache."""
 
+import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyhead._adapters.distributed.agreement import Group, agree, without_axis
-from anyhead._adapters.distributed.layout import Piece, pieces_by_rank
-from anyhead._adapters.distributed.parts import needs_positions, placed, settings
+from anyhead._adapters.distributed.agreement import Group, agree_once, on_device_of, without_axis
+from anyhead._adapters.distributed.layout import cuts_of, pieces_by_rank
+from anyhead._adapters.distributed.parts import needs_positions, settings
 from anyhead._api import checks
 from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
@@ -42,6 +43,8 @@ def sharded_attention(
 
     `mask`, `kv_lens`, `kv_indices` and `q_offset` refer to this rank's keys. Where positions matter and
     there is no `q_offset`, K and V must come from `shard`, and the last query lies on the last key of all.
+
+    Only the first call with given shapes and options compares the ranks' arguments, and waits for the host.
     """
     q, k, v = autocast(q, k, v)
     options = Options(
@@ -92,28 +95,53 @@ def sharded_attention(
             "whether q_offset is given": q_offset is not None,
         }, k.shape[1]
 
-    lengths, rank = agree(describe, group), dist.get_rank(group)
-    own = options._replace(sinks=None, return_lse=True)
-    # A part with no keys counts the sinks once, and stands in where a rank sees nothing.
-    nothing = q.new_empty(q.shape[0], 0, 1, q.shape[3]), q.new_empty(q.shape[0], 0, 1, v.shape[3])
-    parts: list[Any] = [attend(q, *nothing, Options(sinks=sinks if rank == 0 else None, return_lse=True))]
-    if is_placed_by_layout():
-        parts += _by_pieces(q, k, v, own, pieces_by_rank("k", lengths)[rank], sum(lengths))
-    else:
-        parts.append(attend(q, k, v, own))
-    out, lse = merge([out.to(lse.dtype) for out, lse in parts], [lse for _, lse in parts])
-    sent = torch.cat([out, lse.mT[..., None]], 3)
-    received = [torch.empty_like(sent) for _ in lengths]
-    dist.all_gather(received, sent, group)
+    def check(lengths: list[int]) -> None:
+        if is_placed_by_layout():
+            pieces_by_rank("k", lengths)
+
+    with on_device_of(q):
+        agree_once(describe, check, group)
+        own, first = options._replace(sinks=None, return_lse=True), dist.get_rank(group) == 0
+        # A part with no keys counts the sinks once, and stands in where a rank sees nothing.
+        nothing = q.new_empty(q.shape[0], 0, 1, q.shape[3]), q.new_empty(q.shape[0], 0, 1, v.shape[3])
+        parts: list[Any] = [attend(q, *nothing, Options(sinks=sinks if first else None, return_lse=True))]
+        parts += _by_pieces(q, k, v, own, group) if is_placed_by_layout() else [attend(q, k, v, own)]
+        out, lse = merge([out.to(lse.dtype) for out, lse in parts], [lse for _, lse in parts])
+        received = _from_all(torch.cat([out, lse.mT[..., None]], 3), group)
     out, lse = merge([x[..., :-1] for x in received], [x[..., -1].mT for x in received])
     return (out.to(q.dtype), lse) if return_lse else out.to(q.dtype)
 
 
-def _by_pieces(q: Tensor, k: Any, v: Any, options: Options, pieces: list[Piece], length: int) -> list[Any]:
-    parts, mask = [], options.mask
-    for keys in pieces:
-        if own := placed(options, Piece(0, slice(0, q.shape[1])), keys, length - q.shape[1]):
-            if mask is not None and mask.ndim and mask.shape[-1] > 1:
-                own = own._replace(mask=mask[..., keys.tokens])
-            parts.append(attend(q, k[:, keys.tokens], v[:, keys.tokens], own))
+def _from_all(x: Tensor, group: Group) -> list[Tensor]:
+    received = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(received, x, group)
+    return received
+
+
+def _by_pieces(q: Tensor, k: Any, v: Any, options: Options, group: Group) -> list[Any]:
+    """Only the device learns the other ranks' lengths, and so the positions of this one's keys.
+
+    The two pieces differ by one key at most. So the key in the middle of an odd shard is a part of its own.
+    """
+    count, rank, ranks = k.shape[1], dist.get_rank(group), dist.get_world_size(group)
+    lengths = torch.cat(_from_all(torch.full((1,), count, device=q.device), group))
+    length, half, mask = lengths.sum(), count // 2, options.mask
+    early, early_end, late, late_end = cuts_of(torch.arange(ranks, device=q.device), ranks, length)
+    is_sharded = (early_end - early + late_end - late == lengths).all()
+    middle = torch.where(early_end - early > half, early + half, late)
+    parts = []
+    for keys, positions in (
+        (slice(half), early),
+        (slice(half, count - half), middle),
+        (slice(count - half, count), late_end - half),
+    ):
+        if range(count)[keys]:
+            offset = (length - q.shape[1] - positions[rank]).int().expand(len(q))
+            has_keys = mask is not None and mask.ndim and mask.shape[-1] > 1
+            own = options._replace(
+                q_offset=offset, mask=mask[..., keys] if mask is not None and has_keys else mask
+            )
+            out, lse = attend(q, k[:, keys], v[:, keys], own)
+            assert lse is not None
+            parts.append((out, lse.where(is_sharded, math.nan)))
     return parts

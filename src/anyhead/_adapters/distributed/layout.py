@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyhead._adapters.distributed.agreement import Group, agree, without_axis
+from anyhead._adapters.distributed.agreement import Group, agree, on_device_of, without_axis
 from anyhead._api import checks
 
 
@@ -22,10 +22,13 @@ class Piece(NamedTuple):
         return int(self.tokens.stop - self.tokens.start)
 
 
+def cuts_of(rank: int | Tensor, ranks: int, length: int | Tensor) -> list[Any]:
+    """Where a rank's early piece begins and ends, and then its late one."""
+    return [length * cut // (2 * ranks) for cut in (rank, rank + 1, 2 * ranks - rank - 1, 2 * ranks - rank)]
+
+
 def pieces_of(rank: int, ranks: int, length: int) -> list[Piece]:
-    early, early_end, late, late_end = (
-        length * cut // (2 * ranks) for cut in (rank, rank + 1, 2 * ranks - rank - 1, 2 * ranks - rank)
-    )
+    early, early_end, late, late_end = cuts_of(rank, ranks, length)
     middle = early_end - early
     return [Piece(early, slice(0, middle)), Piece(late, slice(middle, middle + late_end - late))]
 
@@ -52,7 +55,8 @@ def unshard(x: Tensor, dim: int = 1, *, group: Group = None) -> Tensor:
         _check(x, dim)
         return {"x's shape": without_axis(x.shape, dim), "x's dtype": x.dtype}, x.shape[dim]
 
-    whole: Tensor = _Unshard.apply(x, dim, pieces_by_rank("x", agree(describe, group)), group)
+    with on_device_of(x):
+        whole: Tensor = _Unshard.apply(x, dim, pieces_by_rank("x", agree(describe, group)), group)
     return whole
 
 

@@ -1,7 +1,12 @@
 """Attention between pieces of sequences, by their positions in the whole."""
 
+from bisect import bisect_right
+
+from torch import Tensor
+
 from anyhead._adapters.distributed.layout import Piece
 from anyhead._api.checks.options import window_sides
+from anyhead._spec.call import Packing
 from anyhead._spec.options import Options
 from anyhead._spec.score_options import PER_HEAD
 
@@ -25,6 +30,20 @@ def placed(options: Options, queries: Piece, keys: Piece, lead: int) -> Options 
     if right is not None and offset + right >= keys.length - 1:  # it hides nothing, and would cost time
         right = None
     return options._replace(q_offset=offset, causal=False, window=(left, right))
+
+
+def within_documents(options: Options, queries: Piece, keys: Piece, starts: Tensor) -> Options:
+    """For two placed pieces of packed documents. Each document's part of either is a packed sequence."""
+    q_starts, kv_starts = ((starts - x.position).clamp(0, x.length) for x in (queries, keys))
+    offsets = queries.position - keys.position + q_starts[:-1] - kv_starts[:-1]
+    return options._replace(q_offset=offsets, packing=Packing(q_starts, kv_starts, None, None))
+
+
+def share_a_document(queries: Piece, keys: Piece, starts: list[int]) -> bool:
+    first, last = (
+        [bisect_right(starts, x.position + step * (x.length - 1)) for x in (queries, keys)] for step in (0, 1)
+    )
+    return max(*first, 1) <= min(*last, len(starts) - 1)
 
 
 def settings(options: Options) -> dict[str, object]:

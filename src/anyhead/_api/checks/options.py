@@ -43,6 +43,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         packing=packing,
         dropout=_dropout(options.dropout, options.seed),
         return_lse=checks.flag("return_lse", options.return_lse),
+        return_max_logit=checks.flag("return_max_logit", options.return_max_logit),
         batch_invariant=current_mode().batch_invariant,
         out=options.out if options.out is None or packing is None else options.out[None],
     )

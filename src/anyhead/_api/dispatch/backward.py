@@ -22,7 +22,7 @@ from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.options import Options
 from anyhead._spec.plan import BackwardPlan
 from anyhead._spec.problem import describe
-from anyhead._spec.score_options import PER_HEAD
+from anyhead._spec.score_options import WITHOUT_GRADIENTS
 from anyhead._spec.target import Gpu, Target
 
 if TYPE_CHECKING:
@@ -39,18 +39,18 @@ def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Option
             break
     else:
         return False
-    checks.no_gradient(**{name: getattr(options.score, name) for name in PER_HEAD})
+    checks.no_gradient(**{name: getattr(options.score, name) for name in WITHOUT_GRADIENTS})
     if options.packing is not None:
         checks.no_gradient(mask=options.mask)
     if options.out is not None:
         raise ValueError(
             "out is given, but an input requires a gradient; pass no out, or use torch.no_grad()"
         )
-    check_differentiable(k, v, options)
+    check_differentiable(k, v, options, isinstance(options.mask, Tensor) and options.mask.requires_grad)
     return True
 
 
-def check_differentiable(k: KeysOrValues, v: KeysOrValues, options: Options) -> None:
+def check_differentiable(k: KeysOrValues, v: KeysOrValues, options: Options, of_mask: bool) -> None:
     fix = "call it under torch.no_grad(), or pass plain tensors"
     for name, x in (("k", k), ("v", v)):
         if isinstance(x, (Paged, Quantized)) or (isinstance(x, Tensor) and x.dtype in FP8_DTYPES):
@@ -58,18 +58,18 @@ def check_differentiable(k: KeysOrValues, v: KeysOrValues, options: Options) -> 
             raise NotImplementedError(
                 f"{name} is {kind}, and anyhead has no gradients through such a cache; {fix}"
             )
-    if options.kv_indices is not None:
+    if options.kv_indices is not None and of_mask:
         raise NotImplementedError(
-            "kv_indices is given, and anyhead has no gradients through selected keys; "
-            "call it under torch.no_grad(), or pass a mask instead"
+            "mask requires a gradient, which anyhead does not give beside kv_indices; "
+            "detach it, or hide the other keys in the mask itself"
         )
 
 
 def differentiate(
-    call: Call, upstream: Upstream, mask_shape: torch.Size | None
-) -> tuple[Gradients, Tensor | None]:
-    """The gradients, with the mask's if its shape is given; and that of the sinks."""
-    wanted, target = _allocate(call, upstream, mask_shape), forward.target_for(call.q.device)
+    call: Call, upstream: Upstream, mask_shape: torch.Size | None, of_slopes: bool
+) -> Gradients:
+    """With the mask's gradient if its shape is given."""
+    wanted, target = _allocate(call, upstream, mask_shape, of_slopes), forward.target_for(call.q.device)
     if call.q.numel() == 0 or call.sees_no_key:
         for gradient in (wanted.q, wanted.k, wanted.v, wanted.mask):
             if gradient is not None:
@@ -87,13 +87,21 @@ def differentiate(
 
         with torch.autocast("cpu", enabled=False), call.q.device:
             cpu.differentiate(call, upstream, wanted)
-    if call.sinks is None:
-        return wanted, None
-    return wanted, sink_gradient(call.sinks, upstream.lse, wanted.deltas.sum(0))
+    return wanted
 
 
 def sink_gradient(sinks: Tensor, lse: Tensor, deltas: Tensor) -> Tensor:
     return -((sinks[:, None] - lse).exp() * deltas).where(lse != -math.inf, 0).sum((0, 2))
+
+
+def slope_gradient(call: Call, of_rows: Tensor) -> Tensor:
+    assert call.score.alibi_slopes is not None
+    if len(call.score.alibi_slopes) == 1:
+        return of_rows.sum((0, 2))
+    if call.packing is None:
+        return of_rows.sum(2)
+    starts = call.packing.q_starts.clamp(0, of_rows.shape[2]).cummax(0).values
+    return torch.segment_reduce(of_rows[0].T.contiguous(), "sum", offsets=starts, unsafe=True)
 
 
 def plan_for(call: Call, target: Gpu) -> BackwardPlan:
@@ -101,14 +109,17 @@ def plan_for(call: Call, target: Gpu) -> BackwardPlan:
 
 
 def planned_launches(call: Call, target: Target) -> "list[Launch]":
-    """As `forward.planned_launches`, for a call with meta tensors. An additive mask gets its gradient."""
+    """As `forward.planned_launches`, for a call with meta tensors. All that can gets its gradient."""
     assert isinstance(target, Gpu)
     batch, q_len, heads, _ = call.q.shape
     out = call.q.new_empty(batch, q_len, heads, call.v.dim)
     lse = call.q.new_empty(batch, heads, q_len, dtype=torch.float32)
     upstream = Upstream(out, lse, out, None, False)
     mask_shape = call.mask.shape if call.mask is not None and call.mask.is_floating_point() else None
-    return _launches(call, plan_for(call, target), upstream, _allocate(call, upstream, mask_shape))
+    wanted = _allocate(
+        call, upstream, None if call.gathered else mask_shape, call.score.alibi_slopes is not None
+    )
+    return _launches(call, plan_for(call, target), upstream, wanted)
 
 
 def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> "list[Launch]":
@@ -117,7 +128,7 @@ def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradie
     )
 
 
-def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None) -> Gradients:
+def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None, of_slopes: bool) -> Gradients:
     has_unused_keys = call.kv_lens is not None or call.packing is not None
     k, v = (
         (x.data.new_zeros if has_unused_keys else x.data.new_empty)(x.data.shape) for x in (call.k, call.v)
@@ -127,6 +138,8 @@ def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None) -> 
         shape = (*(1, 1, 1, 1, *mask_shape)[-4:-1], call.k.length)
         is_summed_later = (1, *mask_shape)[-1] != call.k.length
         mask = call.mask.new_empty(shape, dtype=upstream.lse.dtype if is_summed_later else call.mask.dtype)
-    return Gradients(
-        call.q.new_empty(call.q.shape), k, v, mask, upstream.lse.new_zeros(2, *upstream.lse.shape)
+    deltas, slopes = (
+        upstream.lse.new_zeros(2, *upstream.lse.shape),
+        torch.zeros_like(upstream.lse) if of_slopes else None,
     )
+    return Gradients(call.q.new_empty(call.q.shape), k, v, mask, deltas, slopes)

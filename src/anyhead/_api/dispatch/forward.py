@@ -1,8 +1,8 @@
 """Plans a checked call and launches its kernel."""
 
-import math
 from collections.abc import Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
@@ -62,8 +62,7 @@ def _execute(
     out, lse = _allocate(call)
     if out.numel() == 0 or call.sees_no_key:
         out.zero_()
-        if lse is not None:
-            lse[:] = -math.inf if call.sinks is None else call.sinks[:, None]
+        call.fill_empty_rows(lse)
     elif plan.family == "cpu":
         from anyhead._kernels.cpu import attend as cpu
 
@@ -99,7 +98,9 @@ def _launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> "list[
 def _allocate(call: Call) -> tuple[Tensor, Tensor | None]:
     q = call.q
     batch, q_len, heads, _ = q.shape
-    lse = q.new_empty(batch, heads, q_len, dtype=sum_dtype(q)) if call.return_lse else None
+    lse = None
+    if call.return_lse or call.return_max_logit:
+        lse = q.new_empty(*[2] * call.return_max_logit, batch, heads, q_len, dtype=sum_dtype(q))
     return q.new_empty(batch, q_len, heads, call.v.dim) if call.out is None else call.out, lse
 
 
@@ -117,4 +118,7 @@ def target_for(device: torch.device) -> Target:
 
         if compat.INTERPRETED:
             return _INTERPRETED_AS
-    return as_it_stands(target_of(device))
+    target, spare = target_of(device), current_mode().spare_processors
+    if spare and isinstance(target, Gpu):
+        target = replace(target, processors=max(target.processors - spare, 1))
+    return as_it_stands(target)

@@ -17,6 +17,7 @@ MODE_SCHEMA = "str? family, bool batch_invariant"
 class Mode(NamedTuple):
     family: str | None = None
     batch_invariant: bool = False
+    spare_processors: int = 0  # that persistent kernels leave to others, such as those of a transfer
 
 
 _USUAL = Mode()
@@ -40,15 +41,16 @@ def current_mode() -> Mode:
     return _guarded.mode if torch.compiler.is_dynamo_compiling() else untraced_mode()
 
 
-def mode_for_graph() -> Mode:
+def mode_for_graph() -> tuple[str | None, bool]:
     """What an op is told. Other tracers than torch.compile's would keep it after it has ended."""
-    return current_mode() if torch.compiler.is_dynamo_compiling() else Mode()
+    mode = current_mode() if torch.compiler.is_dynamo_compiling() else _USUAL
+    return mode.family, mode.batch_invariant
 
 
 def mode_of_op(family: str | None, batch_invariant: bool) -> Mode:
     """What it was told, and what holds as it runs."""
     now = current_mode()
-    return Mode(family or now.family, batch_invariant or now.batch_invariant)
+    return Mode(family or now.family, batch_invariant or now.batch_invariant, now.spare_processors)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from anyhead._api import checks
 from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.checks.options import sum_dtype
-from anyhead._api.dispatch.backward import check_differentiable, differentiate
+from anyhead._api.dispatch.backward import check_differentiable, differentiate, sink_gradient, slope_gradient
 from anyhead._api.dispatch.forward import execute
 from anyhead._api.dispatch.modes import MODE_SCHEMA, Mode, in_mode, mode_for_graph, mode_of_op
 from anyhead._api.dispatch.replay import replayed
@@ -19,14 +19,15 @@ from anyhead._api.torch_ops.schema import FIXED, Arguments, Schema, from_argumen
 from anyhead._api.torch_ops.seeds import pin_seed
 from anyhead._spec.gradients import Upstream
 from anyhead._spec.options import Options
-from anyhead._spec.score_options import PER_HEAD
+from anyhead._spec.score_options import WITHOUT_GRADIENTS
 
-_FORWARD = Schema(f"{FIXED}, {MODE_SCHEMA}")
+_FORWARD = Schema(f"{FIXED}, {MODE_SCHEMA}", "return_max_logit")
 _BACKWARD = Schema(
     f"Tensor out, Tensor lse, Tensor out_grad, Tensor? lse_grad, bool is_part, bool of_mask, "
-    f"{MODE_SCHEMA}, {FIXED}"
+    f"{MODE_SCHEMA}, {FIXED}",
+    "of_slopes",
 )
-_DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks")
+_DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks", "alibi_slopes")
 
 
 def run(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tuple[Tensor, Tensor | None]:
@@ -40,14 +41,17 @@ def through_op(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) ->
 
 
 def gradients_of(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, upstream: Upstream, mode: Mode
+    q: Tensor, k: Tensor, v: Tensor, options: Options, upstream: Upstream, mode: Mode, of_slopes: bool
 ) -> tuple[Tensor, ...]:
-    """Of q, k and v."""
-    return _gradients(to_arguments(q, k, v, options) | mode._asdict(), upstream, of_mask=False)[:3]
+    """Of q, k, v and the slopes."""
+    with in_mode(mode):
+        found = _gradients(to_arguments(q, k, v, options) | mode._asdict(), upstream, False, of_slopes)
+    return *found[:3], found[-1]
 
 
-def _gradients(named: Arguments, upstream: Upstream, of_mask: bool) -> tuple[Tensor, ...]:
-    return tuple(_backward(*_BACKWARD.flat(named | upstream._asdict() | {"of_mask": of_mask})))
+def _gradients(named: Arguments, upstream: Upstream, of_mask: bool, of_slopes: bool) -> tuple[Tensor, ...]:
+    wanted = {"of_mask": of_mask, "of_slopes": of_slopes}
+    return tuple(_backward(*_BACKWARD.flat(named | upstream._asdict() | wanted)))
 
 
 def _mode_of(named: Arguments) -> Mode:
@@ -66,28 +70,39 @@ def _result_shapes(*flat: Any) -> tuple[Tensor, Tensor]:
     q, is_packed = named["q"], named["cu_seqlens_q"] is not None
     checks.axes("q", q.shape, *(("tokens",) if is_packed else ("batch", "q_len")), "q_heads", "head_dim")
     batch, q_len, heads, _ = (1, *q.shape) if is_packed else q.shape
-    lse = q.new_empty((batch, heads, q_len), dtype=sum_dtype(q)) if named["return_lse"] else q.new_empty(0)
+    shape = (2, batch, heads, q_len) if named["return_max_logit"] else (batch, heads, q_len)
+    lse = (
+        q.new_empty(shape, dtype=sum_dtype(q))
+        if named["return_lse"] or named["return_max_logit"]
+        else q.new_empty(0)
+    )
     return q.new_empty((batch, q_len, heads, pair_in(named).v_dim)), lse
 
 
 def _leaves(named: Arguments) -> list[Any]:
-    """Q, K, V, the mask and the sinks; None for one that gets no gradient."""
-    return [named[name] if name != "mask" or named["of_mask"] else None for name in _DIFFERENTIABLE]
+    """None for one that gets no gradient."""
+    is_wanted = {"mask": named["of_mask"], "alibi_slopes": named["of_slopes"]}
+    return [named[name] if is_wanted.get(name, True) else None for name in _DIFFERENTIABLE]
 
 
 def _run_backward(*flat: Any) -> tuple[Tensor, ...]:
     named = _BACKWARD.named(flat)
-    (q, k, v, mask, sinks), given = _leaves(named), from_arguments(named)
-    check_differentiable(*given[1:])  # the call may have been traced without gradients
+    (q, k, v, mask, sinks, slopes), given = _leaves(named), from_arguments(named)
+    check_differentiable(*given[1:], mask is not None)  # the call may have been traced without gradients
     upstream = Upstream(*flat[:5])._replace(lse=named["lse"].contiguous())
     # An exported graph is told no mode, so invariance may come from this thread. The family never does.
-    with in_mode(Mode(named["family"], _mode_of(named).batch_invariant)):
-        found, of_sinks = differentiate(checked_call(*given), upstream, None if mask is None else mask.shape)
+    with in_mode(_mode_of(named)._replace(family=named["family"])):
+        call = checked_call(*given)
+        found = differentiate(call, upstream, None if mask is None else mask.shape, slopes is not None)
     of_mask = q.new_empty(0)
     if found.mask is not None:
         of_mask = found.mask.sum_to_size((1,) * (4 - mask.ndim) + mask.shape).view(mask.shape).to(mask.dtype)
-    of_sinks = q.new_empty(0) if of_sinks is None else of_sinks.to(sinks.dtype)
-    return found.q.view(q.shape), found.k.view(k.shape), found.v.view(v.shape), of_mask, of_sinks
+    of_sinks, of_slopes = q.new_empty(0), q.new_empty(0)
+    if call.sinks is not None:
+        of_sinks = sink_gradient(call.sinks, upstream.lse, found.deltas.sum(0)).to(sinks.dtype)
+    if found.slopes is not None:
+        of_slopes = slope_gradient(call, found.slopes).view(slopes.shape).to(slopes.dtype)
+    return found.q.view(q.shape), found.k.view(k.shape), found.v.view(v.shape), of_mask, of_sinks, of_slopes
 
 
 def _gradient_shapes(*flat: Any) -> tuple[Tensor, ...]:
@@ -113,13 +128,18 @@ def _differentiate(
     named = _FORWARD.named(
         tuple(other if x is None else x for x, other in zip(tensors, ctx.others, strict=True))
     )
-    for name in filter(wanted.get, PER_HEAD if named["cu_seqlens_q"] is None else (*PER_HEAD, "mask")):
+    without = WITHOUT_GRADIENTS if named["cu_seqlens_q"] is None else (*WITHOUT_GRADIENTS, "mask")
+    for name in filter(wanted.get, without):
         raise checks.gradient_error(name)
-    if not named["return_lse"]:  # it was traced without gradients
+    if named["return_max_logit"]:
+        lse, lse_grad = lse[0], None if lse_grad is None else lse_grad[0]
+    elif not named["return_lse"]:  # it was traced without gradients
         named["return_lse"] = True
         lse, lse_grad = _attention(*_FORWARD.flat(named))[1], None
     upstream = Upstream(out, lse, torch.zeros_like(out) if out_grad is None else out_grad, lse_grad, False)
-    found = dict(zip(_DIFFERENTIABLE, _gradients(named, upstream, wanted["mask"]), strict=True))
+    found = dict(
+        zip(_DIFFERENTIABLE, _gradients(named, upstream, wanted["mask"], wanted["alibi_slopes"]), strict=True)
+    )
     return tuple(
         found.get(name) if needed else None for name, needed in zip(_FORWARD.names, needs, strict=False)
     )
@@ -135,7 +155,7 @@ _attention = torch_op(
     f"attention({_FORWARD.text}) -> (Tensor, Tensor)", _run_forward, _result_shapes, _differentiate, _save
 )
 _backward = torch_op(
-    f"attention_backward({_BACKWARD.text}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"attention_backward({_BACKWARD.text}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     _gradient_shapes,
     _refuse_second_derivative,

@@ -28,14 +28,15 @@ Arguments = dict[str, Any]  # of an op, by name
 
 
 class Schema:
-    def __init__(self, leading: str) -> None:
-        """`leading` holds `FIXED`, among the op's own arguments."""
+    def __init__(self, leading: str, *flags: str) -> None:
+        """`leading` holds `FIXED`, among the op's own arguments. Its `flags` came later."""
         self.names = [argument.split()[-1] for argument in leading.split(",")]
-        later = ["causals", *(name for name in ScoreOptions._fields if name not in self.names)]
+        later = {"causals": "Tensor", **dict.fromkeys(flags, "bool")}
+        later |= {
+            x: "Tensor" if x in PER_HEAD else "float" for x in ScoreOptions._fields if x not in self.names
+        }
         self.names += later
-        self.text = leading + "".join(
-            f", {'Tensor' if name in ('causals', *PER_HEAD) else 'float'}? {name}=None" for name in later
-        )
+        self.text = leading + "".join(f", {kind}? {name}=None" for name, kind in later.items())
 
     def named(self, flat: tuple[Any, ...]) -> Arguments:
         """The dispatcher leaves out the last arguments where they have their defaults."""
@@ -56,7 +57,7 @@ def to_arguments(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) 
         zip(PACKING_KEYWORDS, (None,) * 4 if options.packing is None else options.packing, strict=True)
     )
     named.update(zip(ScoreOptions._fields, options.score, strict=True))
-    return named | {name: getattr(options, name) for name in _AS_THEY_ARE}
+    return named | {name: getattr(options, name) for name in (*_AS_THEY_ARE, "return_max_logit")}
 
 
 def pair_in(named: Arguments) -> PairParts:
@@ -72,6 +73,7 @@ def from_arguments(named: Arguments) -> tuple[Tensor, KeysOrValues, KeysOrValues
         packing=None
         if named["cu_seqlens_q"] is None
         else Packing(*(named[name] for name in PACKING_KEYWORDS)),
+        return_max_logit=bool(named.get("return_max_logit")),
         **{name: named[name] for name in _AS_THEY_ARE},
     )
     return named["q"], *pair_in(named).joined(), options

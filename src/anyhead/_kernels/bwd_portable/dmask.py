@@ -12,16 +12,20 @@ from anyhead._kernels.common.softmax import probabilities, row_max_with
 
 
 @triton.jit
-def _score_gradients(inputs, statistics, batch, head, first_token, origin, traits: tl.constexpr):
+def logit_gradients(inputs, statistics, batch, seq, head, first_token, origin, traits: tl.constexpr):
+    """Of one block; and its P."""
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
-    seq, kv_head = sequence_of(inputs.seqs, batch), head // inputs.seqs.group
-    number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)
-    token = first_token + number
-    q = operand(inputs.q, batch, head, first_token, number, seq.q_len)
-    out_grad = operand(inputs.out_grad, batch, head, first_token, number, seq.q_len)
-    k = operand(inputs.k, batch, kv_head, origin, step, seq.kv_len)
-    v = operand(inputs.v, batch, kv_head, origin, step, seq.kv_len)
+    number, step, kv_head = (
+        tl.arange(0, traits.block_q),
+        tl.arange(0, traits.block_k),
+        head // inputs.seqs.group,
+    )
+    token, end_row, end_key = first_token + number, seq.q_start + seq.q_len, seq.kv_start + seq.kv_len
+    q = operand(inputs.q, batch, head, seq.q_start + first_token, number, end_row)
+    out_grad = operand(inputs.out_grad, batch, head, seq.q_start + first_token, number, end_row)
+    k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key)
+    v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key)
     scores, _ = multiply(chunks_of(q, 0, k_head, traits.dtype), q, k, 0, k_head, traits)
     dp, _ = multiply(chunks_of(out_grad, 0, v_head, traits.dtype), out_grad, v, 0, v_head, traits)
     if traits.drops:
@@ -29,11 +33,9 @@ def _score_gradients(inputs, statistics, batch, head, first_token, origin, trait
     places = row_places(inputs.seqs, batch, seq, token, head)
     shift, factor, delta, correction = load_statistics(statistics, places, q.ok)
     logits = logits_of(scores, inputs, seq, token, head, origin, True, traits)
-    return (
-        probabilities(logits, row_max_with(shift, inputs.scoring.scale), False)
-        * factor[:, None]
-        * less_delta(dp, delta[:, None], correction[:, None], tl.cast(1, tl.float32), traits.dtype)
-    )
+    p = probabilities(logits, row_max_with(shift, inputs.scoring.scale), False) * factor[:, None]
+    centred = less_delta(dp, delta[:, None], correction[:, None], tl.cast(1, tl.float32), traits.dtype)
+    return tl.where(p == 0, 0.0, p * centred), p
 
 
 @triton.jit
@@ -48,7 +50,8 @@ def bwd_portable_dmask(inputs, statistics, mask_grad, batches, heads, tokens, tr
     for batch in tl.range(batch_head // heads, seqs.count, batches, num_stages=1):
         for head in tl.range(batch_head % heads, seqs.q_heads, heads, num_stages=1):
             for start in tl.range(first_token, end_token, traits.block_q, num_stages=1):
-                acc += _score_gradients(inputs, statistics, batch, head, start, origin, traits)
+                seq = sequence_of(seqs, batch)
+                acc += logit_gradients(inputs, statistics, batch, seq, head, start, origin, traits)[0]
     if tokens == 1:
         acc = tl.zeros_like(acc) + sum_rows(acc.T, traits.invariant)[None, :]
     token = first_token + tl.arange(0, traits.block_q)[:, None]

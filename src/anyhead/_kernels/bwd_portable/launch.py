@@ -10,6 +10,7 @@ from anyhead._kernels.bwd_portable.blocks import BwdPortableTraits
 from anyhead._kernels.bwd_portable.dkv import bwd_portable_dkv
 from anyhead._kernels.bwd_portable.dmask import bwd_portable_dmask
 from anyhead._kernels.bwd_portable.dq import bwd_portable_dq
+from anyhead._kernels.bwd_portable.dslopes import bwd_portable_dslopes
 from anyhead._kernels.bwd_portable.finish import bwd_finish_dkv, bwd_finish_dq
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import DTYPES, Head, Strided, optional, strided
@@ -49,31 +50,10 @@ def launches_around(
     single: SinglePass | None = None,
 ) -> list[Launch]:
     """The whole backward pass. Another kernel may take its main passes, or make a `single` one."""
-    device, out_grad = call.q.device, upstream.out_grad
-    if not is_aligned(out_grad):
-        out_grad = out_grad.clone(memory_format=torch.contiguous_format)
     q, k, v = call.q, call.k.data, call.v.data
     if _may_hide_rows(call):  # 0 times NaN is NaN. A NaN that is not hidden still reaches the deltas
         q, k, v = (x.nan_to_num(0, _LARGE, -_LARGE) for x in (q, k, v))
-    inputs = BwdInputs(
-        _in_rows(q),
-        _in_rows(k),
-        _in_rows(v),
-        _in_rows(out_grad),
-        arguments.sequences(call),
-        scoring_of(call)._replace(mask_gains=None),
-        None if call.mask is None else without_summary(call, use_alignment=True),
-        call.dropout,
-    )
-    lse, lse_grad, sinks = (
-        optional(x, torch.float32, device) for x in (upstream.lse, upstream.lse_grad, call.sinks)
-    )
-    shifts, factors, spreads, units, key_units = upstream.lse.new_empty(5, upstream.lse.numel())
-    deltas, corrections = wanted.deltas
-    statistics = Statistics(
-        lse, lse_grad, sinks, int(upstream.is_part),
-        shifts, factors, deltas, corrections, spreads, units, key_units.view(torch.int32),
-    )  # fmt: skip
+    inputs, statistics = inputs_of(call, q, k, v, upstream), statistics_of(call, upstream, wanted)
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
     constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant, single is not None and call.biased)
     grid = query_grid(call, call.q.shape[2], 1, _ROWS_OF_A_DELTA_PROGRAM)
@@ -90,7 +70,46 @@ def launches_around(
         repairing = _finishing(call, plan, (inputs, statistics, single), wanted, tolerance)
     main = [main_pass(call, plan, inputs, statistics, wanted, which) for which in plan.passes]
     rest = [] if wanted.mask is None else [_for_mask(call, plan, inputs, statistics, wanted.mask)]
+    if wanted.slopes is not None:
+        traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
+        grid = query_grid(call, call.q.shape[2], 1, traits.block_q)
+        rest.append(
+            Launch(
+                bwd_portable_dslopes,
+                tile_count(grid),
+                (inputs, statistics, wanted.slopes, grid, traits),
+                options,
+            )
+        )
     return [estimating, *main, *repairing, *rest]
+
+
+def inputs_of(call: Call, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream) -> BwdInputs:
+    out_grad = upstream.out_grad
+    if not is_aligned(out_grad):
+        out_grad = out_grad.clone(memory_format=torch.contiguous_format)
+    return BwdInputs(
+        *map(_in_rows, (q, k, v, out_grad)),
+        arguments.sequences(call),
+        scoring_of(call)._replace(mask_gains=None),
+        None if call.mask is None else without_summary(call, use_alignment=True),
+        call.dropout,
+    )
+
+
+def statistics_of(call: Call, upstream: Upstream, wanted: Gradients) -> Statistics:
+    given = (optional(x, torch.float32, call.q.device) for x in (upstream.lse, upstream.lse_grad, call.sinks))
+    shifts, factors, spreads, units, key_units = upstream.lse.new_empty(5, upstream.lse.numel())
+    return Statistics(
+        *given,
+        int(upstream.is_part),
+        shifts,
+        factors,
+        *wanted.deltas,
+        spreads,
+        units,
+        key_units.view(torch.int32),
+    )
 
 
 def _may_hide_rows(call: Call) -> bool:
@@ -113,7 +132,7 @@ def _for_queries(
     wanted: Gradients,
     tolerance: float,
 ) -> Launch:
-    traits, options = _compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
+    traits, options = compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
     traits = replace(traits, cleans=tolerance > 0 and call.has_window and not _may_hide_rows(call))
     grid = query_grid(call, call.q.shape[2], 1, traits.block_q, _slices(traits.k))
     given = (inputs, statistics, strided(wanted.q), grid, tolerance, traits)
@@ -123,13 +142,13 @@ def _for_queries(
 def _finishing(
     call: Call, plan: BackwardPlan, shared: tuple[object, ...], wanted: Gradients, tolerance: float
 ) -> list[Launch]:
-    traits, options = _compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
+    traits, options = compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
     traits = replace(traits, cleans=call.has_window and not _may_hide_rows(call))
     grid = query_grid(call, call.q.shape[2], 1, traits.block_q)
     of_q = Launch(
         bwd_finish_dq, tile_count(grid), (*shared, strided(wanted.q), grid, tolerance, traits), options
     )
-    traits, options = _compiled_as(call, plan.keys, plan.multiply, terms_of(call, "kv"))
+    traits, options = compiled_as(call, plan.keys, plan.multiply, terms_of(call, "kv"))
     grid = key_grid(call, traits.block_k)
     given = (*shared, strided(wanted.k), strided(wanted.v), grid, traits)
     return [of_q, Launch(bwd_finish_dkv, min(tile_count(grid), 2 * plan.processors), given, options)]
@@ -142,7 +161,7 @@ def _main_pass(
         return _for_queries(call, plan, inputs, statistics, wanted, 0.0)
     config = plan.config_of(which)
     assert isinstance(config, PortableConfig)
-    traits, options = _compiled_as(call, config, plan.multiply, terms_of(call, which))
+    traits, options = compiled_as(call, config, plan.multiply, terms_of(call, which))
     grid = key_grid(call, traits.block_k, max(_slices(traits.k), _slices(traits.v)))
     given = (
         inputs,
@@ -160,7 +179,7 @@ def _main_pass(
 def _for_mask(
     call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, gradient: Tensor
 ) -> Launch:
-    traits, options = _compiled_as(call, plan.mask, plan.multiply, 0)
+    traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
     batches, heads, tokens, keys = gradient.shape
     programs = batches * heads * cdiv(tokens, traits.block_q) * cdiv(keys, traits.block_k)
     return Launch(
@@ -177,7 +196,7 @@ def _slices(head: Head) -> int:
     return cdiv(head.dim, head.edges[-1])
 
 
-def _compiled_as(
+def compiled_as(
     call: Call, config: PortableConfig, multiply: Multiply, terms: int
 ) -> tuple[BwdPortableTraits, CompileOptions]:
     k, v = (

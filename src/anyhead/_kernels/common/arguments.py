@@ -3,6 +3,7 @@
 An optional vector is a null pointer when absent, so that its presence compiles nothing new.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from anyhead._kernels.common.arithmetic import given
 from anyhead._runtime.compiler import Stride, stride_type
 from anyhead._spec.call import Call, Source, is_aligned, used_strides
 
@@ -23,6 +25,12 @@ SHIFTS = {"q8_0": 7, "iq4_nl": 7, "q5_1": 5, "q5_0": 4, "q4_1": 4, "q4_0": 3, "q
 
 
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+
+
+@triton.constexpr_function
+def max_offset_for(dtype: tl.dtype, in_fp16: float = 15.0) -> float:
+    """The largest probability is 2 to this power; see `softmax`. fp32 would lose bits to a larger exponent."""
+    return in_fp16 if dtype == tl.float16 else -16.0 if dtype == tl.bfloat16 else 0.0
 
 
 class Strided(NamedTuple):
@@ -70,6 +78,8 @@ class Result(NamedTuple):
     v_scales_stride: Value
     group: Value
     lost: Value  # if not None, the sequences whose results are NaN
+    max_logits_at: Value  # these two are None unless the rows' largest logits are stored, this far past lse
+    max_offset: Value  # by which the kernel's row max lies below those
 
 
 @dataclass(frozen=True)
@@ -124,8 +134,13 @@ def result(call: Call, out: Tensor, lse: Tensor | None) -> Result:
     rows = Strided(out, None, None, None, None) if out.is_contiguous() else strided(out)
     scale = call.v.scale
     stride, group = (None, None) if scale is None else (scale.stride(0), call.group)
+    for_max = (
+        (lses[0].numel(), max_offset_for(DTYPES[call.product_dtype]) * math.log(2))
+        if call.return_max_logit
+        else (None, None)
+    )
     gain = gain_of(call.v) * (1.0 if call.dropout is None else call.dropout.gain)
-    return Result(rows, lses, sinks, gain, scale, stride, group, as_bytes(call.lost))
+    return Result(rows, lses, sinks, gain, scale, stride, group, as_bytes(call.lost), *for_max)
 
 
 def as_bytes(flags: Tensor | None) -> Tensor | None:
@@ -161,6 +176,17 @@ def gain_at(result, head, ok):
         return result.gain
     else:
         return result.gain * tl.load(result.v_scales + head // result.group * result.v_scales_stride, ok)
+
+
+@triton.jit
+def store_statistics(result, place, lse, max_score, row_sum, ok):
+    """`max_score` must be from a row max that is not lazy, if the largest logits are wanted."""
+    tl.store(result.lse + place, lse, ok & given(result.lse))
+    if result.max_logits_at is not None:
+        largest = tl.where(row_sum == 0, float("-inf"), max_score + result.max_offset)
+        tl.store(
+            result.lse + result.max_logits_at + place, tl.where(row_sum == row_sum, largest, row_sum), ok
+        )
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Result, columns, gain_at, null, result_rows
+from anyhead._kernels.common.arguments import Result, columns, gain_at, null, result_rows, store_statistics
 from anyhead._kernels.common.arithmetic import convert, divided, flag, given
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.portable_options import fusion_options
@@ -51,7 +51,7 @@ def _store_rows(out, max_score, row_sum, result, row, ok, column, slab, q_len, q
         batch, token, head = _coordinates(row, q_len, q_heads)
         factor, lse = finalize(max_score, row_sum, result.sinks, head)
         lse_place = (batch * q_heads + head) * q_len + token
-        tl.store(result.lse + lse_place, lse, ok & given(result.lse) & flag(slab == 0))
+        store_statistics(result, lse_place, lse, max_score, row_sum, ok & flag(slab == 0))
     batch, token, head = _coordinates(row, q_len, q_heads)
     starts = result_rows(result.out, row, batch, token, head, v_dim)
     out = convert(out * (factor * gain_at(result, head, ok))[:, None], starts.dtype.element_ty)

@@ -4,8 +4,9 @@ The row sums are needed anyway, and they show when a probability has grown too l
 maximum taken, and the block's P computed again.
 """
 
+from anyhead._kernels.common.arguments import max_offset_for
 from anyhead._kernels.common.arithmetic import rounded_pairs
-from anyhead._kernels.common.softmax import max_offset_for, probabilities
+from anyhead._kernels.common.softmax import probabilities
 from anyhead._runtime.gluon import constexpr_function, gl, jit
 
 

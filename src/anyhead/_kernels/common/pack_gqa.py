@@ -8,8 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Value, gain_at, result_rows, unless_lost
-from anyhead._kernels.common.arithmetic import divided, flag, given
+from anyhead._kernels.common.arguments import Value, gain_at, result_rows, store_statistics, unless_lost
+from anyhead._kernels.common.arithmetic import divided, flag
 from anyhead._kernels.common.block_range import key_blocks, listed_blocks
 from anyhead._kernels.common.heads import store_chunks
 from anyhead._kernels.common.kv_cache import find_key_list, scale_of
@@ -160,5 +160,5 @@ def store_rows(acc_o, places, max_score, row_sum, leads, tile, rows, seqs, outpu
         out, factor = result.out, factor * gain_at(result, rows.head, rows.ok)
         starts = result_rows(out, tile.batch * rows_per_sequence + row, tile.batch, token, rows.head, v_dim)
         store_chunks(starts, rows.ok, acc_o, places, factor, v_dim, out.column_stride)
-        lse_row = result.lse + (tile.batch * seqs.q_heads + rows.head) * seqs.q_len
-        tl.store(lse_row + token, lse, leads & given(result.lse))
+        place = (tile.batch * seqs.q_heads + rows.head) * seqs.q_len + token
+        store_statistics(result, place, lse, max_score, row_sum, leads)

@@ -29,19 +29,22 @@ class Tiling(NamedTuple):
     after: list[Launch]
 
 
+def packed_grid(call: Call, block_q: int, slices: int = 1, together: int = 1) -> PackedGrid:
+    rows_per_token = padded(call.group, block_q) if call.selects_per_query else call.group
+    return PackedGrid(
+        query_grid(call, call.k.heads // together, rows_per_token, block_q, slices), rows_per_token
+    )
+
+
 def tiling(
     call: Call, plan: Plan, out: Tensor, lse: Tensor | None, slices: int = 1, together: int = 1
 ) -> Tiling:
     """A program may have one of several `slices` of a head's columns, or several KV heads `together`."""
     assert plan.config is not None
     block_q, device = plan.config.block_q, out.device
-    rows_per_token = padded(call.group, block_q) if call.selects_per_query else call.group
-    tiles = query_grid(call, call.k.heads // together, rows_per_token, block_q, slices)
-    grid, count, result = (
-        PackedGrid(tiles, rows_per_token),
-        tile_count(tiles),
-        arguments.result(call, out, lse),
-    )
+    grid = packed_grid(call, block_q, slices, together)
+    tiles, rows_per_token = grid
+    count, result = tile_count(tiles), arguments.result(call, out, lse)
     if plan.listing:
         heads, tokens = tiles.heads * slices, out.shape[:2].numel()
         work, listed = listing(call, plan, heads, rows_per_token, block_q, together=together)
@@ -88,11 +91,16 @@ def keys_to_skip(
 def selected_keys(call: Call, plan: Plan) -> tuple[Selection | None, list[Launch]]:
     """The lists of keys, if the call has any, and the launches that make them from a mask."""
     if call.kv_indices is not None:
-        return _selection(call.kv_indices.contiguous(), None), []
+        return given_selection(call), []
     if call.mask is not None and call.max_visible:
         indices, counts, listing = visible_key_lists(call.mask, call.max_visible, plan.pdl)
         return _selection(indices, counts), listing
     return None, []
+
+
+def given_selection(call: Call) -> Selection:
+    assert call.kv_indices is not None
+    return _selection(call.kv_indices.contiguous(), None)
 
 
 def _selection(indices: Tensor, counts: Tensor | None) -> Selection:

@@ -34,12 +34,6 @@ def init_row_max(zeros):
     return RowMax(zeros + float("-inf"), zeros + 1, zeros + LOWEST)
 
 
-@triton.constexpr_function
-def max_offset_for(dtype: tl.dtype, in_fp16: float = 15.0) -> float:
-    """The largest probability is 2 to this power. fp32 would lose bits to a larger exponent."""
-    return in_fp16 if dtype == tl.float16 else -16.0 if dtype == tl.bfloat16 else 0.0
-
-
 @triton.jit
 def row_max_at(max_score, scale, fused: tl.constexpr, max_offset: tl.constexpr):
     if fused:

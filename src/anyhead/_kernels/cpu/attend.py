@@ -33,14 +33,15 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
         out.copy_(fused)
     else:
         for batches, tokens, queries in query_blocks(call):
-            block_out, block_lse = _attend_block(call, queries)
+            block_out, *statistics = _attend_block(call, queries)
             out[batches, tokens] = trimmed(block_out, out[batches, tokens])
             if lse is not None:
-                lse[batches, :, tokens] = trimmed(block_lse.mT, lse[batches, :, tokens])
+                for to, found in zip(lse if call.return_max_logit else [lse], statistics, strict=False):
+                    to[batches, :, tokens] = trimmed(found.mT, to[batches, :, tokens])
 
 
-def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
-    """Rows are (batch, token, KV head, member of its group)."""
+def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, lse and the largest logit. Within it, rows are (batch, token, KV head, member of its group)."""
     q = queries.q
     row_max = q.new_full(q.shape[:-1], -math.inf)
     row_sum, acc_o = torch.zeros_like(row_max), q.new_zeros(*row_max.shape, call.v.dim)
@@ -67,7 +68,7 @@ def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor]:
     rescale = (row_max - top).exp()
     row_sum = row_sum * rescale + (sinks - top).exp()
     out = acc_o * (rescale / row_sum.where(row_sum != 0, 1))[..., None]
-    return out.flatten(2, 3), (top + row_sum.log()).flatten(2, 3)
+    return out.flatten(2, 3), (top + row_sum.log()).flatten(2, 3), row_max.flatten(2, 3)
 
 
 def _attend_to_visible_keys(call: Call, out: Tensor, lse: Tensor | None) -> None:
@@ -97,7 +98,7 @@ def _is_plain(call: Call) -> bool:
     return (
         all(option is None for option in (*options, k.scale, call.causal))
         and not call.return_lse  # that kernel's lse has only the precision of its inputs
-        and not (call.biased or call.batch_invariant)
+        and not (call.biased or call.batch_invariant or call.return_max_logit)
         and call.dropout is None
         and call.left >= k.length - 1
         and call.right >= q.shape[1] - 1
@@ -118,7 +119,6 @@ def _attend_fused(call: Call) -> Tensor | None:
 
 def _attend_packed(call: Call, out: Tensor, lse: Tensor | None) -> None:
     out.zero_()
-    if lse is not None:
-        lse[:] = -math.inf if call.sinks is None else call.sinks[:, None]
+    call.fill_empty_rows(lse)
     for sequence, tokens, _ in sequences(call):
         attend(sequence, out[:, tokens], None if lse is None else lse[..., tokens])

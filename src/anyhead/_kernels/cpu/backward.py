@@ -26,8 +26,9 @@ from anyhead._spec.score_options import through_score_options
 
 
 class Block(NamedTuple):
-    keys: slice
-    k: Tensor  # (batch, keys, KV heads, dim)
+    keys: slice  # or places in the lists of selected keys
+    key: Tensor  # (batch, tokens or 1, keys): their positions, or 0 for one that is not there
+    k: Tensor  # (batch, tokens or 1, keys, KV heads, dim)
     scores: Tensor  # these are (batch, tokens, KV heads, group, keys)
     logits: Tensor
     dp: Tensor
@@ -61,9 +62,8 @@ def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None
     for sequence, tokens, keys in sequences(call):
         own_lse_grad = None if lse_grad is None else lse_grad[..., tokens]
         own = Upstream(out[:, tokens], lse[..., tokens], out_grad[:, tokens], own_lse_grad, is_part)
-        _add_gradients(
-            sequence, own, Gradients(to.q[:, tokens], to.k[keys], to.v[keys], None, to.deltas[..., tokens])
-        )
+        per_row = to.deltas[..., tokens], None if to.slopes is None else to.slopes[..., tokens]
+        _add_gradients(sequence, own, Gradients(to.q[:, tokens], to.k[keys], to.v[keys], None, *per_row))
 
 
 def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
@@ -74,16 +74,31 @@ def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
         for block in _blocks(call, queries, rows.out_grad):
             p = (block.logits - rows.shift[..., None]).exp_().div_(rows.row_sum[..., None])
             kept = p * block.dropout_factors
-            _add(to.v[batches, block.keys], torch.einsum("bqhgn,bqhgd->bnhd", kept, rows.out_grad))
+            _add_to_keys(to.v[batches], kept, rows.out_grad, block, call)
             ds = p * (block.dp - rows.delta[..., None] + rows.lse_grad[..., None])
             if to.mask is not None:
                 _add_to_mask(to.mask, ds.flatten(2, 3).transpose(1, 2), batches, tokens, block.keys)
+            if to.slopes is not None:
+                distance = (queries.position - block.key).abs().to(ds.dtype)
+                _add(
+                    to.slopes[batches, :, tokens],
+                    -torch.einsum("bqhgn,bqn->bhgq", ds, distance).flatten(1, 2),
+                )
             if call.biased:  # a hidden score may be NaN
                 ds = through_score_options(ds, block.scores, call.scale, call.score)
                 ds.masked_fill_(block.logits == -math.inf, 0)
-            q_grad = torch.einsum("bqhgn,bnhd->bqhgd", ds, _finite(block.k)).flatten(2, 3)
+            q_grad = torch.einsum("bqhgn,bqnhd->bqhgd", ds, _finite(block.k)).flatten(2, 3)
             _add(to.q[batches, tokens], call.scale * q_grad)
-            _add(to.k[batches, block.keys], call.scale * torch.einsum("bqhgn,bqhgd->bnhd", ds, q))
+            _add_to_keys(to.k[batches], call.scale * ds, q, block, call)
+
+
+def _add_to_keys(sums: Tensor, matrix: Tensor, rows: Tensor, block: Block, call: Call) -> None:
+    """Adds matrixᵀ · rows."""
+    if call.kv_indices is None:
+        return _add(sums[:, block.keys], torch.einsum("bqhgn,bqhgd->bnhd", matrix, rows))
+    terms = torch.einsum("bqhgn,bqhgd->bqnhd", matrix, rows)
+    for own, key, own_terms in zip(sums, block.key.expand(terms.shape[:3]), terms, strict=True):
+        own.index_add_(0, key.flatten(), own_terms.flatten(0, 1))
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -135,9 +150,9 @@ def _blocks(call: Call, queries: Queries, out_grad: Tensor) -> Iterator[Block]:
     for start, end in key_ranges(call, queries):
         key = listed_keys(call, queries, start, end)
         (k, stored), (v, _) = read(call.k, call, queries, key), read(call.v, call, queries, key)
-        k, v = (x.where(stored[..., None, None], 0)[:, 0] for x in (k, v))
-        scores, dp = (torch.einsum("bqhgd,bnhd->bqhgn", *pair) for pair in ((queries.q, k), (out_grad, v)))
+        k, v = (x.where(stored[..., None, None], 0) for x in (k, v))
+        scores, dp = (torch.einsum("bqhgd,bqnhd->bqhgn", *pair) for pair in ((queries.q, k), (out_grad, v)))
         x = logits(scores.clone(), call, queries, key, stored, mask_entries(call, queries, key))
         factors = dropout_factors(call, queries, key)
         dp = (dp * factors).masked_fill_(x == -math.inf, 0)
-        yield Block(slice(start, end), k, scores, x, dp, factors)
+        yield Block(slice(start, end), key.where(stored, 0), k, scores, x, dp, factors)

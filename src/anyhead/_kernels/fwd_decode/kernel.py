@@ -20,7 +20,7 @@ Who waits for whom
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anyhead._kernels.common.arguments import Value, columns
+from anyhead._kernels.common.arguments import Value, columns, max_offset_for
 from anyhead._kernels.common.block_range import is_at_edge, narrowed
 from anyhead._kernels.common.block_summary import EMPTY, kinds_of
 from anyhead._kernels.common.kv_cache import find_key_list
@@ -43,7 +43,6 @@ from anyhead._kernels.common.score_options import Coords, already_read, apply_sc
 from anyhead._kernels.common.softmax import (
     init_row_max,
     max_logit_of,
-    max_offset_for,
     probabilities,
     row_max_at,
     update_row_max,

@@ -1,6 +1,6 @@
 """The warpgroup that holds most of Q in its registers, and turns each block of K into P."""
 
-from anyhead._kernels.common.arguments import columns
+from anyhead._kernels.common.arguments import columns, max_offset_for
 from anyhead._kernels.common.arithmetic import rounded_pairs, unpaired
 from anyhead._kernels.common.block_range import is_at_edge
 from anyhead._kernels.common.layouts import per_row
@@ -14,7 +14,6 @@ from anyhead._kernels.common.sm90.wgmma import column_parts, product_layout, row
 from anyhead._kernels.common.softmax import (
     init_row_max,
     max_logit_of,
-    max_offset_for,
     probabilities,
     row_max_at,
     update_row_max,

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from anyhead._kernels.common import pack_gqa_launch
-from anyhead._kernels.common.arguments import DTYPES, Head
+from anyhead._kernels.common.arguments import DTYPES, Head, max_offset_for
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.common.portable_options import compiler_options
 from anyhead._kernels.common.score_options import scoring_of
-from anyhead._kernels.common.softmax import max_offset_for
 from anyhead._kernels.fwd_portable.kernel import FwdPortableTraits, fwd_portable
 from anyhead._kernels.small.summarize_mask import has_many_rows
 from anyhead._runtime import compat

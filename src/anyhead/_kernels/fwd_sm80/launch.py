@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anyhead._kernels.common import pack_gqa_launch
-from anyhead._kernels.common.arguments import DTYPES
+from anyhead._kernels.common.arguments import DTYPES, max_offset_for
 from anyhead._kernels.common.kv_cache import cache_of
 from anyhead._kernels.common.lazy_softmax import lazy_max_offset
 from anyhead._kernels.common.loaders import LOADERS
@@ -15,7 +15,6 @@ from anyhead._kernels.common.scheduler.tiles import TileGrid, in_sections
 from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.common.sm80.loads import stream_of
 from anyhead._kernels.common.sm80.products import Warps
-from anyhead._kernels.common.softmax import max_offset_for
 from anyhead._kernels.fwd_sm80.config import FwdSm80Config
 from anyhead._kernels.fwd_sm80.kernel import fwd_sm80
 from anyhead._kernels.fwd_sm80.layout import FwdSm80Traits
@@ -81,7 +80,7 @@ def _traits(call: Call, read: Call, plan: Plan, config: FwdSm80Config) -> FwdSm8
     like = DTYPES[torch.bfloat16 if is_scalar else dtype]  # for P's range
     buffers, k_columns = config.buffers(k.dim, v.dim, v_in_k, is_scalar), config.columns(k.dim)
     two_levels = forward_interval(call, plan, call.product_dtype) > 0 or call.batch_invariant
-    is_lazy = not (call.batch_invariant or call.gathered or config.teams > 1)
+    is_lazy = not (call.batch_invariant or call.gathered or config.teams > 1 or call.return_max_logit)
     return FwdSm80Traits(
         warps=Warps(config.warps, config.warp_rows, DTYPES[dtype], before_sm80),
         is_scalar=is_scalar,
@@ -108,6 +107,8 @@ def _traits(call: Call, read: Call, plan: Plan, config: FwdSm80Config) -> FwdSm8
         reads_mask_early=call.mask is not None and config.warp_rows * config.block_k <= 512,
         drops=call.dropout is not None,
         is_lazy=is_lazy,
-        max_offset=lazy_max_offset(like, two_levels) if is_lazy else max_offset_for(like),
+        max_offset=lazy_max_offset(like, two_levels)
+        if is_lazy
+        else max_offset_for(DTYPES[call.product_dtype]),
         two_levels=two_levels,
     )

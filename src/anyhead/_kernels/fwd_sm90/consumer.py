@@ -124,6 +124,7 @@ def consume(smem, params, result, number, traits: gl.constexpr):
                 p, acc_o, smem, stage, visits, params, descriptor, flags, warpgroup, traits
             )
             is_usual = flags & (FIRST | DONE | PROMOTE | rare_options | -PAST_END) == 0
+            is_usual &= traits.is_lazy
             if is_usual:
                 p, added = step_probabilities(scores, row_max, seeds, params, descriptor, dtype, traits)
                 is_usual = not exceeds_row_max(added, dtype, traits.biased, traits.block_k)
@@ -159,7 +160,7 @@ def consume(smem, params, result, number, traits: gl.constexpr):
         scale = softmax_scale(tile_of(descriptor), params, traits)
         raised, rescale = update_row_max(scores, row_max, scale, not traits.biased, traits.max_offset)
         if traits.invariant:
-            if flags & (FIRST | PROMOTE) == 0:
+            if traits.is_lazy and flags & (FIRST | PROMOTE) == 0:
                 raised, rescale = where_exceeded(raised, rescale, scores, row_max, dtype, traits)
         else:
             promoted *= rescale

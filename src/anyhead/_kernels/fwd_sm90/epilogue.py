@@ -2,7 +2,14 @@
 
 from typing import NamedTuple
 
-from anyhead._kernels.common.arguments import Value, columns, gain_at, result_rows, unless_lost
+from anyhead._kernels.common.arguments import (
+    Value,
+    columns,
+    gain_at,
+    result_rows,
+    store_statistics,
+    unless_lost,
+)
 from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.layouts import per_row
 from anyhead._kernels.common.scheduler.persistent import RAISED
@@ -137,8 +144,8 @@ def _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits: gl.
         max_score = _max_logit(row_max, params, tile, traits)
         tokens, heads = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
         factor, lse = finalize(max_score, row_sum, result.sinks, heads)
-        lse_row = result.lse + (tile.batch * seqs.q_heads + heads) * seqs.q_len + seq.q_start
-        gl.store(lse_row + tokens, lse, (tokens < seq.q_len) & given(result.lse))
+        place = (tile.batch * seqs.q_heads + heads) * seqs.q_len + seq.q_start + tokens
+        store_statistics(result, place, lse, max_score, row_sum, tokens < seq.q_len)
     else:
         factor = 1 / gl.where(row_sum == 0, 1.0, row_sum)
     tokens, heads = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)

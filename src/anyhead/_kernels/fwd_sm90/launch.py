@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyhead._kernels.common import arguments
-from anyhead._kernels.common.arguments import DTYPES, Head, Result, null
+from anyhead._kernels.common.arguments import DTYPES, Head, Result, max_offset_for, null
 from anyhead._kernels.common.combine import with_combine, with_listed_combine
 from anyhead._kernels.common.kv_cache import cache_of
 from anyhead._kernels.common.lazy_softmax import lazy_max_offset
@@ -128,7 +128,7 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
     assert plan.loads is not None
     registers, producer_registers, _ = _registers(plan, config)
     promote_every = forward_interval(call, plan, call.product_dtype)
-    is_long = promote_every > 0 and not call.batch_invariant
+    is_long, dtype = promote_every > 0 and not call.batch_invariant, DTYPES[call.product_dtype]
     run = min(call.run, config.block_k) if plan.loads is Loads.PAGES else 0
     return FwdSm90Traits(
         k=Head(call.k.dim, tma_edges(call.k.dim)),
@@ -142,7 +142,8 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
         producer_registers=producer_registers,
         biased=call.biased,
         masked=call.mask is not None,
-        max_offset=lazy_max_offset(DTYPES[call.product_dtype], is_long),
+        is_lazy=not call.return_max_logit,
+        max_offset=max_offset_for(dtype) if call.return_max_logit else lazy_max_offset(dtype, is_long),
         promote_every=INVARIANT_SEGMENT // config.block_k if call.batch_invariant else promote_every,
         invariant=call.batch_invariant,
         odd_pack=plan.pack if plan.pack.bit_count() > 1 else 0,

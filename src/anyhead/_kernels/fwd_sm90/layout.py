@@ -24,6 +24,7 @@ class FwdSm90Traits:
     producer_registers: int
     biased: bool
     masked: bool
+    is_lazy: bool
     max_offset: float
     promote_every: int  # in blocks; 0 for sums in one level
     invariant: bool  # each row raises its own max, and each promotion ends a segment of the keys

@@ -46,7 +46,8 @@ def bwd_preprocess(
             statistics.shifts + places, tl.where(is_empty, 0.0, lse * (1.0 if biased else LOG2_E)), left.ok
         )
         tl.store(statistics.factors + places, tl.where(is_empty, 0.0, 1.0), left.ok)
-        error = tl.where(tl.abs(lse) < _FINE_LSE, tl.sqrt(squares) + tl.abs(dots), float("inf"))
+        error = (tl.sqrt(squares) + tl.abs(dots)) * (1 - statistics.is_part)  # a part cannot correct it
+        error = tl.where(tl.abs(lse) < _FINE_LSE, error, float("inf"))
         error, unit = tl.where(is_empty, 0.0, error), tl.where(is_empty, 0.0, unit)
         add_rows(single, seqs, seq, q_head // seqs.group, tl.sum(error, 0), tl.max(unit, 0))
         if tl.program_id(0) == 0:

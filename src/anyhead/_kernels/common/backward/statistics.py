@@ -72,6 +72,16 @@ def faults_in(chunk):
 
 
 @triton.jit
+def correction_for(statistics, places, ok, head, lse, delta, excess):
+    """The gradients of a row's scores and of its sink must add up to that of its lse. `excess` is the former."""
+    sink_p = tl.exp(tl.load(statistics.sinks + head, given(statistics.sinks), other=float("-inf")) - lse)
+    lse_grad = tl.load(statistics.lse_grads + places, ok & given(statistics.lse_grads), other=0.0)
+    correction = excess - sink_p * delta - lse_grad
+    is_known = (lse != float("-inf")) & flag(statistics.is_part == 0) & (correction == correction)
+    return tl.where(is_known, correction, 0.0)
+
+
+@triton.jit
 def finish_rows(
     statistics, places, ok, leads, head, max_score, shift, delta, sums, unit, key_unit, dtype: tl.constexpr
 ):
@@ -82,11 +92,7 @@ def finish_rows(
         is_part, tl.exp(max_score - lse), finalize(max_score, sums.row_sum, statistics.sinks, head)[0]
     )
     factor = tl.where(is_empty, 0.0, factor)
-    # The gradients of a row's scores and of its sink must add up to that of its lse.
-    sink_p = tl.exp(tl.load(statistics.sinks + head, given(statistics.sinks), other=float("-inf")) - lse)
-    lse_grad = tl.load(statistics.lse_grads + places, ok & given(statistics.lse_grads), other=0.0)
-    correction = sums.excess * unit * factor - sink_p * delta - lse_grad
-    correction = tl.where(is_empty | is_part | (correction != correction), 0.0, correction)
+    correction = correction_for(statistics, places, ok, head, lse, delta, sums.excess * unit * factor)
     spread, fault = sums.spread * unit * factor, sums.fault
     if dtype == tl.float16:
         needed = tl.maximum(unit, unit_for(spread + tl.abs(correction)))

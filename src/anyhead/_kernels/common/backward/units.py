@@ -17,7 +17,7 @@ def p_unit(dtype: tl.dtype) -> float:
 
 
 @triton.jit
-def _power_above(size):
+def power_above(size):
     """A size that is not finite counts as none: it spoils its own row in any unit."""
     size = tl.where((size > _LEAST) & (size < float("inf")), size, _LEAST)
     return ((size.to(tl.int32, bitcast=True) | 0x7FFFFF) + 1).to(tl.float32, bitcast=True)
@@ -26,12 +26,12 @@ def _power_above(size):
 @triton.jit
 def guessed_unit(largest_gradient):
     """It leaves room for values up to about a hundred."""
-    return tl.minimum(_power_above(largest_gradient) * 2.0**-7, 1.0)
+    return tl.minimum(power_above(largest_gradient) * 2.0**-7, 1.0)
 
 
 @triton.jit
 def unit_for(largest):
-    return _power_above(largest) * 2.0**-15
+    return power_above(largest) * 2.0**-15
 
 
 @triton.jit
