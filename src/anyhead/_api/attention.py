@@ -17,13 +17,13 @@ Queries = Tensor | Quantized
 
 @overload
 def attention(
-    q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_max_logit: Literal[True], **options: Any
-) -> tuple[Tensor, ...]: ...
-@overload
-def attention(
     q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[False] = False,
     return_max_logit: Literal[False] = False, **options: Any,
 ) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_max_logit: Literal[True], **options: Any
+) -> tuple[Tensor, ...]: ...
 @overload
 def attention(
     q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[True], **options: Any
@@ -85,13 +85,13 @@ def attention(
 @overload
 def varlen_attention(
     q: Queries, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
-    *, return_max_logit: Literal[True], **options: Any,
-) -> tuple[Tensor, ...]: ...  # fmt: skip
+    *, return_lse: Literal[False] = False, return_max_logit: Literal[False] = False, **options: Any,
+) -> Tensor: ...  # fmt: skip
 @overload
 def varlen_attention(
     q: Queries, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,
-    *, return_lse: Literal[False] = False, return_max_logit: Literal[False] = False, **options: Any,
-) -> Tensor: ...  # fmt: skip
+    *, return_max_logit: Literal[True], **options: Any,
+) -> tuple[Tensor, ...]: ...  # fmt: skip
 @overload
 def varlen_attention(
     q: Queries, k: KeysOrValues, v: KeysOrValues, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None = None,

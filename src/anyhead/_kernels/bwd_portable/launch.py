@@ -89,7 +89,10 @@ def inputs_of(call: Call, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream) -
     if not is_aligned(out_grad):
         out_grad = out_grad.clone(memory_format=torch.contiguous_format)
     return BwdInputs(
-        *map(_in_rows, (q, k, v, out_grad)),
+        _in_rows(q),
+        _in_rows(k),
+        _in_rows(v),
+        _in_rows(out_grad),
         arguments.sequences(call),
         scoring_of(call)._replace(mask_gains=None),
         None if call.mask is None else without_summary(call, use_alignment=True),
@@ -98,18 +101,13 @@ def inputs_of(call: Call, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream) -
 
 
 def statistics_of(call: Call, upstream: Upstream, wanted: Gradients) -> Statistics:
-    given = (optional(x, torch.float32, call.q.device) for x in (upstream.lse, upstream.lse_grad, call.sinks))
+    lse_grads, sinks = (optional(x, torch.float32, call.q.device) for x in (upstream.lse_grad, call.sinks))
     shifts, factors, spreads, units, key_units = upstream.lse.new_empty(5, upstream.lse.numel())
+    deltas, corrections = wanted.deltas
     return Statistics(
-        *given,
-        int(upstream.is_part),
-        shifts,
-        factors,
-        *wanted.deltas,
-        spreads,
-        units,
-        key_units.view(torch.int32),
-    )
+        upstream.lse.contiguous(), lse_grads, sinks, int(upstream.is_part), shifts, factors, deltas,
+        corrections, spreads, units, key_units.view(torch.int32),
+    )  # fmt: skip
 
 
 def _may_hide_rows(call: Call) -> bool:

@@ -221,10 +221,10 @@ def bwd_selected(inputs, statistics, selection, sums, q_grad, slopes_grad, grid,
             q_sums, ds, _of_keys(inputs.k, work, block.key, block.ok), flag(index == 0), k_head, traits
         )
         _add_to_keys(sums.k, ds, unit, _of_rows(inputs.q, work), k_bound, inputs, work, block, k_head, traits)
+        kept, out_grad = convert(kept, traits.dtype), _of_rows(inputs.out_grad, work)
         _add_to_keys(
-            sums.v, convert(kept, traits.dtype), p_unit(traits.dtype), _of_rows(inputs.out_grad, work), v_bound,
-            inputs, work, block, v_head, traits,
-        )  # fmt: skip
+            sums.v, kept, p_unit(traits.dtype), out_grad, v_bound, inputs, work, block, v_head, traits
+        )
     tl.store(slopes_grad + work.places, -moment * unit, work.rows.ok & given(slopes_grad))
     to, gain = _of_rows(q_grad, work), tl.full([traits.block_q], 1, tl.float32) * unit * inputs.scoring.scale
     for start in tl.range(0, k_head.dim, k_head.edges[-1], num_stages=1):

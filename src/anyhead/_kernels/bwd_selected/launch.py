@@ -19,11 +19,9 @@ _KEYS_TO_ROUND = 16  # in one program
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
     traits, options = compiled_as(call, plan.queries, plan.multiply, 0)
     inputs = inputs_of(call, call.q, call.k.data, call.v.data, upstream)
-    sums = Sums(
-        strided(wanted.q.new_empty(wanted.q.shape, dtype=torch.float32)),
-        *(strided(x.new_zeros(x.shape, dtype=torch.int64)) for x in (wanted.k, wanted.v)),
-        wanted.q.new_zeros(3 * call.batch * call.k.heads, dtype=torch.int32),
-    )
+    of_q = strided(wanted.q.new_empty(wanted.q.shape, dtype=torch.float32))
+    of_k, of_v = (strided(x.new_zeros(x.shape, dtype=torch.int64)) for x in (wanted.k, wanted.v))
+    sums = Sums(of_q, of_k, of_v, wanted.q.new_zeros(3 * call.batch * call.k.heads, dtype=torch.int32))
     grid, keys = packed_grid(call, traits.block_q), key_grid(call, _KEYS_TO_ROUND)
     shared = (inputs, statistics_of(call, upstream, wanted), given_selection(call), sums)
     gradients = (strided(wanted.q), optional(wanted.slopes, torch.float32, call.q.device))

@@ -14,9 +14,9 @@ Buffers
     single pass      dS, for all the tile's keys; and the parts of dQ that wait for their writer
 
 Who waits for whom
-    The producer waits for a stage to be empty. A consumer waits for it to be full, and for its turn if the pass
-    has a ping-pong. `dq_parts` has the rest. A CTA waits only for tiles that were drawn before its own, and whoever
-    drew those is running. So the launch ends however few SMs it gets.
+    The producer waits for a stage to be empty. A consumer waits for it to be full, and for its turn if the
+    pass has a ping-pong. `dq_parts` has the rest. A CTA waits only for tiles that were drawn before its own,
+    and whoever drew those is running. So the launch ends however few SMs it gets.
 """
 
 from anyhead._kernels.bwd_sm90.dq_parts import allocate_dq_storage, write
@@ -40,7 +40,7 @@ def _consume(smem, dq, params, warpgroup, traits: gl.constexpr):
 
 @jit
 def bwd_sm90(a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2, mask, params, traits: gl.constexpr):
-    """It takes TMA descriptors for the chunks of the two held tensors, of the two that stream, and the mask's."""
+    """It takes TMA descriptors: for the chunks of two held tensors and two that stream, and for the mask."""
     held = Pair(present(a0, a1, a2), present(b0, b1, b2))
     streamed, masks = Pair(present(c0, c1, c2), present(d0, d1, d2)), present(mask, None, None)
     count: gl.constexpr = traits.held_stages * traits.warpgroups

@@ -1,4 +1,4 @@
-"""A consumer warpgroup that holds 64 keys. Its blocks are transposed, so P and dS feed dV and dK from registers."""
+"""A consumer that holds 64 keys. Its blocks are transposed, so P and dS feed dV and dK from registers."""
 
 from anyhead._kernels.bwd_sm90.consumer import (
     await_step,

@@ -78,8 +78,8 @@ def _main_pass(
         for count in (ctas * (traits.promote_every > 0), tile_count(grid) * (config.splits > 1))
     )
     params = BwdSm90Params(
-        inputs.seqs, inputs.scoring, mask, inputs.dropout, statistics, Pair(*map(strided, gradients)), promoted,
-        grid, counters[which], config.splits, split_sums, counters[which][1:], single,
+        inputs.seqs, inputs.scoring, mask, inputs.dropout, statistics, Pair(*map(strided, gradients)),
+        promoted, grid, counters[which], config.splits, split_sums, counters[which][1:], single,
     )  # fmt: skip
     options = (
         *REWRITTEN,

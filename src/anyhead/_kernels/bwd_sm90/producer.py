@@ -39,7 +39,7 @@ def _load_held(held, smem, work, visit, traits: gl.constexpr):
 
 @jit
 def _step_at(work, number):
-    """The last block comes first, with all its heads. So all of a head's tiles of keys go one way, in step."""
+    """The last block comes first, with all its heads. So a head's tiles of keys go one way, in step."""
     back, member = divided(number, work.heads)
     return work.steps.end - 1 - back, work.streamed.head + member
 

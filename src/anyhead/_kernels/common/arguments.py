@@ -29,7 +29,7 @@ DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32:
 
 @triton.constexpr_function
 def max_offset_for(dtype: tl.dtype, in_fp16: float = 15.0) -> float:
-    """The largest probability is 2 to this power; see `softmax`. fp32 would lose bits to a larger exponent."""
+    """The largest probability is 2 to this power; see `softmax`. fp32 would lose bits to a larger one."""
     return in_fp16 if dtype == tl.float16 else -16.0 if dtype == tl.bfloat16 else 0.0
 
 

@@ -41,7 +41,7 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
 
 
 def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, lse and the largest logit. Within it, rows are (batch, token, KV head, member of its group)."""
+    """The result, lse and the largest logit. Its rows are (batch, token, KV head, member of the group)."""
     q = queries.q
     row_max = q.new_full(q.shape[:-1], -math.inf)
     row_sum, acc_o = torch.zeros_like(row_max), q.new_zeros(*row_max.shape, call.v.dim)

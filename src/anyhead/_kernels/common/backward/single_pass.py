@@ -1,7 +1,7 @@
 """What the launches around a single pass share.
 
-That pass takes each row's lse and estimated delta as they are, and guesses one unit for a whole KV head. Where
-that cannot be trusted, the head of that sequence is *exact*: `bwd_portable` does it with sums of its own.
+That pass takes each row's lse and estimated delta as they are, and guesses one unit for a whole KV head.
+Where that cannot be trusted, that sequence's head is *exact*: `bwd_portable` does it with sums of its own.
 """
 
 from typing import NamedTuple
@@ -99,7 +99,7 @@ def is_known_exact(single, seqs, seq, kv_head):
 
 @triton.jit
 def is_exact(single, seqs, seq, kv_head):
-    """After it. That adds heads whose rows give nearly all their probability to one key, or that overflowed."""
+    """After it. That adds heads that overflowed, or whose rows give one key nearly all their probability."""
     record = _record(single, seqs, seq, kv_head)
     error, spread = tl.load(record), tl.load(record + 1)
     is_sound = (error <= _ERROR_PER_SPREAD * spread) & (spread < float("inf"))

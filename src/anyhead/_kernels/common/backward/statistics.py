@@ -73,7 +73,7 @@ def faults_in(chunk):
 
 @triton.jit
 def correction_for(statistics, places, ok, head, lse, delta, excess):
-    """The gradients of a row's scores and of its sink must add up to that of its lse. `excess` is the former."""
+    """The gradients of a row's scores (`excess`) and of its sink must add up to that of its lse."""
     sink_p = tl.exp(tl.load(statistics.sinks + head, given(statistics.sinks), other=float("-inf")) - lse)
     lse_grad = tl.load(statistics.lse_grads + places, ok & given(statistics.lse_grads), other=0.0)
     correction = excess - sink_p * delta - lse_grad
