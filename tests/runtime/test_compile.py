@@ -44,7 +44,8 @@ EVERY_TARGET = [
 ]
 ONE_OF_EACH_KIND = ["sm_90", "sm_70 sm_75 sm_80 sm_110 gfx906 gfx1030 gfx942"]
 ON_HOPPER = {"d40", "d72", "d112 bf16", "d160", "d256", "d72 padding", "d128 bias", "d128 long", "192/128"}
-ON_HOPPER |= {"latent", "latent long"}
+ON_HOPPER |= {"latent", "latent long", "max logit"}
+WITHOUT_PRODUCTS = {"bwd_preprocess", "bwd_selected_round", "summarize_blocks"}
 
 
 def expected_family(name, target):
@@ -163,9 +164,10 @@ def check_report(target, report, release):
     for name, kernel in (report["backward"] | report["kernels"]).items():
         assert not kernel["kept_operands"], name
     for name, kernel in report["backward"].items():
-        assert kernel["shared_bytes"] <= TARGETS[target].shared_bytes, name
-        assert bool(expected & {*kernel["instructions"]}) == bool(expected) or "fp32" in name, name
-        assert not kernel["serialised"] or name not in ("backward d72 0", "backward d72 1"), name
+        assert kernel["shared_bytes"] <= kernel["estimated_bytes"] <= TARGETS[target].shared_bytes, name
+        multiplies = bool(expected) and kernel["kernel"] not in WITHOUT_PRODUCTS
+        assert bool(expected & {*kernel["instructions"]}) == multiplies or "fp32" in name, name
+        assert not (kernel["serialised"] and kernel["kernel"] == "bwd_sm90"), name
     for name, kernel in report["kernels"].items():
         family, instructions = kernel["family"], set(kernel["instructions"])
         assert kernel["target"] == target

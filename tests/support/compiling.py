@@ -26,7 +26,7 @@ from anyhead._api.checks.call import checked_call
 from anyhead._api.dispatch import backward
 from anyhead._api.dispatch.forward import plan_for, planned_launches
 from anyhead._kernels.small import cache_write
-from anyhead._planning import fwd_decode, fwd_portable_fitting, fwd_sm80
+from anyhead._planning import bwd_sm90, fwd_decode, fwd_portable_fitting, fwd_sm80
 from anyhead._runtime.compiler import compile_variant
 from anyhead._runtime.launcher import flat_signature
 from anyhead._spec.call import Packing
@@ -70,6 +70,7 @@ def shapes():
     """Name: (call, the targets that compile it by default; "newest" stands for the newest Triton's)."""
     options = {"mask": meta(4, 4096), "softcap": 30.0, "causal": True}
     bias = {"mask": meta(4096, 4096), "softcap": 30.0}
+    slopes, indices = meta(8, dtype=torch.float32), meta(1, 2, 256, dtype=torch.int32)
     quantised = call(64, 4, dtype=torch.bfloat16, format="q8_0", paged=True, **options)
     return {
         "d72": (call(72, causal=True), "every newest"),
@@ -100,11 +101,14 @@ def shapes():
         "decoding q8_0": (call(64, 1, dtype=torch.bfloat16, format="q8_0", paged=True), "newest-sm_90"),
         "d9": (call(9), "sm_80"),
         "d40 fp32": (call(40, dtype=torch.float32), "sm_80"),
-        "selected": (call(64, 2, group=16, kv_indices=meta(1, 2, 256, dtype=torch.int32)), "sm_80"),
+        "selected": (call(64, 2, group=16, kv_indices=indices), "sm_80"),
         **{name: (call(128, 1, format=name), "sm_80") for name in ("q5_1", "iq4_nl", "q2_0")},
+        "max logit": (call(72, dropout=0.1, return_max_logit=True), "sm_86 sm_90"),
         "backward d72": (call(72, causal=True), f"{ONE_OF_EACH_KIND} newest-sm_75 newest-sm_90"),
         "backward d256 options": (call(256, dropout=0.1, **bias), "sm_75"),
         "backward d64 long": (call(64, keys=2**16), "sm_90"),
+        "backward d64 options": (call(64, dropout=0.1, alibi_slopes=slopes, **bias), "sm_90 newest-sm_90"),
+        "backward selected": (call(64, 2, group=16, kv_indices=indices), "sm_80 gfx942"),
         "backward d1024": (call(1024), ""),
         "backward d128": (call(128), ""),
         "backward d256": (call(256), ""),
@@ -170,6 +174,13 @@ def cache_writes():
     yield cache_write.appending(writes, slots[:1], step, False)
 
 
+def estimates_of(checked, target):
+    """The planner's, of shared memory in each of bwd_sm90's passes."""
+    plan = backward.plan_for(checked, target)
+    for config, which in zip(plan.configs, plan.passes, strict=True):
+        yield bwd_sm90.shared_bytes(config, describe(checked), which)
+
+
 def report_for(target):
     report, gradients = {}, {}
     for name, checked in calls(target).items():
@@ -178,7 +189,13 @@ def report_for(target):
             # Unless bwd_sm90 takes the first pass for dQ, the second nearly repeats it.
             if not EVERYTHING and target.name != "sm_90":
                 launches = [*{launch.kernel: launch for launch in launches}.values()]
-            gradients |= {f"{name} {index}": build(launch, target) for index, launch in enumerate(launches)}
+            estimates = estimates_of(checked, target)
+            for index, launch in enumerate(launches):
+                estimate = next(estimates) if launch.kernel.__name__ == "bwd_sm90" else target.shared_bytes
+                gradients[f"{name} {index}"] = build(launch, target) | {
+                    "kernel": launch.kernel.__name__,
+                    "estimated_bytes": estimate,
+                }
             continue
         usable = (
             replace(target, runs_gluon=False) if "Gluon" in name and target.vendor == "nvidia" else target

@@ -78,7 +78,7 @@ def kind_of(number):
         formats=formats,
         layout=sometimes(0.2, ["odd", "strided"], "aligned"),
         is_paged=random.random() < stored,
-        selects=random.random() < stored / 2,
+        selects=random.random() < 0.175,
         mask_dtype=sometimes(0.35, [torch.bool, torch.bool, *DTYPES]),
         softcap=sometimes(0.2, [2.0, 30.0]),
         is_biased=random.random() < 0.3,
@@ -256,15 +256,17 @@ def check_case(case):
 
 def check_gradients(case, leaves):
     options = dict(case.options)
-    if case.kind.mask_dtype not in (None, torch.bool):
+    if case.kind.mask_dtype not in (None, torch.bool) and not case.kind.selects:
         leaves["mask"] = options.pop("mask")
+    if "alibi_slopes" in options:
+        leaves["alibi_slopes"] = options.pop("alibi_slopes")
 
-    def ours(q, k, v=None, **mask):
-        return case.ours(q, *case.stored(k, k if v is None else v), **options, **mask)
+    def ours(q, k, v=None, **learnt):
+        return case.ours(q, *case.stored(k, k if v is None else v), **options, **learnt)
 
-    def plainly(q, k, dtype, v=None, **mask):
+    def plainly(q, k, dtype, v=None, **learnt):
         v = k[..., : case.kind.v_dim] if v is None else v
-        return reference(q, k, v, dtype, **case.reference_options(options | mask))
+        return reference(q, k, v, dtype, **case.reference_options(options | learnt))
 
     rows = leaves["q"].shape[:3]
     upstream = [torch.randn(*rows, case.kind.v_dim).to(leaves["q"]), torch.randn(rows).to(case.device).mT]
