@@ -92,8 +92,8 @@ def test_a_kernel_is_built_from_shared_parts_and_from_no_other_kernel():
             for x in OWN_IMPORTS[file]
             if layer_of(x) == "_kernels" and parts_of(x)[1] not in (own, "common", "small")
         }
-        # These take only the main passes, and leave the rest of the backward pass to bwd_portable.
-        assert others <= ({"bwd_portable/launch"} if own in ("bwd_sm80", "bwd_sm90") else set()), file
+        # These leave the host's side of the backward pass, and its other launches, to bwd_portable.
+        assert others <= ({"bwd_portable/launch"} if own.startswith("bwd_") else set()), file
 
 
 def test_planning_knows_only_a_kernels_config():

@@ -81,7 +81,7 @@ def shared_bytes(config: BwdSm90Config, problem: Problem, which: str) -> int:
         + config.streams_mask * config.block_q * problem.mask_itemsize
     )
     for_dq = config.ds_stages * config.block_q * 128 + config.dq_stages * 256 * problem.head_dim
-    return held + config.stages * (config.block_k * per_row + 128) + for_dq + 1024
+    return held + config.stages * (config.block_k * per_row + 128) + for_dq + 1024 * (1 + (which == "qkv"))
 
 
 def _with_splits(config: BwdSm90Config, problem: Problem, target: Gpu) -> BwdSm90Config:
