@@ -179,14 +179,12 @@ def gain_at(result, head, ok):
 
 
 @triton.jit
-def store_statistics(result, place, lse, max_score, row_sum, ok):
+def store_statistics(result, lse_at, lse, max_score, row_sum, ok):
     """`max_score` must be from a row max that is not lazy, if the largest logits are wanted."""
-    tl.store(result.lse + place, lse, ok & given(result.lse))
+    tl.store(lse_at, lse, ok & given(result.lse))
     if result.max_logits_at is not None:
         largest = tl.where(row_sum == 0, float("-inf"), max_score + result.max_offset)
-        tl.store(
-            result.lse + result.max_logits_at + place, tl.where(row_sum == row_sum, largest, row_sum), ok
-        )
+        tl.store(lse_at + result.max_logits_at, tl.where(row_sum == row_sum, largest, row_sum), ok)
 
 
 @triton.jit

@@ -51,7 +51,7 @@ def _store_rows(out, max_score, row_sum, result, row, ok, column, slab, q_len, q
         batch, token, head = _coordinates(row, q_len, q_heads)
         factor, lse = finalize(max_score, row_sum, result.sinks, head)
         lse_place = (batch * q_heads + head) * q_len + token
-        store_statistics(result, lse_place, lse, max_score, row_sum, ok & flag(slab == 0))
+        store_statistics(result, result.lse + lse_place, lse, max_score, row_sum, ok & flag(slab == 0))
     batch, token, head = _coordinates(row, q_len, q_heads)
     starts = result_rows(result.out, row, batch, token, head, v_dim)
     out = convert(out * (factor * gain_at(result, head, ok))[:, None], starts.dtype.element_ty)

@@ -160,5 +160,5 @@ def store_rows(acc_o, places, max_score, row_sum, leads, tile, rows, seqs, outpu
         out, factor = result.out, factor * gain_at(result, rows.head, rows.ok)
         starts = result_rows(out, tile.batch * rows_per_sequence + row, tile.batch, token, rows.head, v_dim)
         store_chunks(starts, rows.ok, acc_o, places, factor, v_dim, out.column_stride)
-        lse_place = (tile.batch * seqs.q_heads + rows.head) * seqs.q_len + token
-        store_statistics(result, lse_place, lse, max_score, row_sum, leads)
+        lse_row = result.lse + (tile.batch * seqs.q_heads + rows.head) * seqs.q_len
+        store_statistics(result, lse_row + token, lse, max_score, row_sum, leads)

@@ -144,8 +144,8 @@ def _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits: gl.
         max_score = _max_logit(row_max, params, tile, traits)
         tokens, heads = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
         factor, lse = finalize(max_score, row_sum, result.sinks, heads)
-        place = (tile.batch * seqs.q_heads + heads) * seqs.q_len + seq.q_start + tokens
-        store_statistics(result, place, lse, max_score, row_sum, tokens < seq.q_len)
+        lse_row = result.lse + (tile.batch * seqs.q_heads + heads) * seqs.q_len + seq.q_start
+        store_statistics(result, lse_row + tokens, lse, max_score, row_sum, tokens < seq.q_len)
     else:
         factor = 1 / gl.where(row_sum == 0, 1.0, row_sum)
     tokens, heads = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
