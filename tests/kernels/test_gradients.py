@@ -348,7 +348,8 @@ def test_the_backward_pass_stores_no_scores(cuda):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out.backward(out.detach())
-    assert torch.cuda.max_memory_allocated() - before < 4 * q.nbytes
+    # The three gradients, an fp32 sum of dQ, and a few numbers for each row.
+    assert torch.cuda.max_memory_allocated() - before < (3 + 2 + 1) * q.nbytes
 
 
 def test_a_graph_draws_a_new_mask_for_each_replay(cuda):

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from anyhead._kernels.bwd_portable.blocks import dropout_factors, logits_of, multiply
 from anyhead._kernels.common.arithmetic import convert, divided, sum_rows
+from anyhead._kernels.common.backward.blocks import dropout_factors, logits_of, multiply
 from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import less_delta, load_statistics, row_places
 from anyhead._kernels.common.sequences import sequence_of

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyhead._kernels.bwd_portable.blocks import add_products, dropout_factors, logits_of, multiply
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import convert, sum_rows
+from anyhead._kernels.common.backward.blocks import add_products, dropout_factors, logits_of, multiply
 from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import (
     RowSums,

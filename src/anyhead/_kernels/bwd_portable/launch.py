@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from anyhead._kernels.bwd_portable.blocks import BwdPortableTraits
 from anyhead._kernels.bwd_portable.dkv import bwd_portable_dkv
 from anyhead._kernels.bwd_portable.dmask import bwd_portable_dmask
 from anyhead._kernels.bwd_portable.dq import bwd_portable_dq
@@ -14,6 +13,7 @@ from anyhead._kernels.bwd_portable.dslopes import bwd_portable_dslopes
 from anyhead._kernels.bwd_portable.finish import bwd_finish_dkv, bwd_finish_dq
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import DTYPES, Head, Strided, optional, strided
+from anyhead._kernels.common.backward.blocks import BwdPortableTraits
 from anyhead._kernels.common.backward.operands import BwdInputs
 from anyhead._kernels.common.backward.preprocess import bwd_preprocess
 from anyhead._kernels.common.backward.single_pass import SinglePass

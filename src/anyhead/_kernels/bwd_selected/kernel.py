@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from anyhead._kernels.bwd_portable.blocks import dropout_factors, multiply
 from anyhead._kernels.bwd_selected.sums import OF_DS, OF_K, OF_V, add_terms, bound_of, raise_bound
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import convert, divided, dot, flag, given, sum_rows
+from anyhead._kernels.common.backward.blocks import dropout_factors, multiply
 from anyhead._kernels.common.backward.operands import Operand, chunks_of, operand
 from anyhead._kernels.common.backward.statistics import less_delta, load_statistics, row_places
 from anyhead._kernels.common.backward.units import p_unit, unit_for

@@ -1,4 +1,4 @@
-"""What the passes share: the products of a block, its scores and its dropout."""
+"""What the passes in plain Triton share: the products of a block, its scores and its dropout."""
 
 from dataclasses import dataclass
 
