@@ -91,8 +91,12 @@ def attend_into(
         torch.autograd.graph.increment_version(out)
     if lse is None:
         return result
-    lse, largest = (lse[0], [_of_each_head(lse[1].detach())]) if options.return_max_logit else (lse, [])
-    return result, *[lse if options.packing is None else lse[0]] * options.return_lse, *largest
+    if not options.return_max_logit:
+        return result, lse if options.packing is None else lse[0]
+    lse, largest = lse[0], _of_each_head(lse[1].detach())
+    if not options.return_lse:
+        return result, largest
+    return result, lse if options.packing is None else lse[0], largest
 
 
 def _of_each_head(max_logits: Tensor) -> Tensor:

@@ -122,9 +122,7 @@ class Call:
     dropout: Dropout | None = None
     first_row: int = 0  # for dropout, if these rows are a part of a larger call's
     return_lse: bool = False
-    return_max_logit: bool = (
-        False  # lse then has a leading axis of 2, and each row's largest logit comes second
-    )
+    return_max_logit: bool = False  # lse then has a leading axis of 2; the rows' largest logits come second
     batch_invariant: bool = False
     out: Tensor | None = None  # the caller's, with four axes
     lost: Tensor | None = None  # (batch,) bool: the sequences whose results a GPU kernel makes NaN

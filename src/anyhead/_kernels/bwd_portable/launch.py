@@ -64,23 +64,13 @@ def launches_around(
         fusion_options(call),
     )
     tolerance = _TOLERATED_ROUNDINGS * torch.finfo(call.q.dtype).eps / 2
-    if single is None:
-        repairing = [_for_queries(call, plan, inputs, statistics, wanted, tolerance)]
-    else:
-        repairing = _finishing(call, plan, (inputs, statistics, single), wanted, tolerance)
+    repairing = [_for_queries(call, plan, inputs, statistics, wanted, tolerance, single)]
+    if single is not None:
+        repairing.append(_for_exact_keys(call, plan, inputs, statistics, wanted, single))
     main = [main_pass(call, plan, inputs, statistics, wanted, which) for which in plan.passes]
     rest = [] if wanted.mask is None else [_for_mask(call, plan, inputs, statistics, wanted.mask)]
     if wanted.slopes is not None:
-        traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
-        grid = query_grid(call, call.q.shape[2], 1, traits.block_q)
-        rest.append(
-            Launch(
-                bwd_portable_dslopes,
-                tile_count(grid),
-                (inputs, statistics, wanted.slopes, grid, traits),
-                options,
-            )
-        )
+        rest.append(_for_slopes(call, plan, inputs, statistics, wanted.slopes))
     return [estimating, *main, *repairing, *rest]
 
 
@@ -129,27 +119,28 @@ def _for_queries(
     statistics: Statistics,
     wanted: Gradients,
     tolerance: float,
+    single: SinglePass | None = None,
 ) -> Launch:
     traits, options = compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
     traits = replace(traits, cleans=tolerance > 0 and call.has_window and not _may_hide_rows(call))
     grid = query_grid(call, call.q.shape[2], 1, traits.block_q, _slices(traits.k))
-    given = (inputs, statistics, strided(wanted.q), grid, tolerance, traits)
-    return Launch(bwd_portable_dq, tile_count(grid), given, options)
+    kernel, of_single = (bwd_portable_dq, ()) if single is None else (bwd_finish_dq, (single,))
+    given = (inputs, statistics, *of_single, strided(wanted.q), grid, tolerance, traits)
+    return Launch(kernel, tile_count(grid), given, options)
 
 
-def _finishing(
-    call: Call, plan: BackwardPlan, shared: tuple[object, ...], wanted: Gradients, tolerance: float
-) -> list[Launch]:
-    traits, options = compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
-    traits = replace(traits, cleans=call.has_window and not _may_hide_rows(call))
-    grid = query_grid(call, call.q.shape[2], 1, traits.block_q)
-    of_q = Launch(
-        bwd_finish_dq, tile_count(grid), (*shared, strided(wanted.q), grid, tolerance, traits), options
-    )
+def _for_exact_keys(
+    call: Call,
+    plan: BackwardPlan,
+    inputs: BwdInputs,
+    statistics: Statistics,
+    wanted: Gradients,
+    single: SinglePass,
+) -> Launch:
     traits, options = compiled_as(call, plan.keys, plan.multiply, terms_of(call, "kv"))
     grid = key_grid(call, traits.block_k)
-    given = (*shared, strided(wanted.k), strided(wanted.v), grid, traits)
-    return [of_q, Launch(bwd_finish_dkv, min(tile_count(grid), 2 * plan.processors), given, options)]
+    given = (inputs, statistics, single, strided(wanted.k), strided(wanted.v), grid, traits)
+    return Launch(bwd_finish_dkv, min(tile_count(grid), 2 * plan.processors), given, options)
 
 
 def _main_pass(
@@ -182,6 +173,16 @@ def _for_mask(
     programs = batches * heads * cdiv(tokens, traits.block_q) * cdiv(keys, traits.block_k)
     return Launch(
         bwd_portable_dmask, programs, (inputs, statistics, gradient, batches, heads, tokens, traits), options
+    )
+
+
+def _for_slopes(
+    call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, gradient: Tensor
+) -> Launch:
+    traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
+    grid = query_grid(call, call.q.shape[2], 1, traits.block_q)
+    return Launch(
+        bwd_portable_dslopes, tile_count(grid), (inputs, statistics, gradient, grid, traits), options
     )
 
 
