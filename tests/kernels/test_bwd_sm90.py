@@ -14,6 +14,7 @@ from survival import survival_of
 import anyhead
 from anyhead._api.dispatch import backward, forward
 from anyhead._api.explanation import call_of
+from anyhead._spec import promotion
 from anyhead._spec.target import TARGETS
 
 
@@ -41,7 +42,7 @@ def redone(hopper, monkeypatch):
     [{}, {"softcap": 9.0}, {"dropout": 0.1}, {"mask": torch.empty(4096, 4096, device="meta")}],
     ids=lambda options: "".join(options),
 )
-@pytest.mark.parametrize(("dim", "passes"), [(40, "qkv"), (128, "qkv"), (256, "q k v")])
+@pytest.mark.parametrize(("dim", "passes"), [(40, "qkv"), (128, "qkv"), (256, "q kv")])
 def test_every_option_runs_on_it(dim, passes, options):
     plan = plan_for(*meta(dim), **options)
     assert (plan.kernel, " ".join(plan.passes)) == ("bwd_sm90", passes)
@@ -60,6 +61,34 @@ def test_the_single_pass(redone, dim, dtype):
     for options in ({}, {"causal": True, "q_offset": -90}, {"window": (200, 70)}):
         check_gradients(q, k, v, kv_lens=ints("cuda", [900, 333]), **options)
     assert redone() == [False] * 3
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(40, 40), (64, 64), (96, 24)])
+def test_three_warpgroups_of_keys(redone, dim, v_dim):
+    q, k, v = qkv("cuda", 700, 1700, dim, v_dim, batch=2, heads=4, kv_heads=2)
+    assert plan_for(q, k, v).configs[0].warpgroups == 3
+    check_gradients(q, k, v, kv_lens=ints("cuda", [1700, 333]))
+    check_gradients(q, k, v, mask=torch.arange(1700, device="cuda") // 500 != 1)
+    assert redone() == [False] * 2
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (72, 232), (256, 256)])
+def test_a_pair_of_warpgroups_with_splits_and_long_sums(hopper, monkeypatch, dim, v_dim):
+    monkeypatch.setitem(promotion._TERMS, torch.float16, 256)
+    q, k, v = qkv("cuda", 1000, 300, dim, v_dim, heads=8, kv_heads=1, dtype=torch.float16)
+    config = plan_for(q, k, v).configs[1]
+    assert config.is_paired and config.splits > 1
+    check_gradients(q, k, v)
+
+
+@pytest.mark.parametrize(("kv_len", "heads", "dim"), [(4096, 32, 128), (77, 8, 40)])
+def test_it_takes_at_most_an_fp32_copy_of_the_gradients(hopper, kv_len, heads, dim):
+    leaves = [x.requires_grad_() for x in qkv("cuda", 4096, kv_len, dim, batch=3, heads=heads, kv_heads=8)]
+    out = anyhead.attention(*leaves, mask=torch.arange(kv_len, device="cuda") > 2)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(out, leaves, out.detach())
+    assert torch.cuda.max_memory_allocated() - before <= (1 + 2) * sum(x.nbytes for x in leaves)
 
 
 def test_more_tiles_than_ctas_give_the_same_bits(redone):

@@ -56,6 +56,21 @@ def test_rows_outside_every_window(device, spoilt, options):
     check_with_spoilt(spoilt, torch.nan, *qkv(device, 70, 100, 40), **options)
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+@pytest.mark.parametrize("hider", ["mask", "bias", "window"])
+def test_hoppers_single_pass(hopper, hider, name):
+    """It gets no copies without NaN, so it must find out what to do again."""
+    token, key = torch.arange(384, device=hopper)[:, None], torch.arange(1100, device=hopper)
+    options = {
+        "mask": {"mask": (token < 380) & (key < 1000)},
+        "bias": {"mask": torch.randn(384, 1100, device=hopper).half().where(key < 130, -torch.inf)},
+        "window": {"causal": True, "q_offset": -10},
+    }[hider]
+    rows = {"mask": slice(380, None), "bias": slice(0), "window": slice(10)}[hider]
+    spoilt = {name: rows if name == "q" else slice(1024, None)}
+    check_with_spoilt(spoilt, torch.nan, *qkv(hopper, 384, 1100, 64, heads=4, kv_heads=2), **options)
+
+
 def test_queries_before_a_short_sequences_keys(device):
     lengths = ints(device, [50])
     check_with_spoilt({"q": slice(20)}, torch.nan, *qkv(device, 70, 70, 40), causal=True, kv_lens=lengths)

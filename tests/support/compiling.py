@@ -109,6 +109,7 @@ def shapes():
         "backward d64 long": (call(64, keys=2**16), "sm_90"),
         "backward d64 options": (call(64, dropout=0.1, alibi_slopes=slopes, **bias), "sm_90 newest-sm_90"),
         "backward selected": (call(64, 2, group=16, kv_indices=indices), "sm_80 gfx942"),
+        "backward d192 pair": (call(192, v_dim=128, dropout=0.1), "sm_90"),
         "backward d1024": (call(1024), ""),
         "backward d128": (call(128), ""),
         "backward d256": (call(256), ""),

@@ -78,7 +78,8 @@ def attend_into(
     queries = widened(q, out)
     if out is None or is_traced(queries):
         result, lse = attend(queries, k, v, options)
-        result = result if options.packing is None else result[0]
+        # The gradient of an index would be a copy into zeros.
+        result = result if options.packing is None else result.squeeze(0)
         if out is not None:  # the op is functional, and no tracer sees an address
             needs_gradients(queries, k, v, options._replace(out=out))
             check_like_result(out, result.dtype, None if is_dtensor(result) else result.device, result.shape)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from anyhead._planning import fwd_portable
+from anyhead._planning import fwd_portable, sm90
 from anyhead._planning.entries import BackwardKernel
 from anyhead._planning.fwd_portable_fitting import sliced
 from anyhead._spec.chunks import padded
@@ -25,6 +25,8 @@ def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     keys = _fitted([x for x in tiles if x.block_k <= 32], problem, target, multiply)
     keys = replace(keys, block_q=keys.block_k, block_k=keys.block_q)
     mask = sliced(PortableConfig(32, 32, 4, 1), problem, 64, 64)
+    if sm90.is_sm90(target) and not multiply.in_fp32:
+        mask = sliced(PortableConfig(64, 64, 4, 1), problem, 64, 64)
     if problem.dtype == torch.float32:  # only products that round alike cancel against the corrected delta
         mask = replace(queries, stages=1)
     passes = passes_for(keys.block_k * _width(keys, problem) // (32 * keys.warps))

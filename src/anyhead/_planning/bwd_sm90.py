@@ -12,6 +12,8 @@ from anyhead._spec.problem import Problem
 from anyhead._spec.target import Gpu
 
 _FEW_ROWS = 64  # with no more queries or keys, the single pass would leave everything to be redone
+_MANY_KEYS = 1536
+_STATISTICS = 7  # numbers for each row
 _MOST_SPLITS = 16
 _TILE_OVERHEAD = 3  # in steps: its first loads, and its stores
 
@@ -25,7 +27,7 @@ def _claims(problem: Problem, target: Gpu, forced: str | None) -> bool:
 def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     plan = replace(bwd_portable.KERNEL.plan(problem, target, forced), kernel=KERNEL.name)
     k, v = tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1]
-    passes = bwd_portable.passes_for((k + v) // 2)
+    passes: tuple[str, ...] = ("q", "kv")
     if max(k, v) <= 128 and _suits_single_pass(problem):
         # Its tiles are mostly only rounded, so several of them should share an SM.
         passes, plan = ("qkv",), replace(plan, queries=PortableConfig(64, 32, 4, 1))
@@ -38,7 +40,7 @@ def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
 
 
 def _suits_single_pass(problem: Problem) -> bool:
-    """Its sums of dQ, in whole blocks, must also take no more than an fp32 copy of the three gradients."""
+    """Its sums of dQ and the rows' statistics must also take no more than an fp32 copy of the gradients."""
     rows = (
         problem.tokens + 64 * (problem.batch + 2)
         if problem.packed
@@ -46,41 +48,58 @@ def _suits_single_pass(problem: Problem) -> bool:
     )
     keys = problem.capacity * (1 if problem.packed else problem.batch)
     room = problem.group * problem.tokens * problem.head_dim + keys * (problem.head_dim + problem.v_dim)
-    return min(problem.q_len, problem.kv_len) > _FEW_ROWS and problem.group * rows * problem.head_dim <= room
+    return (
+        min(problem.q_len, problem.kv_len) > _FEW_ROWS
+        and problem.group * rows * (problem.head_dim + _STATISTICS) <= room
+    )
 
 
 def _config(problem: Problem, target: Gpu, which: str, k: int, v: int) -> BwdSm90Config:
-    """Three warpgroups, if they can hold the accumulators. Then the first that fits shared memory."""
-    is_plain = not (problem.biased or problem.drops)
-    warpgroups = 3 if is_plain and (max(k, v) <= 128 if which == "q" else k + v <= 96) else 2
+    """The first that fits shared memory."""
+    roles = _roles(problem, which, k, v)
     # As (stages, held stages, stages of dS, stages of dQ).
     depths = [(4, 2, 0, 0), (3, 2, 0, 0), (4, 1, 0, 0), (3, 1, 0, 0), (2, 1, 0, 0)]
     if which == "qkv":
-        depths = [
-            (4, 2, 2, warpgroups),
-            (3, 2, 2, warpgroups),
-            (3, 1, 2, warpgroups),
-            (3, 1, 2, 1),
-            (2, 1, 2, 1),
-        ]
+        some, most = roles.warpgroups, roles.consumers
+        depths = [(4, 2, 2, most), (3, 2, 2, some), (3, 1, 2, some), (3, 1, 2, 1), (2, 1, 2, 1)]
     configs = (
-        BwdSm90Config(step, warpgroups, *depth, streams_mask=streams_mask)
-        for step, streams_mask, depth in product((64, 32), (problem.full_mask, False), depths)
-        if step == 64 or not streams_mask
+        replace(roles, block_k=step, streams_mask=streams, stages=a, held_stages=b, ds_stages=c, dq_stages=d)
+        for step, streams, (a, b, c, d) in product((64, 32), (problem.full_mask, False), depths)
+        if step == 64 or not streams
     )
     return next(x for x in configs if shared_bytes(x, problem, which) <= target.shared_bytes)
+
+
+def _roles(problem: Problem, which: str, k: int, v: int) -> BwdSm90Config:
+    """As many warpgroups as have registers for their accumulators."""
+    is_plain = not (problem.biased or problem.drops)
+    if which == "q":
+        return BwdSm90Config(warpgroups=3 if is_plain and max(k, v) <= 128 else 2)
+    if k + v > 256:
+        return BwdSm90Config(warpgroups=1, is_paired=True)
+    if which == "kv":
+        return BwdSm90Config(warpgroups=3 if is_plain and k + v <= 96 else 2)
+    if is_plain and k + v <= 128 and _fills_tall_tiles(problem):
+        return BwdSm90Config(warpgroups=3)
+    return BwdSm90Config(warpgroups=2, has_dq_warpgroup=k <= 96 and k + v <= 192)
+
+
+def _fills_tall_tiles(problem: Problem) -> bool:
+    """A third warpgroup of keys gains about 7% over one for dQ, unless edges leave its tile partly empty."""
+    return not (problem.causal or problem.windowed or problem.packed) and problem.kv_len >= _MANY_KEYS
 
 
 def shared_bytes(config: BwdSm90Config, problem: Problem, which: str) -> int:
     """An upper estimate, which the compile tests hold against the compiler's figure."""
     k, v = tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1]
-    held = config.held_stages * config.block_q * 2 * (k if which == "v" else k + v)
+    held = config.held_stages * config.block_q * 2 * (k + v)
     per_row = (
         2 * (k + v)
         + 4 * (3 + 2 * problem.drops)
         + config.streams_mask * config.block_q * problem.mask_itemsize
     )
     for_dq = config.ds_stages * config.block_q * 128 + config.dq_stages * 256 * problem.head_dim
+    held += config.is_paired * 256 * config.block_k
     return held + config.stages * (config.block_k * per_row + 128) + for_dq + 1024 * (1 + (which == "qkv"))
 
 

@@ -149,6 +149,10 @@ class BackwardPlan:
     def needs_gluon(self) -> bool:
         return self.configs[0].in_gluon or self.multiply.is_relabelled
 
+    @property
+    def is_single(self) -> bool:
+        return self.passes == ("qkv",)
+
     def config_of(self, which: str) -> Config:
         return self.configs[self.passes.index(which)]
 

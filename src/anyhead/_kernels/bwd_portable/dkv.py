@@ -43,8 +43,8 @@ def dkv_of_tile(
     batch = tl.where(given(seqs.q_starts), 0, kv_batch)
     number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)
     first_key, end_key = seq.kv_start + origin, seq.kv_start + seq.kv_len
-    k = operand(inputs.k, kv_batch, kv_head, first_key, step, end_key)
-    v = operand(inputs.v, kv_batch, kv_head, first_key, step, end_key)
+    k = operand(inputs.k, kv_batch, kv_head, first_key, step, end_key, traits.cleans)
+    v = operand(inputs.v, kv_batch, kv_head, first_key, step, end_key, traits.cleans)
     k_chunks, v_chunks = chunks_of(k, 0, k_head, traits.dtype), chunks_of(v, 0, v_head, traits.dtype)
     acc_dk, acc_dv = zero_chunks(traits.block_k, k_head), zero_chunks(traits.block_k, v_head)
     v_unit: tl.constexpr = p_unit(traits.dtype)
@@ -56,7 +56,7 @@ def dkv_of_tile(
             first_token = block * traits.block_q
             token = first_token + number
             first_row, end_row = seq.q_start + first_token, seq.q_start + seq.q_len
-            q = operand(inputs.q, batch, head, first_row, number, end_row)
+            q = operand(inputs.q, batch, head, first_row, number, end_row, traits.cleans)
             out_grad = operand(inputs.out_grad, batch, head, first_row, number, end_row)
             shift, factor, delta, correction = load_statistics(
                 statistics, row_places(seqs, batch, seq, token, head), q.ok

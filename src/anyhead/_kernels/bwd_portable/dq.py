@@ -46,15 +46,22 @@ def is_strict(seq, token, scoring, traits: tl.constexpr):
 
 
 @triton.jit
-def find_dq_tile(seqs, grid, traits: tl.constexpr):
-    batch, head, slice, rank = tile_coords(grid, tl.program_id(0))
+def find_dq_tile(seqs, grid, index, traits: tl.constexpr):
+    batch, head, slice, rank = tile_coords(grid, index)
     seq, first_token = find_query_tile(seqs, batch, grid.tiles - 1 - rank, 1, traits.block_q)
     return DqTile(seq, batch, head, slice, first_token)
 
 
 @triton.jit
 def bwd_portable_dq(inputs, statistics, q_grad, grid, tolerance, traits: tl.constexpr):
-    dq_of_tile(inputs, statistics, q_grad, find_dq_tile(inputs.seqs, grid, traits), tolerance, traits)
+    dq_of_tile(
+        inputs,
+        statistics,
+        q_grad,
+        find_dq_tile(inputs.seqs, grid, tl.program_id(0), traits),
+        tolerance,
+        traits,
+    )
 
 
 @triton.jit
@@ -71,7 +78,7 @@ def dq_of_tile(inputs, statistics, q_grad, tile, tolerance, traits: tl.constexpr
     number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)
     token, last_token = first_token + number, tl.minimum(first_token + traits.block_q, seq.q_len) - 1
     first_row, end_row = seq.q_start + first_token, seq.q_start + seq.q_len
-    q = operand(inputs.q, batch, head, first_row, number, end_row)
+    q = operand(inputs.q, batch, head, first_row, number, end_row, traits.cleans)
     out_grad = operand(inputs.out_grad, batch, head, first_row, number, end_row)
     places = row_places(seqs, batch, seq, token, head)
     lse, delta = begin_rows(statistics, places, q.ok)
@@ -99,8 +106,8 @@ def dq_of_tile(inputs, statistics, q_grad, tile, tolerance, traits: tl.constexpr
     kv_head, end_key = head // seqs.group, seq.kv_start + seq.kv_len
     for block in range(blocks.first, blocks.end):
         origin = block * traits.block_k
-        k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key)
-        v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key)
+        k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key, traits.cleans)
+        v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key, traits.cleans)
         scores, k_chunks = multiply(q_chunks, q, k, slice, k_head, traits)
         dp, _ = multiply(out_grad_chunks, out_grad, v, 0, v_head, traits)
         logits = logits_of(scores, inputs, seq, token, head, origin, is_at_edge(blocks, block), traits)
@@ -116,9 +123,6 @@ def dq_of_tile(inputs, statistics, q_grad, tile, tolerance, traits: tl.constexpr
         excess += sum_rows(ds, traits.invariant)
         spread += sum_rows(tl.abs(ds), traits.invariant)
         ds = through_score_options(ds, scores, scoring)
-        if traits.cleans:  # 0 times NaN is NaN
-            ds = tl.where(logits == float("-inf"), 0.0, ds)
-            k_chunks = [tl.where(tl.abs(x) < float("inf"), x, tl.zeros_like(x)) for x in k_chunks]
         acc_dq = add_products(acc_dq, convert(ds, traits.dtype), k_chunks, traits)
 
     max_score = row_max.shift if traits.biased else lse

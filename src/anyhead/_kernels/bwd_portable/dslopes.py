@@ -13,7 +13,7 @@ from anyhead._kernels.common.block_range import key_blocks
 @triton.jit
 def bwd_portable_dslopes(inputs, statistics, slopes_grad, grid, traits: tl.constexpr):
     """A delta's error would grow with the distances, so it corrects each once more."""
-    seq, batch, head, _, first_token = find_dq_tile(inputs.seqs, grid, traits)
+    seq, batch, head, _, first_token = find_dq_tile(inputs.seqs, grid, tl.program_id(0), traits)
     token = first_token + tl.arange(0, traits.block_q)
     places, ok = row_places(inputs.seqs, batch, seq, token, head), token < seq.q_len
     moment = tl.full([traits.block_q], 0, tl.float32)

@@ -46,21 +46,31 @@ def _round_dq(inputs, single, q_grad, tile, traits: tl.constexpr):
 
 
 @triton.jit
-def bwd_finish_dq(inputs, statistics, single, q_grad, grid, tolerance, traits: tl.constexpr):
-    """Besides exact heads, it redoes tiles with few keys, and those that met NaN, which may be hidden."""
-    tile = find_dq_tile(inputs.seqs, grid, traits)
+def bwd_round_dq(inputs, single, q_grad, grid, traits: tl.constexpr):
+    """It lists the tiles to redo: those of exact heads, those with few keys, and those that met NaN.
+
+    To redo them here would take so many registers that few programs could share an SM.
+    """
+    tile, scoring = find_dq_tile(inputs.seqs, grid, tl.program_id(0), traits), inputs.scoring
     seq, last_token = tile.seq, tl.minimum(tile.first_token + BLOCK, tile.seq.q_len) - 1
     if tile.first_token >= seq.q_len:
         return
     is_redone = is_exact(single, inputs.seqs, seq, tile.head // inputs.seqs.group)
+    is_finite = _round_dq(inputs, single, q_grad, tile, traits)
     if is_redone & (seq.kv_len > 0):
         tl.store(single.any_exact, 1)
-    is_redone |= is_strict(seq, tile.first_token, inputs.scoring, traits) | is_strict(
-        seq, last_token, inputs.scoring, traits
+    is_redone |= is_strict(seq, tile.first_token, scoring, traits) | is_strict(
+        seq, last_token, scoring, traits
     )
-    if not is_redone:
-        is_redone = not _round_dq(inputs, single, q_grad, tile, traits)
-    if is_redone:
+    if is_redone | ~is_finite:
+        tl.store(single.redone + 1 + tl.atomic_add(single.redone, 1, sem="relaxed"), tl.program_id(0))
+
+
+@triton.jit
+def bwd_finish_dq(inputs, statistics, single, q_grad, grid, tolerance, traits: tl.constexpr):
+    """Of the listed tiles, which a few programs share."""
+    for place in tl.range(tl.program_id(0), tl.load(single.redone), tl.num_programs(0), num_stages=1):
+        tile = find_dq_tile(inputs.seqs, grid, tl.load(single.redone + 1 + place), traits)
         for attempt in tl.range(2, num_stages=1):
             tl.debug_barrier()  # other threads may have stored this tile's numbers
             dq_of_tile(inputs, statistics, q_grad, tile, tolerance * attempt, traits)

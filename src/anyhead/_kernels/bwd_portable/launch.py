@@ -10,11 +10,11 @@ from anyhead._kernels.bwd_portable.dkv import bwd_portable_dkv
 from anyhead._kernels.bwd_portable.dmask import bwd_portable_dmask
 from anyhead._kernels.bwd_portable.dq import bwd_portable_dq
 from anyhead._kernels.bwd_portable.dslopes import bwd_portable_dslopes
-from anyhead._kernels.bwd_portable.finish import bwd_finish_dkv, bwd_finish_dq
+from anyhead._kernels.bwd_portable.finish import bwd_finish_dkv, bwd_finish_dq, bwd_round_dq
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import DTYPES, Head, Strided, optional, strided
 from anyhead._kernels.common.backward.blocks import BwdPortableTraits
-from anyhead._kernels.common.backward.operands import BwdInputs
+from anyhead._kernels.common.backward.operands import LARGE, BwdInputs
 from anyhead._kernels.common.backward.preprocess import bwd_preprocess
 from anyhead._kernels.common.backward.single_pass import SinglePass
 from anyhead._kernels.common.backward.statistics import Statistics
@@ -30,7 +30,6 @@ from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
 from anyhead._spec.promotion import promotion_interval, terms_of
 
 _ROWS_OF_A_DELTA_PROGRAM = 32
-_LARGE = 2.0**15  # stands in for infinity
 _TOLERATED_ROUNDINGS = 1.5  # of dQ, through a delta; 1 would redo many tiles of peaked rows
 
 
@@ -51,8 +50,9 @@ def launches_around(
 ) -> list[Launch]:
     """The whole backward pass. Another kernel may take its main passes, or make a `single` one."""
     q, k, v = call.q, call.k.data, call.v.data
-    if _may_hide_rows(call):  # 0 times NaN is NaN. A NaN that is not hidden still reaches the deltas
-        q, k, v = (x.nan_to_num(0, _LARGE, -_LARGE) for x in (q, k, v))
+    # 0 times NaN is NaN. A NaN that is not hidden still reaches the deltas.
+    if _may_hide_rows(call) and single is None:
+        q, k, v = (x.nan_to_num(0, LARGE.value, -LARGE.value) for x in (q, k, v))
     inputs, statistics = inputs_of(call, q, k, v, upstream), statistics_of(call, upstream, wanted)
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
     constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant, single is not None and call.biased)
@@ -64,9 +64,10 @@ def launches_around(
         fusion_options(call),
     )
     tolerance = _TOLERATED_ROUNDINGS * torch.finfo(call.q.dtype).eps / 2
-    repairing = [_for_queries(call, plan, inputs, statistics, wanted, tolerance, single)]
-    if single is not None:
-        repairing.append(_for_exact_keys(call, plan, inputs, statistics, wanted, single))
+    if single is None:
+        repairing = [_for_queries(call, plan, inputs, statistics, wanted, tolerance)]
+    else:
+        repairing = _after_single_pass(call, plan, inputs, statistics, wanted, tolerance, single)
     main = [main_pass(call, plan, inputs, statistics, wanted, which) for which in plan.passes]
     rest = [] if wanted.mask is None else [_for_mask(call, plan, inputs, statistics, wanted.mask)]
     if wanted.slopes is not None:
@@ -119,28 +120,37 @@ def _for_queries(
     statistics: Statistics,
     wanted: Gradients,
     tolerance: float,
-    single: SinglePass | None = None,
 ) -> Launch:
     traits, options = compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
     traits = replace(traits, cleans=tolerance > 0 and call.has_window and not _may_hide_rows(call))
     grid = query_grid(call, call.q.shape[2], 1, traits.block_q, _slices(traits.k))
-    kernel, of_single = (bwd_portable_dq, ()) if single is None else (bwd_finish_dq, (single,))
-    given = (inputs, statistics, *of_single, strided(wanted.q), grid, tolerance, traits)
-    return Launch(kernel, tile_count(grid), given, options)
+    given = (inputs, statistics, strided(wanted.q), grid, tolerance, traits)
+    return Launch(bwd_portable_dq, tile_count(grid), given, options)
 
 
-def _for_exact_keys(
+def _after_single_pass(
     call: Call,
     plan: BackwardPlan,
     inputs: BwdInputs,
     statistics: Statistics,
     wanted: Gradients,
+    tolerance: float,
     single: SinglePass,
-) -> Launch:
-    traits, options = compiled_as(call, plan.keys, plan.multiply, terms_of(call, "kv"))
-    grid = key_grid(call, traits.block_k)
-    given = (inputs, statistics, single, strided(wanted.k), strided(wanted.v), grid, traits)
-    return Launch(bwd_finish_dkv, min(tile_count(grid), 2 * plan.processors), given, options)
+) -> list[Launch]:
+    """A hidden NaN spoils that pass. These find it out, and load the rows again without it."""
+    of_q, q_options = compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
+    of_kv, kv_options = compiled_as(call, plan.keys, plan.multiply, terms_of(call, "kv"))
+    queries, keys = query_grid(call, call.q.shape[2], 1, of_q.block_q), key_grid(call, of_kv.block_k)
+    q_grad, k_grad, v_grad = map(strided, (wanted.q, wanted.k, wanted.v))
+    cleaning_q = replace(of_q, cleans=call.has_window or call.mask is not None)
+    cleaning_kv, few = replace(of_kv, cleans=_may_hide_rows(call)), 2 * plan.processors
+    for_q = (inputs, statistics, single, q_grad, queries, tolerance, cleaning_q)
+    for_kv = (inputs, statistics, single, k_grad, v_grad, keys, cleaning_kv)
+    return [
+        Launch(bwd_round_dq, tile_count(queries), (inputs, single, q_grad, queries, of_q)),
+        Launch(bwd_finish_dq, min(tile_count(queries), few), for_q, q_options),
+        Launch(bwd_finish_dkv, min(tile_count(keys), few), for_kv, kv_options),
+    ]
 
 
 def _main_pass(
@@ -168,7 +178,7 @@ def _main_pass(
 def _for_mask(
     call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, gradient: Tensor
 ) -> Launch:
-    traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
+    traits, options = _for_logits(call, plan)
     batches, heads, tokens, keys = gradient.shape
     programs = batches * heads * cdiv(tokens, traits.block_q) * cdiv(keys, traits.block_k)
     return Launch(
@@ -179,11 +189,16 @@ def _for_mask(
 def _for_slopes(
     call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, gradient: Tensor
 ) -> Launch:
-    traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
+    traits, options = _for_logits(call, plan)
     grid = query_grid(call, call.q.shape[2], 1, traits.block_q)
     return Launch(
         bwd_portable_dslopes, tile_count(grid), (inputs, statistics, gradient, grid, traits), options
     )
+
+
+def _for_logits(call: Call, plan: BackwardPlan) -> tuple[BwdPortableTraits, CompileOptions]:
+    traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
+    return replace(traits, cleans=plan.is_single and _may_hide_rows(call)), options
 
 
 def _in_rows(tensor: Tensor) -> Strided:

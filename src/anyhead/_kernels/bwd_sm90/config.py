@@ -6,12 +6,14 @@ from typing import ClassVar
 
 @dataclass(frozen=True)
 class BwdSm90Config:
-    block_k: int  # rows that stream past in a step
-    warpgroups: int  # consumers, each of which holds 64 rows
-    stages: int
+    warpgroups: int  # that each hold 64 rows
+    block_k: int = 64  # rows that stream past in a step
+    stages: int = 2
     held_stages: int = 1
     ds_stages: int = 0  # these two are for the single pass
     dq_stages: int = 0
+    is_paired: bool = False  # two warpgroups share the tile's 64 keys: one sums dV, and the other dK
+    has_dq_warpgroup: bool = False  # otherwise the others take turns at dQ
     streams_mask: bool = False  # TMA brings the mask's blocks
     splits: int = 1  # CTAs that share the steps of a tile of keys
     in_gluon: ClassVar[bool] = True
@@ -19,3 +21,7 @@ class BwdSm90Config:
     @property
     def block_q(self) -> int:
         return 64 * self.warpgroups
+
+    @property
+    def consumers(self) -> int:
+        return self.warpgroups * (1 + self.is_paired) + self.has_dq_warpgroup

@@ -1,6 +1,7 @@
 """What a consumer warpgroup does alike in every pass."""
 
 from anyhead._kernels.bwd_sm90.layout import IDLE, flags_of
+from anyhead._kernels.bwd_sm90.pairs import own_sums
 from anyhead._kernels.common.arithmetic import uniform
 from anyhead._kernels.common.lanes import lane_layout
 from anyhead._kernels.common.pipeline.tma import consumer_release, consumer_wait
@@ -26,6 +27,12 @@ def begin_tile(smem, descriptor, count, visits, traits: gl.constexpr):
 
 
 @jit
+def in_step(held, count):
+    """The same stage, but the compiler cannot keep all the addresses within it in registers between steps."""
+    return held + (count >> 31)
+
+
+@jit
 def start_chunks(acc, pairs, streamed):
     pending = ()
     for i in gl.static_range(len(acc)):
@@ -48,7 +55,9 @@ def with_second_level(acc, steps, params, warpgroup, traits: gl.constexpr):
     """The whole sum after this many steps."""
     if traits.promote_every > 0:
         place = gl.program_id(0) * traits.warpgroups + warpgroup
-        acc = with_promoted(acc, for_each_row(steps >= traits.promote_every), params.promoted, place)
+        acc = with_promoted(
+            acc, for_each_row(steps >= traits.promote_every), own_sums(params.promoted, place, traits), place
+        )
     return acc
 
 
@@ -56,5 +65,6 @@ def with_second_level(acc, steps, params, warpgroup, traits: gl.constexpr):
 def promoted_if_due(acc, step, params, warpgroup, traits: gl.constexpr):
     if traits.promote_every > 0 and step % traits.promote_every == traits.promote_every - 1:
         whole = with_second_level(acc, step, params, warpgroup, traits)
-        acc = promote(whole, params.promoted, gl.program_id(0) * traits.warpgroups + warpgroup)
+        place = gl.program_id(0) * traits.warpgroups + warpgroup
+        acc = promote(whole, own_sums(params.promoted, place, traits), place)
     return acc

@@ -1,14 +1,16 @@
 """dQ in the single pass. Each step gives a part of it, from one tile of keys for one block of queries.
 
-All the consumers leave their dS in shared memory. They take turns to multiply it by K, and each hands its
-products to a writer of its own. The parts of a block are added in the order of their keys, so the sum has the
-same bits in every run: a writer waits until the block's counter names the last earlier tile that has a part.
+The consumers that hold the keys leave their dS in shared memory. They take turns to multiply it by K, unless
+there are registers for a warpgroup that does only that. The products go to the writers in turn.
+
+The parts of a block are added in the order of their keys, so the sum has the same bits in every run: a writer
+waits until the block's counter names the last earlier tile that has a part.
 """
 
-from anyhead._kernels.bwd_sm90.consumer import awaited
-from anyhead._kernels.bwd_sm90.layout import DONE, DqStorage, flags_of, step_of, tile_of
+from anyhead._kernels.bwd_sm90.consumer import await_step, awaited, begin_tile, in_step
+from anyhead._kernels.bwd_sm90.layout import DONE, LAST, DqStorage, flags_of, step_of, tile_of
 from anyhead._kernels.bwd_sm90.scores import block_kinds
-from anyhead._kernels.common.arithmetic import unpaired
+from anyhead._kernels.common.arithmetic import uniform, unpaired
 from anyhead._kernels.common.backward.single_pass import place_in_part, sum_index
 from anyhead._kernels.common.block_range import key_blocks
 from anyhead._kernels.common.block_summary import EMPTY
@@ -46,16 +48,21 @@ _COUNT = gl.constexpr("""{
 def allocate_dq_storage(dtype: gl.constexpr, traits: gl.constexpr):
     return DqStorage(
         swizzled_buffers(dtype, traits.ds_stages * traits.warpgroups, 64, 64),
-        gl.allocate_shared_memory(gl.int32, [traits.warpgroups, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.int32, [traits.consumers, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         make_tma_pipeline(traits.ds_stages, 1, traits.warpgroups),
-        make_tma_pipeline(traits.warpgroups, 1),
+        make_tma_pipeline(traits.consumers, 1),
     )
 
 
 @jit
-def share_ds(pairs, dq, turn, warpgroup, traits: gl.constexpr):
+def store_ds(pairs, dq, turn, warpgroup, traits: gl.constexpr):
     stage = producer_acquire(dq.ds_pipeline, turn)
     dq.ds.index(stage * traits.warpgroups + warpgroup).store(unpaired(pairs, dq.ds.dtype))
+    return stage
+
+
+@jit
+def share_ds(dq, stage):
     fence_async_shared()
     producer_pass_on(dq.ds_pipeline, stage)
 
@@ -78,31 +85,54 @@ def _store_part(chunks, start, traits: gl.constexpr):
 
 
 @jit
-def multiply_dq(held_k, dq, descriptor, turn, warpgroup, traits: gl.constexpr):
+def multiply_dq(held_k, held, dq, descriptor, turn, traits: gl.constexpr):
     stage, pending = consumer_wait(dq.ds_pipeline, turn), ()
     for i in gl.static_range(len(held_k)):
         product = zeros(held_k[i].shape[-1])
         for other in gl.static_range(gl.constexpr(traits.warpgroups)):
             ds = dq.ds.index(stage * traits.warpgroups + other).permute([1, 0])
-            k = matrices(held_k, step_of(descriptor).held_stage * traits.warpgroups + other)[i]
+            k = matrices(held_k, held * traits.warpgroups + other)[i]
             product = warpgroup_mma(ds, k, product, use_acc=other > 0, is_async=True)
         pending += (product,)
     await_release(dq.dq_pipeline, turn - traits.dq_stages)
-    dq.descriptors.index(warpgroup).store(descriptor)
+    writer = turn % traits.consumers
+    dq.descriptors.index(writer).store(descriptor)
     chunks = awaited(pending)
     consumer_release(dq.ds_pipeline, stage)
     _store_part(chunks, _buffer_at(turn, traits), traits)
     fence_async_shared()
-    producer_pass_on(dq.dq_pipeline, warpgroup)
+    producer_pass_on(dq.dq_pipeline, writer)
 
 
 @jit
-def end_writer(dq, descriptor, turn, warpgroup, traits: gl.constexpr):
+def end_writer(dq, descriptor, turn, writer, traits: gl.constexpr):
     """`descriptor` says DONE."""
-    next_own = turn + (warpgroup + traits.warpgroups - turn % traits.warpgroups) % traits.warpgroups
-    await_release(dq.dq_pipeline, next_own - traits.warpgroups)
-    dq.descriptors.index(warpgroup).store(descriptor)
-    producer_pass_on(dq.dq_pipeline, warpgroup)
+    next_own = turn + (writer + traits.consumers - turn % traits.consumers) % traits.consumers
+    await_release(dq.dq_pipeline, next_own - traits.consumers)
+    dq.descriptors.index(writer).store(descriptor)
+    producer_pass_on(dq.dq_pipeline, writer)
+
+
+@jit
+def consume_ds(smem, dq, traits: gl.constexpr):
+    """The warpgroup that takes every turn. Of a stage it reads only the descriptor."""
+    count, visits, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    descriptor = await_step(smem, count)[1]
+    while flags_of(descriptor) != DONE:
+        has_steps, held, count = begin_tile(smem, descriptor, count, visits, traits)
+        goes_on = has_steps
+        while goes_on:
+            stage, descriptor = await_step(smem, count)
+            consumer_release(smem.pipeline, stage)
+            turn = uniform(turn)
+            multiply_dq(smem.held.k, in_step(held, turn), dq, descriptor, turn, traits)
+            count, turn, goes_on = count + 1, turn + 1, flags_of(descriptor) & LAST == 0
+        if has_steps:
+            consumer_release(smem.held_pipeline, held)
+        visits += has_steps
+        descriptor = await_step(smem, count)[1]
+    for writer in range(traits.consumers):
+        end_writer(dq, descriptor, turn, writer, traits)
 
 
 @jit
@@ -126,7 +156,7 @@ def _tiles_before(params, tile, step, traits: gl.constexpr):
 
 @jit
 def write(dq, params, turn, traits: gl.constexpr):
-    """It begins with its consumer's number."""
+    """`turn` is its first."""
     if traits.ds_stages > 0:
         own = consumer_wait(dq.dq_pipeline, turn)
         descriptor = dq.descriptors.index(own).load(lane_layout(1))
@@ -141,6 +171,6 @@ def write(dq, params, turn, traits: gl.constexpr):
             consumer_release(dq.dq_pipeline, own)
             operands = [counter.to(gl.int64), tile.first_row // (64 * traits.warpgroups) + 1]
             gl.inline_asm_elementwise(_COUNT, "=r,l,r,~{memory}", operands, gl.int32, False, 1)
-            turn += traits.warpgroups
+            turn += traits.consumers
             consumer_wait(dq.dq_pipeline, turn)
             descriptor = dq.descriptors.index(own).load(lane_layout(1))

@@ -5,23 +5,28 @@ heads take a pass of their own for dQ, in which it is the other way round.
 
 Warp roles
     producer    one warp, which draws the tiles, loads through TMA, and prepares the queries' statistics
-    consumers   two or three warpgroups, each of which holds 64 of the tile's rows
-    writers     in the single pass, a warp for each consumer, which adds its parts of dQ to global memory
+    consumers   two or three warpgroups. Each holds 64 of the tile's rows, except that
+                - a pair shares 64 keys whose heads are too wide for one (`pairs`)
+                - in the single pass, the third may only multiply dQ (`dq_parts`)
+    writers     in the single pass, as many warps as consumers, which add the parts of dQ to global memory
 
 Buffers
     each held stage  the rows that are held
     each stage       a step's descriptor and rows, their statistics if they are queries, and the mask's block
     single pass      dS, for all the tile's keys; and the parts of dQ that wait for their writer
+    a pair           P
 
 Who waits for whom
-    The producer waits for a stage to be empty. A consumer waits for it to be full, and for its turn if the
-    pass has a ping-pong. `dq_parts` has the rest. A CTA waits only for tiles that were drawn before its own,
-    and whoever drew those is running. So the launch ends however few SMs it gets.
+    The producer waits for a stage to be empty. A consumer waits for it to be full, and in the pass for dQ
+    for its turn in a ping-pong. `dq_parts` and `pairs` have the rest.
+    A CTA waits only for tiles that were drawn before its own, and whoever drew those is running. So the
+    launch ends however few SMs it gets.
 """
 
-from anyhead._kernels.bwd_sm90.dq_parts import allocate_dq_storage, write
+from anyhead._kernels.bwd_sm90.dq_parts import allocate_dq_storage, consume_ds, write
 from anyhead._kernels.bwd_sm90.keys import consume_keys
 from anyhead._kernels.bwd_sm90.layout import BwdStorage
+from anyhead._kernels.bwd_sm90.pairs import allocate_p_storage
 from anyhead._kernels.bwd_sm90.producer import produce
 from anyhead._kernels.bwd_sm90.queries import consume_queries
 from anyhead._kernels.common.backward.passes import Pair
@@ -31,11 +36,13 @@ from anyhead._runtime.gluon import gl, jit
 
 
 @jit
-def _consume(smem, dq, params, warpgroup, traits: gl.constexpr):
+def _consume(smem, passed, params, warpgroup, traits: gl.constexpr):
     if traits.holds_queries:
         consume_queries(smem, params, warpgroup, traits)
+    elif traits.of_k or traits.of_v:
+        consume_keys(smem, passed, params, warpgroup, traits)
     else:
-        consume_keys(smem, dq, params, warpgroup, traits)
+        consume_ds(smem, passed, traits)
 
 
 @jit
@@ -51,19 +58,22 @@ def bwd_sm90(a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2, mask, params, trait
         chunk_buffers(masks, traits.stages * traits.warpgroups),
         gl.allocate_shared_memory(gl.float32, [traits.statistics * traits.stages, traits.step], plain),
         gl.allocate_shared_memory(gl.int32, [traits.stages, 32], plain),
-        make_tma_pipeline(traits.held_stages, traits.warpgroups),
-        make_tma_pipeline(traits.stages, traits.warpgroups),
+        make_tma_pipeline(traits.held_stages, traits.consumers),
+        make_tma_pipeline(traits.stages, traits.consumers),
     )
     dq = allocate_dq_storage(a0.dtype, traits) if traits.ds_stages > 0 else ()
+    passed = allocate_p_storage(traits.step) if traits.is_paired else dq
     # A partition's arguments must stand in the call itself, so each count has its own.
-    first, second, third = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2)
+    first, second, third = gl.to_tensor(0), gl.to_tensor(1 - traits.is_paired), gl.to_tensor(2)
     many: gl.constexpr = traits.registers
     few: gl.constexpr = traits.producer_registers
-    if traits.warpgroups == 2:
+    if traits.consumers == 2:
+        of_first: gl.constexpr = traits.of_consumer(0)
+        of_second: gl.constexpr = traits.of_consumer(1)
         gl.warp_specialize(
             [
-                (_consume, (smem, dq, params, first, traits)),
-                (_consume, (smem, dq, params, second, traits)),
+                (_consume, (smem, passed, params, first, of_first)),
+                (_consume, (smem, passed, params, second, of_second)),
                 (produce, (held, streamed, masks, smem, params, traits)),
                 (write, (dq, params, first, traits)),
                 (write, (dq, params, second, traits)),
@@ -72,16 +82,17 @@ def bwd_sm90(a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2, mask, params, trait
             [many, few, few, few],
         )
     else:
+        of_third: gl.constexpr = traits.of_consumer(2)
         gl.warp_specialize(
             [
                 (_consume, (smem, dq, params, first, traits)),
                 (_consume, (smem, dq, params, second, traits)),
-                (_consume, (smem, dq, params, third, traits)),
+                (_consume, (smem, dq, params, third, of_third)),
                 (produce, (held, streamed, masks, smem, params, traits)),
                 (write, (dq, params, first, traits)),
                 (write, (dq, params, second, traits)),
                 (write, (dq, params, third, traits)),
             ],
             [4, 4, 1, 1, 1, 1],
-            [many, many, few, few, few, few],
+            [many, traits.third_registers, few, few, few, few],
         )

@@ -1,118 +1,43 @@
-"""A consumer that holds 64 keys. Its blocks are transposed, so P and dS feed dV and dK from registers."""
+"""A consumer that holds 64 keys, and gives their dK, their dV, or both."""
 
 from anyhead._kernels.bwd_sm90.consumer import (
     await_step,
-    awaited,
     begin_tile,
     for_each_row,
+    in_step,
     promoted_if_due,
-    start_chunks,
     with_second_level,
 )
-from anyhead._kernels.bwd_sm90.dq_parts import end_writer, multiply_dq, share_ds
-from anyhead._kernels.bwd_sm90.layout import DONE, LAST, flags_of, step_of, tile_of
-from anyhead._kernels.bwd_sm90.scores import logits_of
-from anyhead._kernels.common.arithmetic import anchored, rounded_pairs, uniform
+from anyhead._kernels.bwd_sm90.dq_parts import end_writer, multiply_dq
+from anyhead._kernels.bwd_sm90.key_steps import paired_step, whole_step
+from anyhead._kernels.bwd_sm90.layout import DONE, LAST, flags_of, tile_of
+from anyhead._kernels.bwd_sm90.pairs import own_sums
+from anyhead._kernels.common.arithmetic import anchored, uniform
 from anyhead._kernels.common.backward.passes import HeadRows, store_gradient
 from anyhead._kernels.common.backward.single_pass import add_spread
 from anyhead._kernels.common.backward.statistics import faults_in
-from anyhead._kernels.common.backward.units import inverse, p_unit
-from anyhead._kernels.common.dropout import is_kept
-from anyhead._kernels.common.layouts import column_pieces
+from anyhead._kernels.common.backward.units import p_unit
 from anyhead._kernels.common.lazy_softmax import lane_sums
 from anyhead._kernels.common.pipeline.tma import consumer_release
-from anyhead._kernels.common.score_options import through_score_options
 from anyhead._kernels.common.sm90.counters import await_count
-from anyhead._kernels.common.sm90.named_barriers import (
-    ping_pong_arrive,
-    ping_pong_begin,
-    ping_pong_end,
-    ping_pong_wait,
-)
 from anyhead._kernels.common.sm90.promotion import promote, with_promoted
-from anyhead._kernels.common.sm90.tma_loads import matrices
-from anyhead._kernels.common.sm90.wgmma import product_layout, row_numbers, start_product, zero_parts, zeros
-from anyhead._kernels.common.softmax import LOG2_E
-from anyhead._runtime.gluon import barrier, gl, jit, warpgroup_mma_wait
-
-
-@jit
-def _per_query(smem, stage, which: gl.constexpr, traits: gl.constexpr):
-    layout: gl.constexpr = gl.SliceLayout(0, product_layout(traits.step))
-    return smem.statistics.index(traits.statistics * stage + which).load(layout)[None, :]
-
-
-@jit
-def _has_factors(smem, stage, traits: gl.constexpr):
-    """Each warp finds it by itself, so that they need not meet."""
-    layout: gl.constexpr = gl.BlockedLayout([traits.step // 32], [32], [4], [0])
-    return (
-        gl.max((smem.statistics.index(traits.statistics * stage + 1).load(layout) != 1).to(gl.int32), 0) > 0
-    )
-
-
-@jit
-def _probabilities(logits, shift, scoring, traits: gl.constexpr):
-    if traits.biased:
-        return gl.exp2((logits - shift) * LOG2_E)
-    else:
-        return gl.exp2(logits * (scoring.scale * LOG2_E) - shift)
-
-
-@jit
-def _p_and_ds(smem, stage, descriptor, params, tile, warpgroup, traits: gl.constexpr):
-    """Both in pairs of 16 bits; and a sample of dS."""
-    dtype: gl.constexpr = smem.held.k[0].dtype
-    own = step_of(descriptor).held_stage * traits.warpgroups + warpgroup
-    if traits.ping_pongs_mma:
-        ping_pong_wait(warpgroup)
-    pending_s = start_product(matrices(smem.held.k, own), matrices(smem.streamed.k, stage))
-    if traits.of_k:
-        pending_dp = start_product(matrices(smem.held.v, own), matrices(smem.streamed.v, stage))
-    if traits.ping_pongs_mma:
-        ping_pong_arrive(warpgroup, traits.warpgroups)
-    has_factors = not traits.of_q and _has_factors(smem, stage, traits)
-    scores = warpgroup_mma_wait(len(smem.streamed.v) if traits.of_k else 0, [pending_s])
-    if traits.ping_pongs_exp:
-        ping_pong_wait(warpgroup)
-    logits = logits_of(scores, smem, stage, params, descriptor, warpgroup, traits)
-    p = _probabilities(logits, _per_query(smem, stage, 0, traits), params.scoring, traits)
-    if traits.ping_pongs_exp:
-        ping_pong_arrive(warpgroup, traits.warpgroups)
-    if has_factors:
-        p *= _per_query(smem, stage, 1, traits)
-    kept = p
-    if traits.drops:
-        seeds = [_per_query(smem, stage, 3, traits), _per_query(smem, stage, 4, traits)]
-        seeds = [x.to(gl.uint32, bitcast=True) for x in seeds]
-        key = tile.first_row + 64 * warpgroup + row_numbers(traits.step)
-        kept = gl.where(is_kept(params.dropout, seeds[0], seeds[1], key[:, None]), p, 0.0)
-    pairs, ds_pairs, sample = rounded_pairs(kept, dtype), (), ()
-    if traits.of_k:
-        gain = inverse(tile.unit_bits.to(gl.float32, bitcast=True) * (1 / p_unit(dtype)))
-        if traits.drops:
-            kept = through_score_options(kept, scores, params.scoring)
-        p = through_score_options(p, scores, params.scoring)
-        dp, delta = warpgroup_mma_wait(0, [pending_dp]), _per_query(smem, stage, 2, traits)
-        ds = (
-            kept * (dp * (gain * params.dropout.gain)) - p * delta
-            if traits.drops
-            else p * (dp * gain - delta)
-        )
-        ds_pairs, sample = rounded_pairs(ds, dtype), column_pieces(ds, traits.step // 4)[0]
-    return pairs, ds_pairs, sample
+from anyhead._kernels.common.sm90.wgmma import row_numbers, zero_parts, zeros
+from anyhead._runtime.gluon import barrier, gl, jit
+from anyhead._runtime.ptx.narrowing import ask_to_narrow
 
 
 @jit
 def _over_splits(acc, params, tile, warpgroup, traits: gl.constexpr):
     """The sum over this split and those before it. It is left for the next, if there is one."""
     place = tile.index * traits.warpgroups + warpgroup
-    await_count(params.splits_done + place, tile.split)
-    acc = with_promoted(acc, for_each_row(tile.split > 0), params.split_sums, place)
+    sums = own_sums(params.split_sums, place, traits)
+    done = params.splits_done + (2 * place + traits.of_k if traits.is_paired else place)
+    await_count(done, tile.split)
+    acc = with_promoted(acc, for_each_row(tile.split > 0), sums, place)
     if tile.split < params.splits - 1:
-        promote(acc, params.split_sums, place)
+        promote(acc, sums, place)
         barrier()
-        gl.atomic_xchg(params.splits_done + place, tile.split + 1, sem="release")
+        gl.atomic_xchg(done, tile.split + 1, sem="release")
     return acc
 
 
@@ -139,48 +64,51 @@ def _end_tile(acc, spread, params, tile, warpgroup, dtype: gl.constexpr, traits:
 
 
 @jit
-def _tile(smem, dq, params, descriptor, count, visits, turn, warpgroup, traits: gl.constexpr):
+def _tile(smem, passed, params, descriptor, count, visits, turn, warpgroup, traits: gl.constexpr):
     """Gives the counts after it: of steps, of held tiles, and of steps that had rows."""
     dtype: gl.constexpr = smem.held.k[0].dtype
+    takes_turns: gl.constexpr = traits.of_q and not traits.has_dq_warpgroup
     tile, spread = tile_of(descriptor), lane_sums(zeros(traits.step))
-    acc_dk = zero_parts(gl.constexpr(traits.k.edges)) if traits.of_k else ()
-    acc_dv = zero_parts(gl.constexpr(traits.v.edges)) if traits.of_v else ()
+    acc = zero_parts(gl.constexpr(traits.v.edges)) if traits.of_v else ()
+    acc += zero_parts(gl.constexpr(traits.k.edges)) if traits.of_k else ()
     has_steps, held, first = begin_tile(smem, descriptor, count, visits, traits)
     count, goes_on = first, has_steps
     while goes_on:
+        previous = descriptor
         stage, descriptor = await_step(smem, count)
-        turn = uniform(turn)
-        p, ds, sample = _p_and_ds(smem, stage, descriptor, params, tile, warpgroup, traits)
-        pending = start_chunks(acc_dv, p, matrices(smem.streamed.v, stage))
-        pending += start_chunks(acc_dk, ds, matrices(smem.streamed.k, stage))
-        if traits.of_q:
-            share_ds(ds, dq, turn, warpgroup, traits)
-            spread += gl.convert_layout(lane_sums(gl.abs(sample)), spread.type.layout, assert_trivial=True)
-        acc = awaited(pending)
+        turn, own = uniform(turn), in_step(held, turn)
+        if traits.is_paired:
+            acc = paired_step(acc, smem, passed, params, tile, descriptor, stage, own, turn, traits)
+        else:
+            acc, spread = whole_step(
+                acc, spread, smem, passed, params, tile, descriptor, stage, own, turn, warpgroup, traits
+            )
         consumer_release(smem.pipeline, stage)
-        if traits.of_q and turn % traits.warpgroups == warpgroup:
-            multiply_dq(smem.held.k, dq, descriptor, turn, warpgroup, traits)
+        # A step late, when the others have long left their dS.
+        if takes_turns and (count > first) & ((turn - 1) % traits.warpgroups == warpgroup):
+            multiply_dq(smem.held.k, own, passed, previous, turn - 1, traits)
         acc = promoted_if_due(acc, count - first, params, warpgroup, traits)
-        acc_dv, acc_dk = acc[: len(acc_dv)], acc[len(acc_dv) :]
         count, turn, goes_on = count + 1, turn + 1, flags_of(descriptor) & LAST == 0
     if has_steps:
+        if takes_turns and (turn - 1) % traits.warpgroups == warpgroup:
+            multiply_dq(smem.held.k, held, passed, descriptor, turn - 1, traits)
         consumer_release(smem.held_pipeline, held)
-    acc = with_second_level(acc_dv + acc_dk, count - first, params, warpgroup, traits)
+    acc = with_second_level(acc, count - first, params, warpgroup, traits)
     _end_tile(acc, spread, params, tile_of(descriptor), anchored(warpgroup), dtype, traits)
     return count, visits + has_steps, turn
 
 
 @jit
-def consume_keys(smem, dq, params, warpgroup, traits: gl.constexpr):
-    ping_pongs: gl.constexpr = traits.ping_pongs_mma or traits.ping_pongs_exp
-    if ping_pongs:
-        ping_pong_begin(warpgroup, traits.warpgroups)
+def consume_keys(smem, passed, params, warpgroup, traits: gl.constexpr):
+    edges: gl.constexpr = traits.k.edges
+    if traits.k.dim == traits.v.dim and traits.k.dim < edges[-1]:
+        ask_to_narrow(
+            (traits.of_k + traits.of_v) * traits.step // 16, edges[-1] - edges[-2], traits.k.dim - edges[-2]
+        )
     count, visits, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     descriptor = await_step(smem, count)[1]
     while flags_of(descriptor) != DONE:
-        count, visits, turn = _tile(smem, dq, params, descriptor, count, visits, turn, warpgroup, traits)
+        count, visits, turn = _tile(smem, passed, params, descriptor, count, visits, turn, warpgroup, traits)
         descriptor = await_step(smem, count)[1]
-    if traits.of_q:
-        end_writer(dq, descriptor, turn, warpgroup, traits)
-    if ping_pongs:
-        ping_pong_end(warpgroup)
+    if traits.of_q and not traits.has_dq_warpgroup:
+        end_writer(passed, descriptor, turn, warpgroup, traits)

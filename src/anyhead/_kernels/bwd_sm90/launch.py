@@ -27,6 +27,8 @@ from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan
 from anyhead._spec.promotion import promotion_interval, terms_of
 
+_BESIDE_DQ = 200, 80  # registers of a consumer's thread, and of one that only multiplies dQ
+
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
     mask, before = None, []
@@ -41,15 +43,19 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
 
 def _cleared(call: Call, plan: BackwardPlan) -> tuple[dict[str, Tensor], SinglePass | None]:
     """All that must begin as zeros, in one fill. Each pass counts its tiles, and then its finished splits."""
-    sizes = [1 + tile_count(pass_grid(call, plan, x)) * plan.config_of(x).block_q // 64 for x in plan.passes]
+    sizes = [1 + tile_count(pass_grid(call, plan, x)) * max(REGISTERS) for x in plan.passes]
     grid = query_grid(call, call.q.shape[2], 1, BLOCK.value)
-    of_single = [6 * call.batch * call.k.heads, tile_count(grid), 1, 1] if plan.passes == ("qkv",) else []
+    of_single = (
+        [6 * call.batch * call.k.heads, tile_count(grid), 1 + tile_count(grid), 1, 1]
+        if plan.is_single
+        else []
+    )
     parts = call.q.new_zeros(sum(of_single + sizes), dtype=torch.int32).split(of_single + sizes)
     counters = dict(zip(plan.passes, parts[len(of_single) :], strict=True))
     if not of_single:
         return counters, None
     sums = call.q.new_empty(1, tile_count(grid), BLOCK.value, call.k.dim, dtype=torch.float32)
-    return counters, SinglePass(sums, parts[1], grid.tiles, parts[0].view(torch.float64), *parts[2:4])
+    return counters, SinglePass(sums, parts[1], grid.tiles, parts[0].view(torch.float64), *parts[2:5])
 
 
 def _main_pass(
@@ -68,11 +74,9 @@ def _main_pass(
         for x, head in zip(pair, (traits.k, traits.v), strict=True)
         for descriptor in tma.for_keys(x.data, max(len(x.data), call.batch), rows, head.edges)
     ]
-    if which == "v":  # its gradient does not depend on V
-        descriptors[3:6] = [None] * 3
     descriptors.append(tma.for_mask(call.mask, 64) if config.streams_mask and call.mask is not None else None)
     ctas = min(tile_count(grid) * config.splits, plan.processors)
-    columns = traits.k.edges[-1] * (which != "v") + traits.v.edges[-1] * traits.of_v
+    columns = traits.k.edges[-1] + traits.v.edges[-1] * traits.of_v
     promoted, split_sums = (
         promotion_buffer(count * config.warpgroups, columns, device)
         for count in (ctas * (traits.promote_every > 0), tile_count(grid) * (config.splits > 1))
@@ -84,28 +88,33 @@ def _main_pass(
     options = (
         *REWRITTEN,
         ("num_warps", 4),
-        ("maxnreg", at_launch(config.warpgroups)),
+        ("maxnreg", at_launch(config.consumers)),
         ("own_shared", traits.own_shared),
     )
     return Launch(bwd_sm90, ctas, (*descriptors, params, traits), options)
 
 
 def _traits(call: Call, config: BwdSm90Config, which: str) -> BwdSm90Traits:
-    registers, producer_registers = REGISTERS[config.warpgroups]
-    has_ping_pong = which not in ("q", "qkv")  # in the single pass, the turns at dQ keep the consumers apart
-    # Exponentials bound the keys' pass with narrow heads. With wide ones, a ping-pong gains nothing.
-    ping_pongs_exp = has_ping_pong and config.warpgroups > 2
+    registers, producer_registers = REGISTERS[config.consumers]
+    registers, third_registers = _BESIDE_DQ if config.has_dq_warpgroup else (registers, registers)
+    k, v = (Head(x.dim, tma_edges(x.dim)) for x in (call.k, call.v))
+    # Beyond a thread's accumulators, and one block each of P and dP.
+    spare = registers - (k.edges[-1] + v.edges[-1]) // 2 - config.block_k
     return BwdSm90Traits(
-        k=Head(call.k.dim, tma_edges(call.k.dim)),
-        v=Head(call.v.dim, tma_edges(call.v.dim)),
+        k=k,
+        v=v,
         step=config.block_k,
         warpgroups=config.warpgroups,
+        is_paired=config.is_paired,
+        has_dq_warpgroup=config.has_dq_warpgroup,
+        consumers=config.consumers,
         stages=config.stages,
         held_stages=config.held_stages,
         ds_stages=config.ds_stages,
         dq_stages=config.dq_stages,
         own_shared=config.dq_stages * 256 * call.k.dim,
         registers=registers,
+        third_registers=third_registers,
         producer_registers=producer_registers,
         holds_queries=which == "q",
         of_q="q" in which,
@@ -119,6 +128,6 @@ def _traits(call: Call, config: BwdSm90Config, which: str) -> BwdSm90Traits:
         promote_every=promotion_interval(
             terms_of(call, which) // config.splits, config.block_k, call.product_dtype
         ),
-        ping_pongs_mma=has_ping_pong and not ping_pongs_exp and max(call.k.dim, call.v.dim) <= 96,
-        ping_pongs_exp=ping_pongs_exp,
+        overlaps_dv=spare >= 40,
+        loads_early=spare >= 48 or config.is_paired,
     )

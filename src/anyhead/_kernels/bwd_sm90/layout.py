@@ -1,6 +1,6 @@
 """The constants, arguments and buffers of `bwd_sm90`, and what the producer tells the other warps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Head, Value
@@ -24,13 +24,17 @@ class BwdSm90Traits:
     k: Head
     v: Head
     step: int  # rows that stream past at a time
-    warpgroups: int
+    warpgroups: int  # that hold different rows
+    is_paired: bool
+    has_dq_warpgroup: bool
+    consumers: int
     stages: int
     held_stages: int
     ds_stages: int
     dq_stages: int
     own_shared: int
     registers: int  # of a consumer's thread
+    third_registers: int
     producer_registers: int
     holds_queries: bool
     of_q: bool
@@ -42,8 +46,14 @@ class BwdSm90Traits:
     drops: bool
     statistics: int  # for each query that streams past
     promote_every: int  # in steps; 0 for sums in one level
-    ping_pongs_mma: bool  # with either, one warpgroup's products overlap the others' exponentials
-    ping_pongs_exp: bool
+    overlaps_dv: bool  # these two take more registers
+    loads_early: bool
+
+    def of_consumer(self, number: int) -> "BwdSm90Traits":
+        """With only the gradients that this one sums."""
+        if self.is_paired:
+            return replace(self, of_v=number == 0, of_k=number == 1)
+        return replace(self, of_k=False, of_v=False) if number == self.warpgroups else self
 
 
 class BwdSm90Params(NamedTuple):
@@ -93,7 +103,6 @@ class BwdStep(NamedTuple):
     flags: Value
     block: Value
     head: Value  # of the rows that stream past
-    held_stage: Value
 
 
 @jit
@@ -103,10 +112,10 @@ def flags_of(descriptor):
 
 @jit
 def step_of(descriptor):
-    return BwdStep(*fields_of(descriptor, 0, 4))
+    return BwdStep(*fields_of(descriptor, 0, 3))
 
 
 @jit
 def tile_of(descriptor):
-    fields = fields_of(descriptor, 4, 16)
+    fields = fields_of(descriptor, 3, 15)
     return BwdTile(Sequence(*fields[:6]), *fields[6:])

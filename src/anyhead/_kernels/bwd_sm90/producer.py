@@ -29,7 +29,7 @@ def _load(sources, rows, head, first_row, size: gl.constexpr, to, index, full, t
 
 @jit
 def _load_held(held, smem, work, visit, traits: gl.constexpr):
-    row_bytes: gl.constexpr = 2 * (traits.k.edges[-1] + (traits.v.edges[-1] if len(held.v) > 0 else 0))
+    row_bytes: gl.constexpr = 2 * (traits.k.edges[-1] + traits.v.edges[-1])
     stage = producer_acquire(smem.held_pipeline, visit)
     full = producer_expect(smem.held_pipeline, stage, 64 * traits.warpgroups * row_bytes)
     for i in gl.static_range(gl.constexpr(traits.warpgroups)):
@@ -153,7 +153,7 @@ def produce(held, streamed, masks, smem, params, traits: gl.constexpr):
             steps = gl.where(is_known_exact(params.single, params.seqs, work.seq, work.held.head), 0, steps)
         steps = divided(steps + params.splits - 1 - split, params.splits)[0]
         own = (work.held.batch, work.held.head, work.first_row, index, split, unit.to(gl.int32, bitcast=True))
-        descriptor = with_fields(lanes(1), 4, work.seq[:] + own)
+        descriptor = with_fields(lanes(1), 3, work.seq[:] + own)
         walk = _walk_on(walk_from(split * 0), work, params, split, steps, traits)
         if walk.block < steps:
             _load_held(held, smem, work, visits, traits)
@@ -173,9 +173,7 @@ def produce(held, streamed, masks, smem, params, traits: gl.constexpr):
             )
             flags += (work.first_row + 64 * traits.warpgroups > work.held.length) * PAST_END
             stage = producer_acquire(smem.pipeline, count)
-            smem.descriptors.index(stage).store(
-                with_fields(descriptor, 0, (flags, block, head, (visits - 1) % traits.held_stages))
-            )
+            smem.descriptors.index(stage).store(with_fields(descriptor, 0, (flags, block, head)))
             for i in gl.static_range(len(found)):
                 smem.statistics.index(traits.statistics * stage + i).store(found[i])
             barrier()

@@ -4,6 +4,7 @@ from anyhead._kernels.bwd_sm90.consumer import (
     await_step,
     awaited,
     begin_tile,
+    in_step,
     promoted_if_due,
     start_chunks,
     with_second_level,
@@ -53,7 +54,7 @@ def _tile(smem, params, descriptor, count, visits, warpgroup, traits: gl.constex
     while goes_on:
         stage, descriptor = await_step(smem, count)
         step, k = step_of(descriptor), matrices(smem.streamed.k, stage)
-        own = step.held_stage * traits.warpgroups + warpgroup
+        own = in_step(held, count) * traits.warpgroups + warpgroup
         ping_pong_wait(warpgroup)
         pending_s = start_product(matrices(smem.held.k, own), k)
         pending_dp = start_product(matrices(smem.held.v, own), matrices(smem.streamed.v, stage))

@@ -26,7 +26,7 @@ class BwdPortableTraits:
     drops: bool
     invariant: bool
     two_levels: bool  # each block's product starts from zero, and is then added with rounding
-    cleans: bool  # hidden keys may hold NaN
+    cleans: bool  # hidden rows of Q, K and V may hold NaN
 
 
 @triton.jit

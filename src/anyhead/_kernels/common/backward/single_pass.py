@@ -22,6 +22,7 @@ class SinglePass(NamedTuple):
     counters: Value  # for each of those, one past the last tile of keys that has added to it
     blocks: Value
     heads: Value  # three float64 for each sequence and KV head; see `_record`
+    redone: Value  # the count of blocks whose dQ is done again, and then their indices
     any_exact: Value  # these two are flags
     is_malformed: Value
 
