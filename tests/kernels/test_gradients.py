@@ -64,6 +64,13 @@ def test_an_additive_masks_gradient_has_its_shape(general_device, shape):
     check_gradients(q, k, v, mask=torch.randn(shape).to(q), causal=True)
 
 
+@pytest.mark.parametrize("blocks", [1, 2, 6])
+def test_a_shared_masks_gradient_in_any_count_of_parts(general_device, monkeypatch, blocks):
+    monkeypatch.setattr("anyhead._api.dispatch.backward._BLOCKS_OF_A_MASK", blocks)
+    q, k, v = qkv(general_device, 9, 20, 16, batch=3, heads=3)
+    check_gradients(q, k, v, mask=torch.randn(9, 20).to(q))
+
+
 def test_empty_rows_and_a_stale_cache_give_zeros(device):
     q, k, v = qkv(device, 40, 70, 40, batch=3)
     k[1] = v[1] = k[2, 9:] = v[2, 9:] = math.nan

@@ -28,8 +28,6 @@ def serve():
     """Answers each line of input with one of output."""
     import torch
 
-    import anyhead
-
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     bench = "anyhead._tools.bench" if find_spec("anyhead._tools") else "anyhead._bench"  # as in 0.1.0
@@ -39,15 +37,13 @@ def serve():
         known[name] = rows.Row(name, "more", *sizes, dim, dim, causal=causal)
 
     def checked_calls(row):
-        made = inputs.make_inputs(row, torch.float16, torch.device("cuda"))
         if not row.backward:
+            made = inputs.make_inputs(row, torch.float16, torch.device("cuda"))
             made.exact().checked_error(made.attend(*made.stored[0]))
             return [partial(made.attend, *made.stored[i % len(made.stored)]) for i in range(16)]
-        attend, tensors = partial(anyhead.attention, causal=row.causal), (made.q, *made.plain[0])
-        upstream = torch.randn(*made.q.shape[:3], row.v_dim).to(made.q)
-        error_of, limit = training._checker(tensors, upstream, row.causal)
-        assert error_of(attend) <= limit, f"{row.name} has wrong gradients"
-        return [partial(training._gradients, attend, tensors, upstream)] * 4
+        step = training.step_of(row, torch.float16, torch.device("cuda"))
+        assert step.error_of(step.ours(0.0)) <= training.LIMITS[torch.float16], f"{row.name} is wrong"
+        return step.calls(step.ours(row.dropout))[:1] * 4
 
     print(json.dumps([*known]), file=answers)
     for name in map(str.strip, sys.stdin):

@@ -17,6 +17,7 @@ from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
 from anyhead._planning import planner
 from anyhead._spec.call import Call
+from anyhead._spec.chunks import cdiv
 from anyhead._spec.formats import FP8_DTYPES
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.options import Options
@@ -27,6 +28,8 @@ from anyhead._spec.target import Gpu, Target
 
 if TYPE_CHECKING:
     from anyhead._runtime.compiler import Launch
+
+_BLOCKS_OF_A_MASK = 1024
 
 
 def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> bool:
@@ -128,6 +131,15 @@ def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradie
     )
 
 
+def _in_parts(call: Call, batches: int, heads: int, tokens: int) -> tuple[int, int, int]:
+    """A small mask that many sequences or heads share has its gradient summed in parts, to fill a GPU."""
+    if isinstance(forward.target_for(call.q.device), Gpu) and call.q.numel() and not call.batch_invariant:
+        blocks = cdiv(tokens, 64) * cdiv(max(call.k.length, 1), 64)
+        batches = min(max(batches, _BLOCKS_OF_A_MASK // (heads * blocks)), call.batch)
+        heads = min(max(heads, _BLOCKS_OF_A_MASK // (batches * blocks)), call.q.shape[2])
+    return batches, heads, tokens
+
+
 def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None, of_slopes: bool) -> Gradients:
     has_unused_keys = call.kv_lens is not None or call.packing is not None
     k, v = (
@@ -135,8 +147,9 @@ def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None, of_
     )
     mask = None
     if mask_shape is not None and call.mask is not None:
-        shape = (*(1, 1, 1, 1, *mask_shape)[-4:-1], call.k.length)
-        is_summed_later = (1, *mask_shape)[-1] != call.k.length
+        given = (1, 1, 1, 1, *mask_shape)[-4:]
+        shape = (*_in_parts(call, *given[:3]), call.k.length)
+        is_summed_later = shape != given
         mask = call.mask.new_empty(shape, dtype=upstream.lse.dtype if is_summed_later else call.mask.dtype)
     deltas, slopes = (
         upstream.lse.new_zeros(2, *upstream.lse.shape),

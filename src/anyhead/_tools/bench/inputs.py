@@ -34,9 +34,8 @@ class Inputs(NamedTuple):
         if self.packing is None:
             return anyhead.attention(self.q, k, v, **self.options)
         starts, _, longest, _ = self.packing
-        return anyhead.varlen_attention(self.q[0], k[0], v[0], starts, max_q_len=longest, max_kv_len=longest)[
-            None
-        ]
+        q, k, v = (x.squeeze(0) for x in (self.q, k, v))
+        return anyhead.varlen_attention(q, k, v, starts, max_q_len=longest, max_kv_len=longest)[None]
 
     def calls(self) -> list[Call]:
         options = from_keywords(**self.options)

@@ -23,7 +23,7 @@ _MAX_STORED_SCORES = 2**28
 
 class Peer(NamedTuple):
     name: str
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]  # in anyhead's layout
+    attend: Callable[..., Tensor]  # takes Q, K and V in anyhead's layout
     causal: bool = False
 
 
@@ -41,7 +41,7 @@ def peers_for(row: Row, mask: Tensor | None, dtype: torch.dtype, device: torch.d
         peers += [Peer(f"{peer.name} folded", partial(_folded, peer.attend)) for peer in peers]
     if row.q_len < row.kv_len and row.batch * row.q_heads * row.q_len * row.kv_len <= _MAX_STORED_SCORES:
         peers.append(Peer("cuBLAS" if device.type == "cuda" else "BLAS", partial(_folded, _two_products)))
-    if mask is not None and device.type == "cuda":
+    if mask is not None and device.type == "cuda" and not row.dropout:
         peers.append(Peer("Flex", _flex(row, mask)))
     return peers
 
@@ -62,11 +62,19 @@ def _flex(row: Row, mask: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     return lambda *qkv: compiled(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)
 
 
-def _sdpa(backend: SDPBackend, causal: bool, mask: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _sdpa(
+    backend: SDPBackend,
+    causal: bool,
+    mask: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+) -> Tensor:
     grouped = q.shape[2] != k.shape[2]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(backend):
-        out = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+        out = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal=causal, enable_gqa=grouped)
     return out.transpose(1, 2)
 
 

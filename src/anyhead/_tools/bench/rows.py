@@ -36,6 +36,7 @@ class Row:
     invariant: bool = False  # under `batch_invariant`
     writes: str = ""  # "plain" or "rotary": the last token goes into the cache first
     prompt: int = 0  # if set, the tokens of one more sequence, which is prefilled in the same call
+    dropout: float = 0.0  # in a row with `backward`
 
     def parts(self) -> tuple["Row", "Row"]:
         """The sequences that decode, and the prompt."""
