@@ -184,6 +184,18 @@ def test_a_head_that_it_cannot_trust_is_redone(redone, cause):
     assert redone() == [True]
 
 
+@pytest.mark.parametrize("dim", [64, 256])
+def test_the_last_waves_tiles_are_split(redone, monkeypatch, dim):
+    few = replace(TARGETS["sm_90"], processors=7)
+    monkeypatch.setattr(forward, "target_of", lambda device: few)
+    q, k, v = qkv("cuda", 900, 1000, dim, heads=4, kv_heads=2)
+    config = backward.plan_for(call_of(q, k, v, False), few).configs[-1]
+    assert config.whole_tiles and config.splits > 1
+    check_gradients(q, k, v)
+    check_gradients(q, k, v, mask=torch.arange(900, device="cuda")[:, None] // 300 != 1)
+    assert not any(redone())
+
+
 def test_it_ends_on_a_few_sms(redone, monkeypatch):
     few = replace(TARGETS["sm_90"], processors=3)
     monkeypatch.setattr(forward, "target_of", lambda device: few)

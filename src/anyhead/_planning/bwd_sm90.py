@@ -16,6 +16,7 @@ _MANY_KEYS = 1536
 _STATISTICS = 7  # numbers for each row
 _MOST_SPLITS = 16
 _TILE_OVERHEAD = 3  # in steps: its first loads, and its stores
+_SPLIT_OVERHEAD = 2  # likewise: to pass the sums on
 
 
 def _claims(problem: Problem, target: Gpu, forced: str | None) -> bool:
@@ -29,7 +30,7 @@ def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     k, v = tma_edges(problem.head_dim)[-1], tma_edges(problem.v_dim)[-1]
     passes: tuple[str, ...] = ("q", "kv")
     if max(k, v) <= 128 and _suits_single_pass(problem):
-        # Its tiles are mostly only rounded, so several of them should share an SM.
+        # The tiles that are done again must be those of dQ's sums.
         passes, plan = ("qkv",), replace(plan, queries=PortableConfig(64, 32, 4, 1))
     configs = (_config(problem, target, which, k, v) for which in passes)
     with_splits = (
@@ -98,24 +99,32 @@ def shared_bytes(config: BwdSm90Config, problem: Problem, which: str) -> int:
         + 4 * (3 + 2 * problem.drops)
         + config.streams_mask * config.block_q * problem.mask_itemsize
     )
-    for_dq = config.ds_stages * config.block_q * 128 + config.dq_stages * 256 * problem.head_dim
-    held += config.is_paired * 256 * config.block_k
-    return held + config.stages * (config.block_k * per_row + 128) + for_dq + 1024 * (1 + (which == "qkv"))
+    passed = config.ds_stages * config.block_q * 128 + config.dq_stages * 256 * problem.head_dim
+    passed += config.is_paired * 256 * config.block_k
+    return held + config.stages * (config.block_k * per_row + 128) + passed + 1024 * (1 + (which == "qkv"))
 
 
 def _with_splits(config: BwdSm90Config, problem: Problem, target: Gpu) -> BwdSm90Config:
-    """With few tiles of keys, several CTAs share each one's steps. It takes the count that ends soonest."""
+    """Where tiles of keys are too few for a wave, several CTAs share each one's steps.
+
+    Among equal tiles, those are the last wave's. It takes the count of splits that ends soonest.
+    """
     tiles = problem.batch * problem.kv_heads * cdiv(problem.kv_len, config.block_q)
     longest = problem.group * cdiv(problem.q_len, config.block_k)
+    whole = 0 if problem.causal or problem.packed else tiles - tiles % target.processors
+    if tiles - whole >= 4 * target.processors or (whole and problem.windowed):
+        return config
 
     def duration(splits: int) -> float:
-        item, waves = cdiv(longest, splits), tiles * splits / target.processors
+        item, items, fix_up = cdiv(longest, splits), (tiles - whole) * splits, splits * _SPLIT_OVERHEAD
         if problem.causal:  # the mean tile is half the longest, and short ones fill the last wave
-            return max(item + _TILE_OVERHEAD, waves * (item / 2 + _TILE_OVERHEAD)) + splits
-        return cdiv(tiles * splits, target.processors) * (item + _TILE_OVERHEAD) + splits
+            return (
+                max(item + _TILE_OVERHEAD, items / target.processors * (item / 2 + _TILE_OVERHEAD)) + fix_up
+            )
+        return cdiv(items, target.processors) * (item + _TILE_OVERHEAD) + fix_up
 
-    is_few = tiles < 4 * target.processors
-    return replace(config, splits=min(range(1, _MOST_SPLITS + 1), key=duration)) if is_few else config
+    splits = min(range(1, _MOST_SPLITS + 1), key=duration)
+    return replace(config, splits=splits, whole_tiles=whole) if splits > 1 else config
 
 
 KERNEL: BackwardKernel = BackwardKernel("bwd_sm90", _plan, _claims)

@@ -7,7 +7,7 @@
     bwd_portable_dmask   an additive mask's gradient
     bwd_portable_dslopes those of ALiBi's slopes
 
-Where `bwd_sm90` makes a single pass, that and the two launches in `finish` replace the second to the fourth.
+Where `bwd_sm90` makes a single pass, that and the launches in `finish` replace the second to the fourth.
 Each launch reads what the earlier ones wrote; within a launch no program waits for another. No two programs
 add to one element of a gradient, so the result is deterministic. Triton allocates the shared memory.
 """

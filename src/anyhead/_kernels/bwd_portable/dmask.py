@@ -22,12 +22,14 @@ def logit_gradients(inputs, statistics, batch, seq, head, first_token, origin, t
         head // inputs.seqs.group,
     )
     token, end_row, end_key = first_token + number, seq.q_start + seq.q_len, seq.kv_start + seq.kv_len
-    q = operand(inputs.q, batch, head, seq.q_start + first_token, number, end_row, traits.cleans)
+    q = operand(inputs.q, batch, head, seq.q_start + first_token, number, end_row)
     out_grad = operand(inputs.out_grad, batch, head, seq.q_start + first_token, number, end_row)
-    k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key, traits.cleans)
-    v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key, traits.cleans)
+    k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key)
+    v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key)
     scores, _ = multiply(chunks_of(q, 0, k_head, traits.dtype), q, k, 0, k_head, traits)
     dp, _ = multiply(chunks_of(out_grad, 0, v_head, traits.dtype), out_grad, v, 0, v_head, traits)
+    if traits.cleans:  # that is quicker than to clean the operands, and only the scores need it
+        scores = tl.where(scores < float("inf"), scores, 0.0)
     if traits.drops:
         dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
     places = row_places(inputs.seqs, batch, seq, token, head)

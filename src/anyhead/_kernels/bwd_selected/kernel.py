@@ -71,13 +71,15 @@ def _find_work(inputs, selection, grid, traits: tl.constexpr):
 @triton.jit
 def _of_rows(tensor, work):
     """Packed tensors have a batch stride of 0."""
-    return Operand(query_rows(tensor, work.tile, work.rows), work.rows.ok)
+    return Operand(query_rows(tensor, work.tile, work.rows), work.rows.ok, ())
 
 
 @triton.jit
 def _of_keys(tensor, work, key, ok):
     seq = work.tile.seq
-    return Operand(operand(tensor, seq.index, work.tile.kv_head, seq.kv_start, key, seq.kv_start).rows, ok)
+    return Operand(
+        operand(tensor, seq.index, work.tile.kv_head, seq.kv_start, key, seq.kv_start).rows, ok, ()
+    )
 
 
 @triton.jit
@@ -177,7 +179,7 @@ def _add_to_queries(to, ds, k, is_first, head: tl.constexpr, traits: tl.constexp
     """A wide head's dQ would not fit the registers, so it is summed in memory."""
     zeros = tl.full([traits.block_q, head.edges[-1]], 0, tl.float32)
     for start in tl.range(0, head.dim, head.edges[-1], num_stages=1):
-        earlier = chunks_of(Operand(to.rows, to.ok & ~is_first), start, head, tl.float32)[0]
+        earlier = chunks_of(Operand(to.rows, to.ok & ~is_first, ()), start, head, tl.float32)[0]
         terms = dot(ds, _finite_slice(k, start, head, traits.dtype), zeros, traits.split_fp32)
         store_head(
             to.rows,
@@ -228,5 +230,7 @@ def bwd_selected(inputs, statistics, selection, sums, q_grad, slopes_grad, grid,
     tl.store(slopes_grad + work.places, -moment * unit, work.rows.ok & given(slopes_grad))
     to, gain = _of_rows(q_grad, work), tl.full([traits.block_q], 1, tl.float32) * unit * inputs.scoring.scale
     for start in tl.range(0, k_head.dim, k_head.edges[-1], num_stages=1):
-        summed = chunks_of(Operand(q_sums.rows, q_sums.ok & flag(work.blocks > 0)), start, k_head, tl.float32)
+        summed = chunks_of(
+            Operand(q_sums.rows, q_sums.ok & flag(work.blocks > 0), ()), start, k_head, tl.float32
+        )
         store_head(to.rows, to.ok, start, summed, gain, k_head)

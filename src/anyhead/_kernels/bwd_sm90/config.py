@@ -16,6 +16,7 @@ class BwdSm90Config:
     has_dq_warpgroup: bool = False  # otherwise the others take turns at dQ
     streams_mask: bool = False  # TMA brings the mask's blocks
     splits: int = 1  # CTAs that share the steps of a tile of keys
+    whole_tiles: int = 0  # that come first, and are not split
     in_gluon: ClassVar[bool] = True
 
     @property

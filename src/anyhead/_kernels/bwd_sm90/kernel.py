@@ -62,11 +62,13 @@ def bwd_sm90(a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2, mask, params, trait
         make_tma_pipeline(traits.stages, traits.consumers),
     )
     dq = allocate_dq_storage(a0.dtype, traits) if traits.ds_stages > 0 else ()
+    # What the consumers pass to one another.
     passed = allocate_p_storage(traits.step) if traits.is_paired else dq
-    # A partition's arguments must stand in the call itself, so each count has its own.
+    # Both of a pair hold the first 64 rows.
     first, second, third = gl.to_tensor(0), gl.to_tensor(1 - traits.is_paired), gl.to_tensor(2)
     many: gl.constexpr = traits.registers
     few: gl.constexpr = traits.producer_registers
+    # A partition's arguments must stand in the call itself, so each count has its own.
     if traits.consumers == 2:
         of_first: gl.constexpr = traits.of_consumer(0)
         of_second: gl.constexpr = traits.of_consumer(1)

@@ -51,9 +51,9 @@ def _end_tile(acc, spread, params, tile, warpgroup, dtype: gl.constexpr, traits:
         for i in gl.static_range(of_v, len(acc)):
             spread += gl.convert_layout(faults_in(acc[i]), spread.type.layout, assert_trivial=True)
         add_spread(params.single, params.seqs, tile.seq, tile.head, 4 * unit * gl.sum(spread, 0))
-    if params.splits > 1:
+    if tile.index >= 0:
         acc = _over_splits(acc, params, tile, warpgroup, traits)
-    if tile.split == params.splits - 1:
+    if (tile.index < 0) | (tile.split == params.splits - 1):
         rows = HeadRows(tile.batch, tile.head, tile.seq.kv_start, tile.seq.kv_len)
         key = tile.first_row + 64 * warpgroup + row_numbers(traits.step)
         v_gain = p_unit(dtype) * (params.dropout.gain if traits.drops else 1.0)

@@ -45,16 +45,13 @@ def _cleared(call: Call, plan: BackwardPlan) -> tuple[dict[str, Tensor], SingleP
     """All that must begin as zeros, in one fill. Each pass counts its tiles, and then its finished splits."""
     sizes = [1 + tile_count(pass_grid(call, plan, x)) * max(REGISTERS) for x in plan.passes]
     grid = query_grid(call, call.q.shape[2], 1, BLOCK.value)
-    of_single = (
-        [6 * call.batch * call.k.heads, tile_count(grid), 1 + tile_count(grid), 1, 1]
-        if plan.is_single
-        else []
-    )
+    blocks = tile_count(grid)
+    of_single = [6 * call.batch * call.k.heads, blocks, 1 + blocks, 1, 1] if plan.is_single else []
     parts = call.q.new_zeros(sum(of_single + sizes), dtype=torch.int32).split(of_single + sizes)
     counters = dict(zip(plan.passes, parts[len(of_single) :], strict=True))
     if not of_single:
         return counters, None
-    sums = call.q.new_empty(1, tile_count(grid), BLOCK.value, call.k.dim, dtype=torch.float32)
+    sums = call.q.new_empty(1, blocks, BLOCK.value, call.k.dim, dtype=torch.float32)
     return counters, SinglePass(sums, parts[1], grid.tiles, parts[0].view(torch.float64), *parts[2:5])
 
 
@@ -75,15 +72,16 @@ def _main_pass(
         for descriptor in tma.for_keys(x.data, max(len(x.data), call.batch), rows, head.edges)
     ]
     descriptors.append(tma.for_mask(call.mask, 64) if config.streams_mask and call.mask is not None else None)
-    ctas = min(tile_count(grid) * config.splits, plan.processors)
+    whole = min(config.whole_tiles, tile_count(grid)) if config.splits > 1 else tile_count(grid)
+    ctas = min(whole + (tile_count(grid) - whole) * config.splits, plan.processors)
     columns = traits.k.edges[-1] + traits.v.edges[-1] * traits.of_v
     promoted, split_sums = (
         promotion_buffer(count * config.warpgroups, columns, device)
-        for count in (ctas * (traits.promote_every > 0), tile_count(grid) * (config.splits > 1))
+        for count in (ctas * (traits.promote_every > 0), tile_count(grid) - whole)
     )
     params = BwdSm90Params(
         inputs.seqs, inputs.scoring, mask, inputs.dropout, statistics, Pair(*map(strided, gradients)),
-        promoted, grid, counters[which], config.splits, split_sums, counters[which][1:], single,
+        promoted, grid, counters[which], whole, config.splits, split_sums, counters[which][1:], single,
     )  # fmt: skip
     options = (
         *REWRITTEN,
@@ -126,7 +124,9 @@ def _traits(call: Call, config: BwdSm90Config, which: str) -> BwdSm90Traits:
         drops=call.dropout is not None,
         statistics=3 if call.dropout is None else 5,
         promote_every=promotion_interval(
-            terms_of(call, which) // config.splits, config.block_k, call.product_dtype
+            terms_of(call, which) // (1 if config.whole_tiles else config.splits),
+            config.block_k,
+            call.product_dtype,
         ),
         overlaps_dv=spare >= 40,
         loads_early=spare >= 48 or config.is_paired,

@@ -66,9 +66,10 @@ class BwdSm90Params(NamedTuple):
     promoted: Value
     grid: Value
     tile_counter: Value
-    splits: Value
+    whole_tiles: Value
+    splits: Value  # of each later tile
     split_sums: Value  # of dK and dV, which pass from each of a tile's splits to the next
-    splits_done: Value  # for each warpgroup of each tile
+    splits_done: Value  # for each consumer of each of those tiles
     single: Value  # a SinglePass, or None
 
 
@@ -94,7 +95,7 @@ class BwdTile(NamedTuple):
     batch: Value  # these three are of the rows that are held
     head: Value
     first_row: Value
-    index: Value
+    index: Value  # among the tiles that are split; negative for a whole one
     split: Value
     unit_bits: Value  # of dS
 

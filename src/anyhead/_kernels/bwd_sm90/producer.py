@@ -55,18 +55,18 @@ def _corner(work, block, head, traits: gl.constexpr):
 
 @jit
 def _step_kinds(context, own, traits: gl.constexpr):
-    work, params, split, count = context
-    block, head = _step_at(work, split + gl.minimum(own, count - 1) * params.splits)
+    work, params, split, splits, count = context
+    block, head = _step_at(work, split + gl.minimum(own, count - 1) * splits)
     return gl.where(
         own < count, block_kinds(params.mask, work.seq, *_corner(work, block, head, traits), traits), EMPTY
     )
 
 
 @jit
-def _walk_on(walk, work, params, split, count, traits: gl.constexpr):
+def _walk_on(walk, work, params, split, splits, count, traits: gl.constexpr):
     """It counts the split's own steps."""
     if traits.masked:
-        return walk_on(walk, _step_kinds, (work, params, split, count), count, lanes(1), traits)
+        return walk_on(walk, _step_kinds, (work, params, split, splits, count), count, lanes(1), traits)
     else:
         return Walk(walk.unread, walk.is_partial, walk.live, walk.partial, walk.unread + 1)
 
@@ -134,8 +134,10 @@ def produce(held, streamed, masks, smem, params, traits: gl.constexpr):
     dtype: gl.constexpr = smem.held.k[0].dtype
     grid, count, visits = params.grid, gl.to_tensor(0), gl.to_tensor(0)
     item = gl.atomic_add(params.tile_counter, 1, sem="relaxed")
-    while item < grid.tiles * grid.heads * grid.batches * params.splits:
-        index, split = divided(item, params.splits)
+    whole = params.whole_tiles
+    while item < whole + (grid.tiles * grid.heads * grid.batches - whole) * params.splits:
+        splits = gl.where(item < whole, 1, params.splits)
+        index, split = divided(item + whole * (splits - 1), splits)
         work = find_work(
             params.seqs,
             params.scoring,
@@ -151,10 +153,17 @@ def produce(held, streamed, masks, smem, params, traits: gl.constexpr):
         )
         if params.single is not None:
             steps = gl.where(is_known_exact(params.single, params.seqs, work.seq, work.held.head), 0, steps)
-        steps = divided(steps + params.splits - 1 - split, params.splits)[0]
-        own = (work.held.batch, work.held.head, work.first_row, index, split, unit.to(gl.int32, bitcast=True))
+        steps = divided(steps + splits - 1 - split, splits)[0]
+        own = (
+            work.held.batch,
+            work.held.head,
+            work.first_row,
+            index - whole,
+            split,
+            unit.to(gl.int32, bitcast=True),
+        )
         descriptor = with_fields(lanes(1), 3, work.seq[:] + own)
-        walk = _walk_on(walk_from(split * 0), work, params, split, steps, traits)
+        walk = _walk_on(walk_from(split * 0), work, params, split, splits, steps, traits)
         if walk.block < steps:
             _load_held(held, smem, work, visits, traits)
             visits += 1
@@ -162,12 +171,12 @@ def produce(held, streamed, masks, smem, params, traits: gl.constexpr):
             _send_flags(smem, count, descriptor, IDLE)
             count += 1
         while walk.block < steps:
-            block, head = _step_at(work, split + walk.block * params.splits)
+            block, head = _step_at(work, split + walk.block * splits)
             is_partial = walk.is_partial
             found = (
                 () if traits.holds_queries else _statistics(params, work, block, head, unit, dtype, traits)
             )
-            walk = _walk_on(walk, work, params, split, steps, traits)
+            walk = _walk_on(walk, work, params, split, splits, steps, traits)
             flags = (
                 (walk.block >= steps) * LAST + is_at_edge(work.steps, block) * AT_EDGE + is_partial * MASKED
             )

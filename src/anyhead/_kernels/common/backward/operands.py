@@ -29,7 +29,7 @@ class Operand(NamedTuple):
 
     rows: Value
     ok: Value
-    largest: Value = ()  # with a number in it, NaN is loaded as 0, and infinity as that
+    largest: Value  # with a number in it, NaN is loaded as 0, and infinity as that
 
 
 @triton.jit
@@ -37,9 +37,8 @@ def operand(tensor, batch, head, first, number, end, cleans: tl.constexpr = Fals
     """Rows `first + number` of one head, as far as they come before `end`."""
     start = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride
     start += first * tensor.token_stride
-    return Operand(
-        start + number.to(tl.int64) * tensor.token_stride, number < end - first, (LARGE,) if cleans else ()
-    )
+    rows = start + number.to(tl.int64) * tensor.token_stride
+    return Operand(rows, number < end - first, (LARGE,) if cleans else ())
 
 
 @triton.jit
