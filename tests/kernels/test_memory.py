@@ -41,6 +41,13 @@ def test_gradients_at_odd_sizes(route, masked):
     check_gradients(q, k, v, **{"mask": torch.randn(q.shape[1], 67).to(q)} if masked else {})
 
 
+@pytest.mark.parametrize(("dim", "kv_len"), [(40, 1537), (72, 197), (128, 197), (256, 197)])
+def test_gradients_in_each_of_hoppers_forms(hopper, dim, kv_len):
+    q, k, v = qkv(hopper, 131, kv_len, dim, batch=2, heads=4, kv_heads=2)
+    check_gradients(q, k, v, kv_lens=ints(hopper, [kv_len, 33]))
+    check_gradients(q, k, v, mask=torch.randn(131, kv_len).to(q), causal=True)
+
+
 def test_indices_out_of_range(route):
     q, k, v = route.inputs(160, batch=2)
     if route.family != "cpu":
