@@ -171,13 +171,14 @@ def calls(monkeypatch):
 @pytest.fixture(autouse=True)
 def _seeded_and_poisoned(monkeypatch):
     """Results are allocated full of NaN, so that an element that is never written shows."""
-    from anyhead._api.dispatch import fallback, forward
+    from anyhead._api.dispatch import fallback, forward, replay
 
     def poisoned(call, allocate=forward._allocate):
         return tuple(None if tensor is None else tensor.fill_(float("nan")) for tensor in allocate(call))
 
     monkeypatch.setattr(forward, "_allocate", poisoned)
     monkeypatch.setattr(fallback, "_without_gluon", {})
+    monkeypatch.setattr(replay, "_seen", {})  # a replay would pass over what a test has patched
     torch.manual_seed(0)
 
 

@@ -23,7 +23,7 @@ def plan_for(q, k, v, **options):
 
 
 @pytest.fixture
-def redone(hopper, monkeypatch):
+def redone(hopper, calls, monkeypatch):
     """For each single pass, whether it left a head to the portable kernels, which would hide its faults."""
     from anyhead._kernels.bwd_sm90 import launch
 
@@ -34,7 +34,7 @@ def redone(hopper, monkeypatch):
         return passes[-1]
 
     monkeypatch.setattr(launch, "_cleared", cleared)
-    return lambda: [bool(single.any_exact) for _, single in passes if single]
+    return lambda: [bool(single.any_exact) for *_, single in passes if single]
 
 
 @pytest.mark.parametrize(

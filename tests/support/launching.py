@@ -3,21 +3,24 @@
 It runs in a process of its own, since the interpreter and the compiler cannot share one.
 """
 
+import ctypes
 import gc
 import sys
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import stand_in_gpu
 import torch
+from bounds import poisoned_allocations
 from inputs import ints, paged, qkv
 
 import anyhead
 from anyhead import attention, scaled_dot_product_attention, varlen_attention
 from anyhead._api.dispatch import forward, replay
 from anyhead._planning import planner
-from anyhead._runtime import launcher
+from anyhead._runtime import compat, launcher, tma
 from anyhead._runtime.compiler import compile_variant
 
 
@@ -87,8 +90,63 @@ def through_triton(launches, device, addresses):
         binary[launch.programs, 1, 1](*launch.arguments)
 
 
+def check_backward_replays():
+    """Each address lies at the same place of an array like the first call's, and zeros stay zeros."""
+    seen, arrays = [], []
+
+    def keep(launches, *others, usual=launcher.run):
+        arrays[:] = [x for launch in launches for x in (*launch.scratch, *launch.cleared) if x.numel()]
+        return usual(launches, *others)
+
+    def note(*values):
+        pointers = [x for x in values if type(x) is int and x > 2**32]
+        seen.extend((x, ctypes.string_at(x, 4) == bytes(4)) for x in pointers)
+
+    def observed(q, k, v, **options):
+        leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+        out = attention(*leaves, **options)
+        seen.clear()
+        torch.autograd.grad(out, leaves, torch.ones_like(out))
+        return [x for x, _ in seen], [is_zero for _, is_zero in seen]
+
+    def spacing(addresses, indices):
+        return [addresses[i] - addresses[indices[0]] for i in indices]
+
+    uncompiled = compat.Loaded(None, note, (None,), [None] * 99, False)
+    padding, chosen = torch.ones(400, dtype=torch.bool), torch.ones(1, 1, 8, dtype=torch.int32)
+    with (
+        patch.object(launcher, "_loaded", return_value=uncompiled),
+        patch.object(tma, "encoder", return_value=str),
+        poisoned_allocations(),
+    ):
+        for family, dim, options in [
+            ("hopper", 64, {"causal": True}),
+            ("hopper", 64, {"mask": torch.ones(400, 400).half().requires_grad_(), "dropout": 0.1}),
+            ("hopper", 256, {"mask": padding}),
+            ("mma", 64, {"mask": padding}),
+            ("mma", 64, {"kv_indices": chosen}),
+        ]:
+            tensors = qkv("cpu", 400, 400, dim, heads=2, kv_heads=1)
+            with anyhead.use_kernel(family), patch.object(launcher, "run", wraps=keep) as run:
+                first, zeros = observed(*tensors, **options)
+                if "mask" in options and (family, dim) != ("hopper", 64):  # what follows copies is recorded next
+                    first, zeros = observed(*tensors, **options)
+                run.reset_mock()
+                again, zeros_again = observed(*tensors, **options)
+            assert not run.called and zeros == zeros_again and any(zeros) and arrays
+            assert [*map(first.index, first)] == [*map(again.index, again)]
+            starts = []
+            for x in arrays:
+                if within := [i for i, address in enumerate(first) if 0 <= address - x.data_ptr() < x.nbytes]:
+                    assert spacing(first, within) == spacing(again, within)
+                    starts.append((again[within[0]] - first[within[0]] + x.data_ptr(), x.nbytes))
+            assert all(a + size <= b for (a, size), (b, _) in pairwise(sorted(starts)))
+
+
 def main(folder):
     stand_in_gpu.install(folder)
+    check_backward_replays()
+    replay._seen.clear()
     dense = [case[1] for case in cases() if case[0] is attention]
     assert {anyhead.explain(*tensors).family for tensors in dense} == {"hopper", "mma"}
     with patch.object(launcher, "run", through_triton):

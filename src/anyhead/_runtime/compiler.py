@@ -76,6 +76,7 @@ class Launch(NamedTuple):
     arguments: tuple[object, ...]
     options: CompileOptions = ()
     scratch: tuple[torch.Tensor, ...] = ()  # memory that a call's launches fill for one another
+    cleared: tuple[torch.Tensor, ...] = ()  # likewise, but it begins as zeros
 
     def variant(self) -> Variant:
         for function in (self.kernel, *self.arguments):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -36,10 +37,13 @@ class Replay(NamedTuple):
     device: torch.device
     scratch_starts: list[int]
     scratch_bytes: int
+    cleared_bytes: int  # the first of those
 
     def __call__(self, addresses: list[int]) -> None:
         if self.scratch_bytes:
             scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
+            if self.cleared_bytes:
+                scratch[: self.cleared_bytes].zero_()
             base = scratch.data_ptr()
             addresses = addresses + [base + start for start in self.scratch_starts]
         _launch(self.steps, addresses, self.device)
@@ -52,15 +56,19 @@ def run(launches: list[Launch], device: torch.device, addresses: Sequence[int] =
 
         interpreter.run(launches)
         return None
-    scratch = [tensor for launch in launches for tensor in launch.scratch]
-    known = [*addresses, *(tensor.data_ptr() for tensor in scratch)]
-    expected = len(known)
+    known = [*addresses]
     steps = [_step(launch, device, known) for launch in launches]
     _launch(steps, known, device)
-    starts = [0]
-    for tensor in scratch:
-        starts.append(starts[-1] + padded(tensor.nbytes, _SCRATCH_ALIGNMENT))
-    return Replay(steps, device, starts[:-1], starts[-1]) if len(known) == expected else None
+    cleared = [tensor for launch in launches for tensor in launch.cleared]
+    scratch = cleared + [tensor for launch in launches for tensor in launch.scratch]
+    edges = [0, *accumulate(padded(tensor.nbytes, _SCRATCH_ALIGNMENT) for tensor in scratch)]
+    starts = []
+    for address in known[len(addresses) :]:
+        offsets = ((address - x.data_ptr(), x.nbytes, edge) for x, edge in zip(scratch, edges, strict=False))
+        if (start := next((edge + at for at, size, edge in offsets if 0 <= at < size), None)) is None:
+            return None
+        starts.append(start)
+    return Replay(steps, device, starts, edges[-1], edges[len(cleared)])
 
 
 def load_all(variants: list[Variant], device: torch.device) -> None:

@@ -162,6 +162,18 @@ class Call:
         return min(self.left, self.right) < UNBOUNDED or self.causal is not None
 
     @property
+    def may_hide_rows(self) -> bool:
+        """Whether more than the lengths may hide a key from all queries, or a query from all keys."""
+        packing, offset = self.packing, self.q_offset
+        is_own_key_seen = (  # by each query
+            self.q.shape[1] == self.k.length
+            and self.kv_lens is None
+            and (offset is None or (isinstance(offset, int) and offset == 0))
+            and (packing is None or same_start(packing.q_starts, packing.kv_starts))
+        )
+        return self.mask is not None or (self.has_window and not is_own_key_seen)
+
+    @property
     def mask_keys(self) -> int:
         """A packed call's mask may have fewer keys than K has. It hides the others."""
         is_narrow = self.packing is not None and self.mask is not None and self.mask.shape[3] != 1

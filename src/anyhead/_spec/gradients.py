@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+LARGE = 2.0**15  # stands in for infinity
+
 
 class Upstream(NamedTuple):
     out: Tensor

@@ -1,9 +1,10 @@
 """Runs the backward pass of a checked call, and says which gradients there are."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,13 +14,14 @@ from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.dispatch import forward
 from anyhead._api.dispatch.fallback import with_fallback
 from anyhead._api.dispatch.modes import current_mode
+from anyhead._api.dispatch.replay import replayed_untraced
 from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
 from anyhead._planning import planner
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
 from anyhead._spec.formats import FP8_DTYPES
-from anyhead._spec.gradients import Gradients, Upstream
+from anyhead._spec.gradients import LARGE, Gradients, Upstream
 from anyhead._spec.options import Options
 from anyhead._spec.plan import BackwardPlan
 from anyhead._spec.problem import describe
@@ -79,12 +81,8 @@ def differentiate(
                 gradient.zero_()
         wanted.deltas[0] = 0 if upstream.lse_grad is None else -upstream.lse_grad
     elif isinstance(target, Gpu):
-        from anyhead._runtime import launcher
-
-        def run(plan: BackwardPlan) -> None:
-            launcher.run(_launches(call, plan, upstream, wanted), call.q.device)
-
-        with_fallback(run, partial(plan_for, call), target)
+        # A replay knows an argument by its start, so it is told of the deltas' second half too.
+        replayed_untraced(_on_gpu, (call, upstream, wanted, wanted.deltas[1]))
     else:
         from anyhead._kernels.cpu import backward as cpu
 
@@ -122,7 +120,29 @@ def planned_launches(call: Call, target: Target) -> "list[Launch]":
     wanted = _allocate(
         call, upstream, None if call.gathered else mask_shape, call.score.alibi_slopes is not None
     )
-    return _launches(call, plan_for(call, target), upstream, wanted)
+    plan = plan_for(call, target)
+    return _launches(_cleaned(call, plan), plan, upstream, wanted)
+
+
+def _on_gpu(call: Call, *others: Any) -> None:
+    """Where copies keep this from being replayed, the launches after them still are."""
+
+    def run(plan: BackwardPlan) -> None:
+        replayed_untraced(_launch, (_cleaned(call, plan), plan, *others))
+
+    with_fallback(run, partial(plan_for, call), forward.target_for(call.q.device))
+
+
+def _cleaned(call: Call, plan: BackwardPlan) -> Call:
+    """Without NaN, where a hidden one would spread as 0 × NaN. Any other still reaches the deltas."""
+    if plan.is_single or not call.may_hide_rows:
+        return call
+    q, k, v = (x.nan_to_num(0, LARGE, -LARGE) for x in (call.q, call.k.data, call.v.data))
+    return replace(call, q=q, k=replace(call.k, data=k), v=replace(call.v, data=v))
+
+
+def _launch(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients, *views: Tensor) -> None:
+    forward.launch(_launches(call, plan, upstream, wanted), call.q.device, [], [])
 
 
 def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> "list[Launch]":

@@ -14,7 +14,9 @@ from anyhead._api.paged import Paged
 from anyhead._api.quantized import Quantized
 from anyhead._api.torch_ops.library import is_traced
 from anyhead._planning import planner
-from anyhead._spec.call import span
+from anyhead._spec.call import Call, Source, span
+from anyhead._spec.formats import ElementFormat
+from anyhead._spec.plan import BackwardPlan
 
 if TYPE_CHECKING:
     from anyhead._runtime.launcher import Replay
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
 Results = TypeVar("Results", None, Tensor, tuple[Tensor, Tensor | None])
 
 _CAPACITY = 1024
-_SCALARS = frozenset((bool, int, float, str))
+_CONSTANTS = frozenset((bool, int, float, str, torch.dtype, ElementFormat, BackwardPlan))
+_CONTAINERS = frozenset((Quantized, Paged, Call, Source))
 
 
 class _Seen(NamedTuple):
@@ -126,9 +129,9 @@ def _describe(values: Iterable[Any], look: list[Any], addresses: list[int]) -> N
             if value.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError("autograd must see the call")
             look += (value.shape, value.stride(), value.dtype, value.device, address % 16, value.is_neg())
-        elif kind in _SCALARS:
+        elif kind in _CONSTANTS:
             look += (kind, value)  # 1, 1.0 and True are equal, and not equally legal
-        elif kind is Quantized or kind is Paged:
+        elif kind in _CONTAINERS:
             look.append(kind)
             _describe(vars(value).values(), look, addresses)
         elif isinstance(value, (tuple, list)):

@@ -4,15 +4,19 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arithmetic import convert, divided, sum_rows
-from anyhead._kernels.common.backward.blocks import dropout_factors, logits_of, multiply
+from anyhead._kernels.common.backward.blocks import coords_of, dropout_factors, logits_of, multiply
 from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import less_delta, load_statistics, row_places
+from anyhead._kernels.common.block_range import is_at_edge, key_blocks
+from anyhead._kernels.common.score_options import read_dense_mask
 from anyhead._kernels.common.sequences import sequence_of
 from anyhead._kernels.common.softmax import probabilities, row_max_with
 
 
 @triton.jit
-def logit_gradients(inputs, statistics, batch, seq, head, first_token, origin, traits: tl.constexpr):
+def logit_gradients(
+    inputs, statistics, batch, seq, head, first_token, origin, at_edge, entries, traits: tl.constexpr
+):
     """Of one block; and its P."""
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
@@ -34,7 +38,7 @@ def logit_gradients(inputs, statistics, batch, seq, head, first_token, origin, t
         dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
     places = row_places(inputs.seqs, batch, seq, token, head)
     shift, factor, delta, correction = load_statistics(statistics, places, q.ok)
-    logits = logits_of(scores, inputs, seq, token, head, origin, True, traits)
+    logits = logits_of(scores, inputs, seq, token, head, origin, at_edge, traits, entries)
     p = probabilities(logits, row_max_with(shift, inputs.scoring.scale), False) * factor[:, None]
     centred = less_delta(dp, delta[:, None], correction[:, None], tl.cast(1, tl.float32), traits.dtype)
     return tl.where(p == 0, 0.0, p * centred), p
@@ -49,11 +53,22 @@ def bwd_portable_dmask(inputs, statistics, mask_grad, batches, heads, tokens, tr
     origin, first_token = block * traits.block_k, run * traits.block_q
     end_token = tl.where(tokens == 1, seqs.q_len, first_token + 1)
     acc = tl.full([traits.block_q, traits.block_k], 0, tl.float32)
-    for batch in tl.range(batch_head // heads, seqs.count, batches, num_stages=1):
-        for head in tl.range(batch_head % heads, seqs.q_heads, heads, num_stages=1):
-            for start in tl.range(first_token, end_token, traits.block_q, num_stages=1):
-                seq = sequence_of(seqs, batch)
-                acc += logit_gradients(inputs, statistics, batch, seq, head, start, origin, traits)[0]
+    first_batch, first_head = divided(batch_head, heads)
+    rows = first_token + tl.arange(0, traits.block_q)
+    at = coords_of(sequence_of(seqs, first_batch), rows, first_head, origin, traits)
+    entries = read_dense_mask(inputs.mask, at)
+    runs = tl.cdiv(end_token - first_token, traits.block_q)
+    own_heads = tl.cdiv(seqs.q_heads - first_head, heads)
+    # One loop, so that Triton can load ahead.
+    for term in range(tl.cdiv(seqs.count - first_batch, batches) * own_heads * runs):
+        rest, later_run = divided(tl.cast(term, tl.int32), runs)
+        later_batch, later_head = divided(rest, own_heads)
+        batch, head = first_batch + later_batch * batches, first_head + later_head * heads
+        seq, start = sequence_of(seqs, batch), first_token + later_run * traits.block_q
+        last = tl.minimum(start + traits.block_q, seq.q_len) - 1
+        blocks = key_blocks(seq, start, last, inputs.scoring, traits.block_k)
+        edge = is_at_edge(blocks, block) | (block < blocks.first) | (block >= blocks.end)
+        acc += logit_gradients(inputs, statistics, batch, seq, head, start, origin, edge, entries, traits)[0]
     if tokens == 1:
         acc = tl.zeros_like(acc) + sum_rows(acc.T, traits.invariant)[None, :]
     token = first_token + tl.arange(0, traits.block_q)[:, None]

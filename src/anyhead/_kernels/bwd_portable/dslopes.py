@@ -22,7 +22,7 @@ def bwd_portable_dslopes(inputs, statistics, slopes_grad, grid, traits: tl.const
     blocks = key_blocks(seq, first_token, last_token, inputs.scoring, traits.block_k)
     for block in range(blocks.first, blocks.end):
         origin = block * traits.block_k
-        ds, p = logit_gradients(inputs, statistics, batch, seq, head, first_token, origin, traits)
+        ds, p = logit_gradients(inputs, statistics, batch, seq, head, first_token, origin, True, None, traits)
         distance = tl.abs((seq.offset + token - origin)[:, None] - tl.arange(0, traits.block_k)[None, :]).to(
             tl.float32
         )

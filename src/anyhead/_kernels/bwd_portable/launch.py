@@ -14,7 +14,7 @@ from anyhead._kernels.bwd_portable.finish import bwd_finish_dkv, bwd_finish_dq, 
 from anyhead._kernels.common import arguments
 from anyhead._kernels.common.arguments import DTYPES, Head, Strided, optional, strided
 from anyhead._kernels.common.backward.blocks import BwdPortableTraits
-from anyhead._kernels.common.backward.operands import LARGE, BwdInputs
+from anyhead._kernels.common.backward.operands import BwdInputs
 from anyhead._kernels.common.backward.preprocess import bwd_preprocess
 from anyhead._kernels.common.backward.single_pass import SinglePass
 from anyhead._kernels.common.backward.statistics import Statistics
@@ -23,7 +23,7 @@ from anyhead._kernels.common.scheduler.tiles import key_grid, query_grid, tile_c
 from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.small.summarize_mask import without_summary
 from anyhead._runtime.compiler import CompileOptions, Launch
-from anyhead._spec.call import Call, is_aligned, same_start
+from anyhead._spec.call import Call, is_aligned
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.plan import BackwardPlan, Multiply, PortableConfig
@@ -49,11 +49,7 @@ def launches_around(
     single: SinglePass | None = None,
 ) -> list[Launch]:
     """The whole backward pass. Another kernel may take its main passes, or make a `single` one."""
-    q, k, v = call.q, call.k.data, call.v.data
-    # 0 times NaN is NaN. A NaN that is not hidden still reaches the deltas.
-    if _may_hide_rows(call) and single is None:
-        q, k, v = (x.nan_to_num(0, LARGE.value, -LARGE.value) for x in (q, k, v))
-    inputs, statistics = inputs_of(call, q, k, v, upstream), statistics_of(call, upstream, wanted)
+    inputs, (statistics, scratch) = inputs_of(call, upstream), statistics_of(call, upstream, wanted)
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
     constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant, single is not None and call.biased)
     grid = query_grid(call, call.q.shape[2], 1, _ROWS_OF_A_DELTA_PROGRAM)
@@ -62,6 +58,7 @@ def launches_around(
         tile_count(grid),
         (_in_rows(upstream.out), inputs.out_grad, statistics, single, inputs.seqs, grid, *constants),
         fusion_options(call),
+        (scratch,),
     )
     tolerance = _TOLERATED_ROUNDINGS * torch.finfo(call.q.dtype).eps / 2
     if single is None:
@@ -75,14 +72,14 @@ def launches_around(
     return [estimating, *main, *repairing, *rest]
 
 
-def inputs_of(call: Call, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream) -> BwdInputs:
+def inputs_of(call: Call, upstream: Upstream) -> BwdInputs:
     out_grad = upstream.out_grad
     if not is_aligned(out_grad):
         out_grad = out_grad.clone(memory_format=torch.contiguous_format)
     return BwdInputs(
-        _in_rows(q),
-        _in_rows(k),
-        _in_rows(v),
+        _in_rows(call.q),
+        _in_rows(call.k.data),
+        _in_rows(call.v.data),
         _in_rows(out_grad),
         arguments.sequences(call),
         scoring_of(call)._replace(mask_gains=None),
@@ -91,26 +88,15 @@ def inputs_of(call: Call, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream) -
     )
 
 
-def statistics_of(call: Call, upstream: Upstream, wanted: Gradients) -> Statistics:
+def statistics_of(call: Call, upstream: Upstream, wanted: Gradients) -> tuple[Statistics, Tensor]:
+    """With the scratch space in which most of them lie."""
     lse_grads, sinks = (optional(x, torch.float32, call.q.device) for x in (upstream.lse_grad, call.sinks))
-    shifts, factors, spreads, units, key_units = upstream.lse.new_empty(5, upstream.lse.numel())
+    shifts, factors, spreads, units, key_units = scratch = upstream.lse.new_empty(5, upstream.lse.numel())
     deltas, corrections = wanted.deltas
     return Statistics(
         upstream.lse.contiguous(), lse_grads, sinks, int(upstream.is_part), shifts, factors, deltas,
         corrections, spreads, units, key_units.view(torch.int32),
-    )  # fmt: skip
-
-
-def _may_hide_rows(call: Call) -> bool:
-    """Whether a key may be hidden from all queries, or a query from all keys, other than by the lengths."""
-    packing, offset = call.packing, call.q_offset
-    is_own_key_seen = (  # by each query
-        call.q.shape[1] == call.k.length
-        and call.kv_lens is None
-        and (offset is None or (isinstance(offset, int) and offset == 0))
-        and (packing is None or same_start(packing.q_starts, packing.kv_starts))
-    )
-    return call.mask is not None or (call.has_window and not is_own_key_seen)
+    ), scratch  # fmt: skip
 
 
 def _for_queries(
@@ -122,7 +108,7 @@ def _for_queries(
     tolerance: float,
 ) -> Launch:
     traits, options = compiled_as(call, plan.queries, plan.multiply, terms_of(call, "q"))
-    traits = replace(traits, cleans=tolerance > 0 and call.has_window and not _may_hide_rows(call))
+    traits = replace(traits, cleans=tolerance > 0 and call.has_window and not call.may_hide_rows)
     grid = query_grid(call, call.q.shape[2], 1, traits.block_q, _slices(traits.k))
     given = (inputs, statistics, strided(wanted.q), grid, tolerance, traits)
     return Launch(bwd_portable_dq, tile_count(grid), given, options)
@@ -143,7 +129,7 @@ def _after_single_pass(
     queries, keys = query_grid(call, call.q.shape[2], 1, of_q.block_q), key_grid(call, of_kv.block_k)
     q_grad, k_grad, v_grad = map(strided, (wanted.q, wanted.k, wanted.v))
     cleaning_q = replace(of_q, cleans=call.has_window or call.mask is not None)
-    cleaning_kv, few = replace(of_kv, cleans=_may_hide_rows(call)), 2 * plan.processors
+    cleaning_kv, few = replace(of_kv, cleans=call.may_hide_rows), 2 * plan.processors
     for_q = (inputs, statistics, single, q_grad, queries, tolerance, cleaning_q)
     for_kv = (inputs, statistics, single, k_grad, v_grad, keys, cleaning_kv)
     return [
@@ -198,7 +184,7 @@ def _for_slopes(
 
 def _for_logits(call: Call, plan: BackwardPlan) -> tuple[BwdPortableTraits, CompileOptions]:
     traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
-    return replace(traits, cleans=plan.is_single and _may_hide_rows(call)), options
+    return replace(traits, cleans=plan.is_single and call.may_hide_rows), options
 
 
 def _in_rows(tensor: Tensor) -> Strided:

@@ -18,17 +18,18 @@ _KEYS_TO_ROUND = 16  # in one program
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
     traits, options = compiled_as(call, plan.queries, plan.multiply, 0)
-    inputs = inputs_of(call, call.q, call.k.data, call.v.data, upstream)
+    inputs, (statistics, scratch) = inputs_of(call, upstream), statistics_of(call, upstream, wanted)
     of_q = strided(wanted.q.new_empty(wanted.q.shape, dtype=torch.float32))
     of_k, of_v = (strided(x.new_zeros(x.shape, dtype=torch.int64)) for x in (wanted.k, wanted.v))
-    sums = Sums(of_q, of_k, of_v, wanted.q.new_zeros(3 * call.batch * call.k.heads, dtype=torch.int32))
+    of_heads = wanted.q.new_zeros(3 * call.batch * call.k.heads, dtype=torch.int32)
+    sums, own = Sums(of_q, of_k, of_v, of_heads), ((scratch, of_q.data), (of_k.data, of_v.data, of_heads))
     grid, keys = packed_grid(call, traits.block_q), key_grid(call, _KEYS_TO_ROUND)
-    shared = (inputs, statistics_of(call, upstream, wanted), given_selection(call), sums)
+    shared = (inputs, statistics, given_selection(call), sums)
     gradients = (strided(wanted.q), optional(wanted.slopes, torch.float32, call.q.device))
     v_gain = 1.0 if call.dropout is None else call.dropout.gain
     rounded = ((sums.k, wanted.k, call.scale, OF_K, traits.k), (sums.v, wanted.v, v_gain, OF_V, traits.v))
     return [
-        Launch(bwd_selected_rows, tile_count(grid.tiles), (*shared, grid, traits), options),
+        Launch(bwd_selected_rows, tile_count(grid.tiles), (*shared, grid, traits), options, *own),
         Launch(bwd_selected, tile_count(grid.tiles), (*shared, *gradients, grid, traits), options),
         *(
             Launch(

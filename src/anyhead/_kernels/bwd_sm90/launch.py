@@ -36,23 +36,25 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
         size = SUMMARY_BLOCK.value
         mask, summarizing = with_summary(call, size, size, has_many_rows(call), False)
         before = [summarizing]
-    counters, single = _cleared(call, plan)
+    zeros, counters, single = _cleared(call, plan)
     main_pass = partial(_main_pass, mask, counters, single)
-    return before + launches_around(main_pass, call, plan, upstream, wanted, single)
+    first, *rest = launches_around(main_pass, call, plan, upstream, wanted, single)
+    return [*before, first._replace(cleared=(zeros,)), *rest]
 
 
-def _cleared(call: Call, plan: BackwardPlan) -> tuple[dict[str, Tensor], SinglePass | None]:
+def _cleared(call: Call, plan: BackwardPlan) -> tuple[Tensor, dict[str, Tensor], SinglePass | None]:
     """All that must begin as zeros, in one fill. Each pass counts its tiles, and then its finished splits."""
     sizes = [1 + tile_count(pass_grid(call, plan, x)) * max(REGISTERS) for x in plan.passes]
     grid = query_grid(call, call.q.shape[2], 1, BLOCK.value)
     blocks = tile_count(grid)
     of_single = [6 * call.batch * call.k.heads, blocks, 1 + blocks, 1, 1] if plan.is_single else []
-    parts = call.q.new_zeros(sum(of_single + sizes), dtype=torch.int32).split(of_single + sizes)
+    zeros = call.q.new_zeros(sum(of_single + sizes), dtype=torch.int32)
+    parts = zeros.split(of_single + sizes)
     counters = dict(zip(plan.passes, parts[len(of_single) :], strict=True))
     if not of_single:
-        return counters, None
+        return zeros, counters, None
     sums = call.q.new_empty(1, blocks, BLOCK.value, call.k.dim, dtype=torch.float32)
-    return counters, SinglePass(sums, parts[1], grid.tiles, parts[0].view(torch.float64), *parts[2:5])
+    return zeros, counters, SinglePass(sums, parts[1], grid.tiles, parts[0].view(torch.float64), *parts[2:5])
 
 
 def _main_pass(
@@ -89,7 +91,8 @@ def _main_pass(
         ("maxnreg", at_launch(config.consumers)),
         ("own_shared", traits.own_shared),
     )
-    return Launch(bwd_sm90, ctas, (*descriptors, params, traits), options)
+    scratch = (promoted, split_sums) if single is None else (promoted, split_sums, single.dq_sums)
+    return Launch(bwd_sm90, ctas, (*descriptors, params, traits), options, scratch)
 
 
 def _traits(call: Call, config: BwdSm90Config, which: str) -> BwdSm90Traits:

@@ -10,7 +10,7 @@ from anyhead._kernels.common.arithmetic import dot
 from anyhead._kernels.common.backward.operands import chunks_of
 from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.heads import slice_start
-from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
+from anyhead._kernels.common.score_options import Coords, already_read, apply_score_options, read_dense_mask
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,20 @@ def add_products(acc, matrix, chunks, traits: tl.constexpr):
 
 
 @triton.jit
-def logits_of(scores, inputs, seq, token, head, origin, at_edge, traits: tl.constexpr):
-    """As in the forward pass. Rows past the sequence's end repeat its last."""
-    step, scoring = tl.arange(0, traits.block_k), inputs.scoring
-    at = Coords(seq, tl.minimum(token, seq.q_len - 1), head, origin + step, origin, step[None, :])
+def coords_of(seq, token, head, origin, traits: tl.constexpr):
+    """Rows past the sequence's end repeat its last."""
+    step = tl.arange(0, traits.block_k)
+    return Coords(seq, tl.minimum(token, seq.q_len - 1), head, origin + step, origin, step[None, :])
+
+
+@triton.jit
+def logits_of(scores, inputs, seq, token, head, origin, at_edge, traits: tl.constexpr, entries=None):
+    """As in the forward pass. `entries` are the mask's, if they have been read."""
+    at, scoring = coords_of(seq, token, head, origin, traits), inputs.scoring
+    read: tl.constexpr = read_dense_mask if entries is None else already_read
+    mask = inputs.mask if entries is None else entries
     return apply_score_options(
-        scores,
-        scoring.scale,
-        scoring,
-        at,
-        traits.biased,
-        inputs.mask,
-        traits.masked,
-        read_dense_mask,
-        at_edge,
+        scores, scoring.scale, scoring, at, traits.biased, mask, traits.masked, read, at_edge
     )
 
 

@@ -9,8 +9,9 @@ from anyhead._kernels.common.arguments import Strided, Value
 from anyhead._kernels.common.arithmetic import convert
 from anyhead._kernels.common.heads import load_head
 from anyhead._kernels.common.loaders import plain
+from anyhead._spec import gradients
 
-LARGE = tl.constexpr(2.0**15)  # stands in for infinity
+LARGE = tl.constexpr(gradients.LARGE)
 
 
 class BwdInputs(NamedTuple):
