@@ -26,7 +26,7 @@ def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
     keys = replace(keys, block_q=keys.block_k, block_k=keys.block_q)
     mask = sliced(PortableConfig(32, 32, 4, 1), problem, 64, 64)
     if sm90.is_sm90(target) and not multiply.in_fp32:
-        stages = 3 if max(problem.head_dim, problem.v_dim) <= 64 else 1
+        stages = 2 if max(problem.head_dim, problem.v_dim) <= 64 else 1
         mask = sliced(PortableConfig(64, 64, 4, stages), problem, 64, 64)
     if problem.dtype == torch.float32:  # only products that round alike cancel against the corrected delta
         mask = replace(queries, stages=1)

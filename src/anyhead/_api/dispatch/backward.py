@@ -31,7 +31,7 @@ from anyhead._spec.target import Gpu, Target
 if TYPE_CHECKING:
     from anyhead._runtime.compiler import Launch
 
-_BLOCKS_OF_A_MASK = 1024
+_BLOCKS_OF_A_MASK = 256
 
 
 def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> bool:
