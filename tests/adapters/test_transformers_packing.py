@@ -38,6 +38,27 @@ def test_flattened_sequences_do_not_see_each_other(name, use_cache):
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_mask_that_only_repeats_the_boundaries_is_left_out(name, calls):
+    apply(decoder(name))(**flattened(*some_rows(4, 29)), use_cache=False)
+    assert calls and all(call.mask is None and call.packing is not None for call in calls)
+
+
+def test_any_other_mask_is_joined_with_them_once_a_pass(calls):
+    model, batch = decoder("llama"), flattened(*some_rows(4, 9))
+    mask, tokens = torch.ones(1, 1, 13, 13, dtype=torch.bool, device=DEVICE).tril(), batch["input_ids"]
+    mask[..., 6:, 5] = False
+    for first in (4, 7):
+        batch["cu_seq_lens_q"][1] = batch["cu_seq_lens_k"][1] = first
+        owners = torch.arange(13, device=DEVICE) < first
+        apart = torch.where(mask & (owners[:, None] == owners), 0, -torch.inf)
+        model.set_attn_implementation("eager")
+        expected = model(tokens, apart, batch["position_ids"]).logits
+        calls.clear()
+        assert distance(apply(model)(**batch, attention_mask=mask).logits, expected) < 1e-5
+        assert len(calls) > 1 == len({call.mask.data_ptr() for call in calls})
+
+
 @pytest.mark.parametrize("same_model", [True, False])
 def test_padding_may_follow_the_last_sequence(same_model):
     model, rows = decoder("llama"), some_rows(4, 9)

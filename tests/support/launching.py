@@ -129,7 +129,8 @@ def check_backward_replays():
             tensors = qkv("cpu", 400, 400, dim, heads=2, kv_heads=1)
             with anyhead.use_kernel(family), patch.object(launcher, "run", wraps=keep) as run:
                 first, zeros = observed(*tensors, **options)
-                if "mask" in options and (family, dim) != ("hopper", 64):  # what follows copies is recorded next
+                # Where Q, K and V are copied, it is the second call that records the launches.
+                if "mask" in options and (family, dim) != ("hopper", 64):
                     first, zeros = observed(*tensors, **options)
                 run.reset_mock()
                 again, zeros_again = observed(*tensors, **options)

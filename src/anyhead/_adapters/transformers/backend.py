@@ -71,23 +71,28 @@ def _options(
     # Where it leaves the mask out, only causality is left to the backend, and not under eager's conventions.
     name = getattr(getattr(module, "config", None), "_attn_implementation", None)
     makes_masks = name in (NAME, MASKED) and extras.get("read_index") is None
-    causal, window, offset = False, None, None
-    if attention_mask is None and indices is None and not (makes_masks and name == MASKED):
-        causal = layers.is_causal(module) if is_causal is None else bool(is_causal)
-        if (causal or not makes_masks) and (size := extras.get("sliding_window")):
-            window = flash_window(size) if isinstance(size, tuple) else (size - 1, size - 1)
-        if causal and packing is None and query.shape[2] > 1:  # a prefill, perhaps into a longer static cache
-            offset = 0
-
-    options = Options(
-        None, causal, window, offset, mask, score=ScoreOptions(extras.get("softcap")), packing=packing,
+    causal = layers.is_causal(module) if is_causal is None else bool(is_causal)
+    window = None
+    if (causal or not makes_masks) and (size := extras.get("sliding_window")):
+        window = flash_window(size) if isinstance(size, tuple) else (size - 1, size - 1)
+    is_prefill = causal and packing is None and query.shape[2] > 1  # perhaps into a longer static cache
+    unmasked = Options(
+        None, causal, window, 0 if is_prefill else None, score=ScoreOptions(extras.get("softcap")),
         sinks=None if sinks is None else sinks.float(), kv_indices=None if indices is None else indices.int(),
+        packing=packing,
     )  # fmt: skip
-    # The kernels take no mask with packed sequences, and would count indices within each.
-    if packing is not None and (mask is not None or indices is not None):
+    options = unmasked._replace(mask=mask)
+    if attention_mask is not None or indices is not None or (makes_masks and name == MASKED):
+        options = options._replace(causal=False, window=None, q_offset=None)
+    if packing is None or (mask is None and indices is None):
+        return options
+
+    # A packed call counts a mask's columns and the indices within each sequence, and a model does not.
+    if attention_mask is not None and mask is attention_mask and indices is None:
+        mask = boundaries.joined(module, attention_mask, query, kv_len, unmasked, extras)
+    else:
         mask = masks.only(mask, masks.by_position(query, kv_len, options))
-        return options._replace(causal=False, window=None, mask=mask, packing=None)
-    return options
+    return unmasked if mask is None else options._replace(causal=False, window=None, mask=mask, packing=None)
 
 
 def _scaled(query: Tensor, scaling: Tensor) -> Tensor:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from anyhead._adapters.transformers import layers, masks
 from anyhead._adapters.transformers.names import PACKING
 from anyhead._api.torch_ops.library import is_traced
 from anyhead._spec.call import Packing
+from anyhead._spec.options import Options
 
 _NAMES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -23,6 +25,7 @@ class Boundaries(NamedTuple):
 
 # Every layer gets the same tensors, so the host waits for a GPU once a pass: at the layer that asked first.
 _last_fit: list[tuple["weakref.ref[Tensor]", tuple[int, ...], int]] = []
+_last_joined = WeakIdKeyDictionary()  # likewise for each mask, so that the layers also share one copy
 
 
 def of_layer(
@@ -57,6 +60,34 @@ def of_layer(
         f"cu_seq_lens_q and cu_seq_lens_k pack {sequences} sequences, but {type(module).__name__} {reason}, "
         "so anyhead cannot keep them apart; give each sequence a row of the batch, and leave both out"
     )
+
+
+def joined(
+    module: Any, mask: Tensor, query: Tensor, kv_len: int, unmasked: Options, extras: dict[str, Any]
+) -> Tensor | None:
+    """The model's mask within the boundaries; or None if the `unmasked` options hide just the same keys."""
+    assert unmasked.packing is not None
+    q_starts, tokens = unmasked.packing.q_starts, query.shape[0] * query.shape[2]
+
+    def within() -> Tensor:
+        apart = unmasked._replace(causal=False, window=None)
+        return masks.only(mask, masks.by_position(query, kv_len, apart))
+
+    if _is_unreadable(q_starts) or mask.requires_grad:
+        return within()
+    given = [x for x in (mask, *map(extras.get, _NAMES[:2])) if x is not None]
+    state = (unmasked.causal, unmasked.window, tokens, kv_len, *((id(x), _version(x)) for x in given))
+    was, by, found = _last_joined.get(mask, (None, None, None))
+    if was != state or by == id(module):
+        found = within()
+        if found.dtype == torch.bool and q_starts[-1] == tokens:
+            found = None if (found == masks.by_position(query, kv_len, unmasked)).all() else found
+        _last_joined[mask] = state, id(module), found
+    return found
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 def packs_for_flash(module: Any) -> bool:
@@ -118,7 +149,7 @@ def _fit(packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> T
 def _fits(module: Any, packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> bool:
     starts = extras["cu_seq_lens_q"]
     others = (id(extras.get(name)) for name in ("cu_seq_lens_k", "position_ids"))
-    state = (queries, keys, *others, 0 if starts.is_inference() else starts._version)
+    state = (queries, keys, *others, _version(starts))
     is_known = any(last() is starts and was == state and by != id(module) for last, was, by in _last_fit)
     if is_known and not starts.is_cpu:
         return True
