@@ -22,18 +22,19 @@ MAY_IMPORT = {
     **dict.fromkeys(
         ["_adapters/sdpa", "_adapters/flash_attn", "_adapters/ggml", "_adapters/distributed"], BELOW_ADAPTERS
     ),
+    "_adapters/flex": BELOW_ADAPTERS,
     "_adapters/vllm": BELOW_ADAPTERS,
     "_adapters/transformers": {"_adapters/flash_attn", *BELOW_ADAPTERS},
     **{name: {f"_adapters/{name}"} for name in ("distributed", "flash_attn", "ggml", "transformers")},
-    "__init__": {"_adapters/sdpa", "_api"},
+    "__init__": {"_adapters/sdpa", "_adapters/flex", "_api"},
     "_tools/bench": {"__init__", "transformers", "_planning", *BELOW_ADAPTERS},
     "_tools/tuning": {"_tools/bench", "_planning", "_runtime", *BELOW_ADAPTERS},
     "_tools/cli": {"__init__", "transformers", "_tools/tuning", "_tools/bench", "_planning", *BELOW_ADAPTERS},
     "__main__": {"_tools/cli"},
 }
 PUBLIC = {
-    "anyhead": "Paged Quantized attention batch_invariant explain merge override_sdpa precompile quantize "
-    "scaled_dot_product_attention use_kernel varlen_attention write_cache",
+    "anyhead": "Paged Quantized attention batch_invariant explain flex_attention merge override_sdpa "
+    "precompile quantize scaled_dot_product_attention use_kernel varlen_attention write_cache",
     "anyhead.distributed": "ring_attention shard sharded_attention unshard",
     "anyhead.ggml": "flash_attn_ext",
     "anyhead.transformers": "QuantizedCache apply register",

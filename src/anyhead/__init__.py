@@ -3,6 +3,7 @@
 import importlib as _importlib
 import types as _types
 
+from anyhead._adapters.flex.function import flex_attention
 from anyhead._adapters.sdpa.function import scaled_dot_product_attention
 from anyhead._adapters.sdpa.override import override_sdpa
 from anyhead._api.attention import attention, varlen_attention
@@ -21,6 +22,7 @@ __all__ = [
     "attention",
     "batch_invariant",
     "explain",
+    "flex_attention",
     "merge",
     "override_sdpa",
     "precompile",

@@ -1,5 +1,7 @@
 """New lengths compile few kernels, and the disk cache keeps those."""
 
+import io
+import pickle
 from ast import literal_eval
 from collections import defaultdict
 from itertools import product
@@ -7,11 +9,13 @@ from itertools import product
 import torch
 from fresh_process import in_a_fresh_process
 from inputs import meta
+from torch.nn.attention.flex_attention import BlockMask
 
 import anyhead
 from anyhead._api.checks.call import checked_call
 from anyhead._api.dispatch import backward
 from anyhead._api.dispatch.forward import planned_launches
+from anyhead._api.explanation import call_of
 from anyhead._spec.call import Packing
 from anyhead._spec.options import Options
 from anyhead._spec.target import TARGETS
@@ -49,6 +53,35 @@ def test_new_lengths_compile_only_a_few_kernels():
         assert counts.pop("masked") <= 12, counts  # with the passes over the mask
         assert counts.pop("quantised") <= 12, counts  # read in three ways: decoding, converting, from scratch
         assert max(counts.values()) <= 10, counts
+
+
+def variants_with_mods(batch, length, width, rate):
+    q = torch.empty(batch, length, 16, 64, dtype=torch.bfloat16, device="meta")
+    table, rows = torch.empty(16, length, device="meta"), -(-length // 128)
+    lists = (torch.empty(batch, 1, rows, *last, dtype=torch.int32, device="meta") for last in ((), (rows,)))
+    mask = BlockMask.from_kv_blocks(
+        *lists, mask_mod=lambda b, h, i, j: (i // width == j // width) & (j < length - 3),
+        seq_lengths=(length, length), compute_q_blocks=False,
+    )  # fmt: skip
+    call = call_of(
+        q, q, q, False, mask=mask, score_mod=lambda s, b, h, i, j: s * rate + table[h, j] * (i % width)
+    )
+    launches = planned_launches(call, TARGETS["sm_100"]) + backward.planned_launches(call, TARGETS["sm_100"])
+    return {launch.variant() for launch in launches}
+
+
+def check_variants_with_mods():
+    from anyhead._runtime.parallel import _Pickler
+
+    first = variants_with_mods(2, 4096, 96, 0.5)
+    assert first == variants_with_mods(1, 9001, 7, 0.25) == variants_with_mods(5, 3333, 64, 1.5)
+    scoring = next(x for variant in first for x in variant.arguments if hasattr(x, "softcap"))
+    _Pickler(saved := io.BytesIO()).dump(scoring)  # as for a process that compiles it
+    assert pickle.loads(saved.getvalue()).mod.cache_key == scoring.mod.cache_key
+
+
+def test_a_functions_new_lengths_batches_and_numbers_compile_nothing():
+    in_a_fresh_process("import test_variants as t; t.check_variants_with_mods()")
 
 
 def test_the_disk_cache_holds_whatever_the_order_of_use():

@@ -15,6 +15,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -25,6 +26,7 @@ import anyhead
 from anyhead._api.checks.call import checked_call
 from anyhead._api.dispatch import backward
 from anyhead._api.dispatch.forward import plan_for, planned_launches
+from anyhead._api.mods.tracing import with_mods_traced
 from anyhead._kernels.small import cache_write
 from anyhead._planning import bwd_sm90, fwd_decode, fwd_portable_fitting, fwd_sm80
 from anyhead._runtime.compiler import compile_variant
@@ -55,7 +57,8 @@ def call(
 
     k = cache()
     q = meta(1, q_len, 8 * group, dim, dtype=dtype)
-    return checked_call(q, k, k[..., :v_dim] if v_dim else cache(), from_keywords(**options))
+    options = with_mods_traced(q, from_keywords(**options))
+    return checked_call(q, k, k[..., :v_dim] if v_dim else cache(), options)
 
 
 def mixed(dim, **layer):
@@ -64,6 +67,23 @@ def mixed(dim, **layer):
     table = ints(8, 256)
     k, v = (replace(x, table=table) for x in (one.k, one.v))
     return replace(one, k=k, v=v, kv_lens=ints(8), packing=Packing(ints(9), None, None, None))
+
+
+def programmed(dim, q_len=4096, size=128, **layer):
+    """With a BlockMask, and a function of most kinds of operation that captures tensors."""
+    table, ids, gain = meta(8, 65), meta(4096, dtype=torch.int64), meta()
+
+    def score_mod(s, b, h, i, j):
+        steps = torch.log1p((i - j).abs() * 0.5).round().long() + 2 ** (h % 3) + (ids[j] >> 1) // (h + 1)
+        return 20 * torch.tanh(s / 20) + table[h, steps.clamp(max=64)] * gain + ((j / 3) % 2.5) ** gain
+
+    lists = (meta(1, 1, 4096 // size, *last, dtype=torch.int32) for last in ((), (4096 // size,)))
+    mask = SimpleNamespace(
+        **dict(zip(("kv_num_blocks", "kv_indices"), lists, strict=True)), full_kv_num_blocks=None,
+        full_kv_indices=None, BLOCK_SIZE=(size, size), seq_lengths=(4096, 4096),
+        mask_mod=lambda b, h, i, j: ((i // 96 - j // 96).abs() <= 6) & (ids[i] == ids[j]),
+    )  # fmt: skip
+    return call(dim, q_len, **{"mask": mask, "score_mod": score_mod} | layer)
 
 
 def shapes():
@@ -104,6 +124,11 @@ def shapes():
         "selected": (call(64, 2, group=16, kv_indices=indices), "sm_80"),
         **{name: (call(128, 1, format=name), "sm_80") for name in ("q5_1", "iq4_nl", "q2_0")},
         "max logit": (call(72, dropout=0.1, return_max_logit=True), "sm_86 sm_90"),
+        "mods": (programmed(72), "sm_75 sm_86 sm_90 gfx942 newest-sm_90"),
+        "mods straddling": (programmed(64, size=16, score_mod=None), "sm_90"),
+        "mods decoding": (programmed(64, 1, format="q8_0", mask=None), "sm_80"),
+        "backward mods": (programmed(64), "sm_90"),
+        "backward mods d256": (programmed(256, size=16, dtype=torch.bfloat16), ""),
         "backward d72": (call(72, causal=True), f"{ONE_OF_EACH_KIND} newest-sm_75 newest-sm_90"),
         "backward d256 options": (call(256, dropout=0.1, **bias), "sm_75"),
         "backward d64 long": (call(64, keys=2**16), "sm_90"),

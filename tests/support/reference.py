@@ -16,7 +16,8 @@ FLOOR = {torch.float16: 2**-11, torch.bfloat16: 2**-8, torch.float32: 2**-19, to
 
 def reference(
     q, k, v, dtype=torch.float64, product_dtype=None, *, scale=None, causal=False, window=None,
-    q_offset=None, mask=None, sinks=None, kv_lens=None, kv_indices=None, survival=1, **score_options,
+    q_offset=None, mask=None, sinks=None, kv_lens=None, kv_indices=None, survival=1, score_mod=None,
+    **score_options,
 ):  # fmt: skip
     """(out, lse), with the operands and the weights held in `dtype`, and by default the products too."""
     (k, k_exists), (v, v_exists) = as_dense(k), as_dense(v)
@@ -46,9 +47,15 @@ def reference(
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k).to(wide)
     scores = scores * (head_dim**-0.5 if scale is None else scale)
     assert score_options.keys() <= DEFINITIONS.keys(), score_options
+    numbers = [torch.arange(count, device=device)[:, None, None] for count in (batch, heads)]
+    indices = (numbers[0][:, None], numbers[1], key[:1] - ahead[..., :1], key)
     for name, definition in DEFINITIONS.items():
         if score_options.get(name) is not None:
             scores = definition(scores, score_options[name], ahead)
+        if name == "softcap" and score_mod is not None:
+            scores = score_mod(scores, *indices).to(wide).expand_as(scores)
+    if hasattr(mask, "mask_mod"):
+        mask = mask.mask_mod(*indices)
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask.to(wide)
     scores = (scores + repeats.to(wide).log()).where(repeats > 0, -math.inf)
@@ -133,7 +140,7 @@ def check_gradients(q, k, v, upstream=None, **options):
     leaves = {"q": q, "k": k, "v": v}
     for name in ("mask", "sinks", "alibi_slopes"):
         is_refused = name == "mask" and "kv_indices" in options
-        if name in options and options[name].is_floating_point() and not is_refused:
+        if torch.is_tensor(options.get(name)) and options[name].is_floating_point() and not is_refused:
             leaves[name] = options.pop(name)
     if upstream is None:
         upstream = [torch.randn(*q.shape[:3], v.shape[3]).to(q), torch.randn(q.shape[:3]).to(q.device).mT]

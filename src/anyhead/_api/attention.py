@@ -1,6 +1,7 @@
 """Attention over a batch of sequences, and over sequences packed end to end."""
 
-from typing import Any, Literal, overload
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from torch import Tensor
 
@@ -11,6 +12,9 @@ from anyhead._api.torch_ops.symbolic import fx_leaf
 from anyhead._spec.call import Packing
 from anyhead._spec.options import Options, Window
 from anyhead._spec.score_options import ScoreOptions
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 Queries = Tensor | Quantized
 
@@ -38,7 +42,8 @@ def attention(
     causal: bool | Tensor = False,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: "Tensor | BlockMask | None" = None,
+    score_mod: Callable[..., Any] | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -62,6 +67,9 @@ def attention(
         q_offset: the first query's position among the keys, an int or (batch,) int32.
             By default the last query is on the last key.
         mask: bool (True attends) or additive; broadcasts to (batch, q_heads, q_len, kv_len).
+            Or FlexAttention's `BlockMask`, whose rows are positions.
+        score_mod: a function of (score, batch, head, position, key), as for FlexAttention. It comes after
+            the softcap, and before ALiBi and the mask.
         softcap: scores become `softcap * tanh(scores / softcap)`, before any mask or bias.
         alibi_slopes: (q_heads,) or (batch, q_heads); subtracts slope × distance.
         sinks: (q_heads,); one more logit, whose value is zero.
@@ -77,7 +85,7 @@ def attention(
     """
     options = Options(
         scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
-        ScoreOptions(softcap, alibi_slopes), return_max_logit=return_max_logit,
+        ScoreOptions(softcap, alibi_slopes), return_max_logit=return_max_logit, score_mod=score_mod,
     )  # fmt: skip
     return attend_into(out, q, k, v, options)
 
@@ -111,7 +119,8 @@ def varlen_attention(
     causal: bool | Tensor = False,
     window: Window | None = None,
     q_offset: int | Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: "Tensor | BlockMask | None" = None,
+    score_mod: Callable[..., Any] | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -140,6 +149,6 @@ def varlen_attention(
     options = Options(
         scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
         ScoreOptions(softcap, alibi_slopes), Packing(cu_seqlens_q, cu_seqlens_k, max_q_len, max_kv_len),
-        return_max_logit=return_max_logit,
+        return_max_logit=return_max_logit, score_mod=score_mod,
     )  # fmt: skip
     return attend_into(out, q, k, v, options)

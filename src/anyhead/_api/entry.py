@@ -15,6 +15,7 @@ from anyhead._api.checks.out import check_apart, check_like_result
 from anyhead._api.dispatch.backward import needs_gradients
 from anyhead._api.dispatch.replay import replayed_untraced
 from anyhead._api.dtensor import BY_HEAD, BY_TOKEN, Axes, Sharding, grouped, is_dtensor
+from anyhead._api.mods.tracing import with_mods_traced
 from anyhead._api.quantized import Quantized
 from anyhead._api.scales import with_scale_in_q
 from anyhead._api.torch_ops.attention import run, through_op
@@ -42,6 +43,8 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
     With `return_max_logit`, the second is as `Call` describes it.
     """
     q, k, v = autocast(q, k, v)
+    if options.score_mod is not None or options.mask is not None:
+        options = with_mods_traced(q, options)
     if (traced := is_traced(q)) and is_dtensor(q):
         return _attend_on_shards(q, k, v, options)
     if isinstance(options.scale, Tensor):
@@ -76,6 +79,8 @@ def attend_into(
 ) -> Any:
     """With the queries and the results of the public functions."""
     queries = widened(q, out)
+    if out is not None:  # its checks must see what the functions capture
+        options = with_mods_traced(autocast(queries)[0], options)
     if out is None or is_traced(queries):
         result, lse = attend(queries, k, v, options)
         # The gradient of an index would be a copy into zeros.

@@ -8,6 +8,7 @@ from anyhead._api.checks.call import checked_call
 from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.dispatch.forward import plan_for
 from anyhead._api.entry import autocast, widened
+from anyhead._api.mods.tracing import with_mods_traced
 from anyhead._api.quantized import Quantized
 from anyhead._api.scales import with_scale_in_q
 from anyhead._spec.call import Call
@@ -63,5 +64,5 @@ def call_of(
     """What the kernels would be given."""
     options = from_keywords(**keywords)
     queries, k, v = autocast(widened(q, options.out), k, v)
-    queries, options = with_scale_in_q(queries, options)
+    queries, options = with_scale_in_q(queries, with_mods_traced(queries, options))
     return checked_call(queries, k, v, options, reads_lengths)

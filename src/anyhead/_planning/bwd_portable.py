@@ -17,7 +17,7 @@ _MOST_ACCUMULATORS = 128  # of a thread
 
 
 def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:
-    families = [forced] if forced in fwd_portable.FAMILIES else fwd_portable.FAMILIES
+    families = sorted(fwd_portable.FAMILIES, key=lambda name: name != forced)
     family = next(name for name in families if not fwd_portable.refusal(name, problem, target))
     multiply = fwd_portable.multiply_for(family, problem, target)
     tiles = _tiles(problem, target, multiply)

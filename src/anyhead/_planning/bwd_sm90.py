@@ -22,7 +22,9 @@ _SPLIT_OVERHEAD = 2  # likewise: to pass the sums on
 def _claims(problem: Problem, target: Gpu, forced: str | None) -> bool:
     refusal = sm90.refusal(problem, target) or sm90.size_refusal(problem)
     is_addressable = problem.aligned and problem.aligned_queries and not problem.is_converted
-    return forced in (None, "hopper") and is_addressable and not (refusal or problem.batch_invariant)
+    # P's sign says whether it is dropped, and P already holds that derivative.
+    is_ruled_out = refusal or problem.batch_invariant or problem.drops_and_negates
+    return forced in (None, "hopper") and is_addressable and not is_ruled_out
 
 
 def _plan(problem: Problem, target: Gpu, forced: str | None) -> BackwardPlan:

@@ -30,6 +30,8 @@ def _refusal(problem: Problem, target: Gpu) -> str | None:
         return objection
     if problem.drops:
         return "hopper has dropout only for head sizes up to 256"
+    if problem.has_block_mask:
+        return "hopper takes a BlockMask only for head sizes up to 256"
     if problem.batch_invariant:
         return "under batch_invariant(), hopper takes head sizes up to 256"
     if problem.is_converted:

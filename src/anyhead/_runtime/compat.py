@@ -40,6 +40,28 @@ class Loaded(NamedTuple):
     spills: bool
 
 
+class HeldFunction(tl.core.base_value):
+    """A device function as a member of a kernel's tuple. Triton would try to make a tensor of a bare one."""
+
+    def __init__(self, function: JitFunction, made_by: tuple[object, ...]) -> None:
+        self.function = tl.constexpr(function)  # or Triton would call it as a method
+        self._made_by, self.type = made_by, tl.core.constexpr_type(self)
+
+    @property
+    def cache_key(self) -> str:
+        return str(self.function.value.cache_key)
+
+    def __repr__(self) -> str:
+        return str(self.function.value.__name__)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._made_by
+
+    def _flatten_ir(self, handles: object) -> None: ...
+
+    def _set_name(self, builder: object, name: str) -> None: ...
+
+
 def gluon_source() -> SourceType:
     from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -68,6 +90,12 @@ def parameters(kernel: JitFunction) -> dict[str, bool]:
 def qualified_name(value: object) -> str | None:
     """Where a kernel or a device function is defined. None for any other value."""
     return f"{value.fn.__module__}:{value.__name__}" if isinstance(value, triton.JITFunction) else None
+
+
+@tl.core.builtin
+def compiles_for_nvidia(_semantic: Any = None) -> Any:
+    """Within a kernel that is compiled. Triton's own test asks the driver, which knows only the card at hand."""
+    return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
 
 
 def type_name(value: object) -> str:

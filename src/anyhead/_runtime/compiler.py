@@ -24,6 +24,7 @@ _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
     torch.uint8: "*u8",
+    torch.int8: "*i8",
     torch.int16: "*i16",
     torch.int32: "*i32",
     torch.int64: "*i64",
@@ -102,8 +103,8 @@ def compile_variant(variant: Variant, target: Gpu) -> compat.Binary:
             constants[index,] = argument
             continue
         for path, leaf in _leaves(argument, (index,)):
-            if leaf is None:
-                constants[path] = None
+            if not isinstance(leaf, Typed):
+                constants[path] = leaf
             elif leaf.multiple > 1:
                 attributes[path] = [["tt.divisibility", leaf.multiple]]
     options = {"enable_fp_fusion": True, **dict(variant.options)}
@@ -125,17 +126,21 @@ def _type_of(value: object) -> object:
         return tuple.__new__(type(value), [NUMBER_TYPES.get(type(x)) or _type_of(x) for x in value])
     if isinstance(value, torch.Tensor):  # alignment is worth a variant only for bulk data
         return Typed(_POINTER_TYPES[value.dtype], 16 if value.ndim > 3 and value.data_ptr() % 16 == 0 else 1)
-    return None if value is None else NUMBER_TYPES.get(type(value)) or Typed(compat.type_name(value))
+    if value is None or isinstance(value, compat.HeldFunction):
+        return value
+    return NUMBER_TYPES.get(type(value)) or Typed(compat.type_name(value))
 
 
 def _signature_of(argument: Any) -> Signature:
-    if argument is None or isinstance(argument, Typed):
-        return "constexpr" if argument is None else argument.name
+    if isinstance(argument, Typed):
+        return argument.name
+    if not isinstance(argument, tuple):
+        return "constexpr"
     return tuple.__new__(type(argument), map(_signature_of, argument))
 
 
-def _leaves(argument: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Typed | None]]:
-    if argument is None or isinstance(argument, Typed):
+def _leaves(argument: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], object]]:
+    if isinstance(argument, Typed) or not isinstance(argument, tuple):
         yield path, argument
     else:
         for index, member in enumerate(argument):

@@ -123,7 +123,7 @@ def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
             if value.data_ptr():
                 step.pointers.append((len(step.values), index_of(value)))
             step.values.append(0)
-        elif value is not None:
+        elif value is not None and not isinstance(value, compat.HeldFunction):
             from anyhead._runtime.tma import encoder  # it needs Gluon
 
             encode = encoder(value, loaded.tma_encodings[len(step.descriptors)])

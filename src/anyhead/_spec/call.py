@@ -9,6 +9,9 @@ from torch import Tensor
 
 from anyhead._spec.dropout import Dropout
 from anyhead._spec.formats import Format, least_granule
+from anyhead._spec.mods.parsing import Mod, parsed
+from anyhead._spec.mods.ranges import LEAST_COUNT, LEAST_LENGTH, Range, ranges_of
+from anyhead._spec.mods.traced import BlockLists, Mods
 from anyhead._spec.score_options import ScoreOptions
 
 MAX_HEAD_DIM = 1024
@@ -115,12 +118,14 @@ class Call:
     mask_gains: Tensor | None = None  # (q_heads,) fp32 multiplier of an additive mask
     max_visible: int = 0  # if positive, the keys that a row of the mask is expected to leave at most
     score: ScoreOptions = ScoreOptions()  # noqa: RUF009
+    mods: Mods | None = None
     sinks: Tensor | None = None  # (q_heads,) fp32
     kv_lens: Tensor | None = None
     kv_indices: Tensor | None = None  # (batch, queries or 1, n), or (tokens, n) with `packing`
     packing: Packing | None = None
     dropout: Dropout | None = None
     first_row: int = 0  # for dropout, if these rows are a part of a larger call's
+    first_sequence: int = 0  # likewise for the mods
     return_lse: bool = False
     return_max_logit: bool = False  # lse then has a leading axis of 2; the rows' largest logits come second
     batch_invariant: bool = False
@@ -136,13 +141,30 @@ class Call:
         return self.q.shape[2] // self.k.heads
 
     @property
+    def score_mod(self) -> Mod | None:
+        return None if self.mods is None or self.mods.score_mod is None else parsed(self.mods.score_mod)
+
+    @property
+    def mask_mod(self) -> Mod | None:
+        return None if self.mods is None or self.mods.mask_mod is None else parsed(self.mods.mask_mod)
+
+    @property
+    def block_mask(self) -> BlockLists | None:
+        return None if self.mods is None else self.mods.blocks
+
+    @property
+    def masked(self) -> bool:
+        return self.mask is not None or self.block_mask is not None
+
+    @property
     def biased(self) -> bool:
         """Whether the scores are changed by more than a positive factor. K's own scale is not counted."""
         return self.biased_without_mask or (self.mask is not None and self.mask.dtype != torch.bool)
 
     @property
     def biased_without_mask(self) -> bool:
-        return not 1e-20 < self.scale < 1e20 or any(option is not None for option in self.score)
+        options = (*self.score, self.score_mod)
+        return not 1e-20 < self.scale < 1e20 or any(option is not None for option in options)
 
     @property
     def run(self) -> int:
@@ -171,7 +193,7 @@ class Call:
             and (offset is None or (isinstance(offset, int) and offset == 0))
             and (packing is None or same_start(packing.q_starts, packing.kv_starts))
         )
-        return self.mask is not None or (self.has_window and not is_own_key_seen)
+        return self.masked or (self.has_window and not is_own_key_seen)
 
     @property
     def mask_keys(self) -> int:
@@ -198,6 +220,26 @@ class Call:
             return self.max_visible if self.kv_indices is None else self.kv_indices.shape[-1]
         longest = self.packing and self.packing.max_kv_len
         return min(longest or self.k.length, self.k.length, self.left + self.right + 1)
+
+    def ranges_in(self, mod: Mod) -> list[Range]:
+        """Of its nodes. They follow the call's sizes only where those are huge."""
+        assert self.mods is not None
+        length, offset = max(self.q.shape[1], self.k.length, LEAST_LENGTH), self.q_offset
+        if isinstance(offset, int):
+            reach = length + max(abs(offset), LEAST_LENGTH)
+            positions = Range(-reach * (offset < 0), reach)
+        else:
+            reach = length if offset is None else length + MAX_OFFSET
+            positions = Range(-reach, reach)
+        batch, head = (Range(0, max(count, LEAST_COUNT)) for count in (self.batch, self.q.shape[2]))
+        indices = {"batch": batch, "head": head, "query": positions, "key": Range(0, length)}
+        return ranges_of(mod, self.mods, indices)
+
+    @property
+    def mod_derivative(self) -> Range:
+        """Bounds on that of `score_mod`, with respect to the score."""
+        mod = self.score_mod
+        return Range(1, 1) if mod is None or mod.derivative is None else self.ranges_in(mod)[mod.derivative]
 
     def fill_empty_rows(self, lse: Tensor | None) -> None:
         """As for rows that see no key."""

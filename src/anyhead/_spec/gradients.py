@@ -22,3 +22,4 @@ class Gradients(NamedTuple):
     mask: Tensor | None  # contiguous, with all the keys, and of size 1 on the other axes along which to sum
     deltas: Tensor  # two like lse, which add up to out · out_grad - lse_grad, or 0 for an empty row
     slopes: Tensor | None  # like lse: each row's part of its ALiBi slope's gradient
+    captured: tuple[Tensor | None, ...]  # zeros in lse's dtype, for those of the mods' tensors that get one

@@ -1,10 +1,12 @@
 """A call's options as its caller gave them. `checks.call.checked_call` turns them into a `Call`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from anyhead._spec.call import Packing
+from anyhead._spec.mods.traced import Mods
 from anyhead._spec.score_options import ScoreOptions
 
 Window = tuple[int | None, int | None]
@@ -15,7 +17,7 @@ class Options(NamedTuple):
     causal: bool | Tensor = False
     window: Window | None = None
     q_offset: int | Tensor | None = None
-    mask: Tensor | None = None
+    mask: Any = None  # a tensor, or a BlockMask
     sinks: Tensor | None = None
     kv_lens: Tensor | None = None
     kv_indices: Tensor | None = None
@@ -27,6 +29,8 @@ class Options(NamedTuple):
     shard: int | None = None  # of a DTensor, so that dropout differs between shards
     out: Tensor | None = None
     return_max_logit: bool = False
+    score_mod: Callable[..., Any] | None = None
+    mods: Mods | None = None  # once they are traced, in place of `score_mod` and of a `mask` of blocks
 
 
 PACKING_KEYWORDS = ("cu_seqlens_q", "cu_seqlens_k", "max_q_len", "max_kv_len")
@@ -35,6 +39,7 @@ KEYWORDS = (
     *ScoreOptions._fields,
     "out",
     "return_max_logit",
+    "score_mod",
     *PACKING_KEYWORDS,
 )
 

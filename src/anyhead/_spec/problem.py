@@ -40,10 +40,12 @@ class Problem(NamedTuple):
     gathered: bool
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
+    has_block_mask: bool
     full_mask: bool  # with aligned rows, and an entry for each query and key
     mask_per_head: bool
     biased: bool
     drops: bool
+    drops_and_negates: bool  # the derivative of `score_mod` may be negative, and there is dropout
     suits_scratch: bool  # a copy of K and V in scratch space would be mostly in use
     straddles_sectors: bool
     causal: bool  # early queries see fewer keys
@@ -88,7 +90,8 @@ def describe(call: Call) -> Problem:
         kv_len = min(packing.max_kv_len or even_share, kv_len)
     selected = call.max_visible if call.kv_indices is None else call.kv_indices.shape[-1]
     gathered = call.gathered
-    hides_keys = call.has_window or call.mask is not None or call.kv_lens is not None
+    hides_keys = call.has_window or call.masked or call.kv_lens is not None
+    mask = call.mask if (blocks := call.block_mask) is None else blocks.partial_counts
     return Problem(
         batch=batch,
         tokens=tokens,
@@ -117,11 +120,13 @@ def describe(call: Call) -> Problem:
         adjacent_heads=all(x.data.stride(2) == x.data.shape[3] for x in (call.k, call.v)),
         gathered=gathered,
         selects_per_query=call.selects_per_query,
-        mask_itemsize=0 if call.mask is None else call.mask.itemsize,
+        mask_itemsize=int(blocks is not None) if call.mask is None else call.mask.itemsize,
+        has_block_mask=blocks is not None,
         full_mask=call.mask is not None and min(call.mask.shape[2:]) > 1 and is_aligned(call.mask),
-        mask_per_head=call.mask is not None and call.mask.shape[1] > 1,
+        mask_per_head=mask is not None and mask.shape[1] > 1,
         biased=call.biased,
         drops=call.dropout is not None,
+        drops_and_negates=call.dropout is not None and call.mod_derivative.low < 0,
         suits_scratch=_suits_scratch(call),
         straddles_sectors=any(_straddles_sectors(source, call) for source in (call.k, call.v)),
         causal=call.has_window and call.left == UNBOUNDED,

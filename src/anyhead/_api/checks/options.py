@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from anyhead._api import checks
+from anyhead._api.checks.mods import check_mods
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._spec.call import MAX_LENGTH, MAX_OFFSET, MAX_SELECTING_QUERIES, UNBOUNDED, Call, Packing, Source
 from anyhead._spec.dropout import Dropout, at_rate
@@ -24,7 +25,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
     left, right = _window(options.window)
     causal = _causal(options.causal, batch, q.device)
     mask = _mask(options.mask, q, k.length) if packing is None else _packed_mask(options.mask, q, packing)
-    return Call(
+    call = Call(
         q,
         k,
         v,
@@ -46,7 +47,11 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         return_max_logit=checks.flag("return_max_logit", options.return_max_logit),
         batch_invariant=current_mode().batch_invariant,
         out=options.out if options.out is None or packing is None else options.out[None],
+        mods=options.mods,
     )
+    if call.mods is not None:
+        check_mods(call, call.mods)
+    return call
 
 
 def window_sides(window: Any) -> Window:

@@ -26,7 +26,7 @@ def check_like_result(
 def check_apart(out: Tensor, q: object, k: object, v: object, options: Options) -> None:
     if overlaps_itself(out):
         raise ValueError(f"out has strides {out.stride()}, so its elements share memory; clone it")
-    named = {"q": q, "k": k, "v": v, **options.score._asdict()}
+    named = {"q": q, "k": k, "v": v, **options.score._asdict(), "a tensor of score_mod or mask": options.mods}
     named |= dict(zip(PACKING_KEYWORDS, options.packing or (), strict=False))
     for name, value in (named | options._replace(out=None)._asdict()).items():
         if any(shares_memory(out, tensor) for tensor in tensors_in(value)):

@@ -1,6 +1,7 @@
 """Runs the backward pass of a checked call, and says which gradients there are."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -38,7 +39,8 @@ def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Option
     """Raises if it needs one that cannot be given."""
     if not torch.is_grad_enabled():
         return False
-    for given in (q, k, v, options.mask, options.sinks, *options.score):  # a loop is quicker than `any`
+    captured = () if options.mods is None else options.mods.captured
+    for given in (q, k, v, options.mask, options.sinks, *options.score, *captured):  # quicker than `any`
         x = given.pages if isinstance(given, Paged) else given
         if x is not None and isinstance(x, Tensor) and x.requires_grad:
             break
@@ -51,11 +53,14 @@ def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Option
         raise ValueError(
             "out is given, but an input requires a gradient; pass no out, or use torch.no_grad()"
         )
-    check_differentiable(k, v, options, isinstance(options.mask, Tensor) and options.mask.requires_grad)
+    of_mask = isinstance(options.mask, Tensor) and options.mask.requires_grad
+    check_differentiable(k, v, options, of_mask, any(x.requires_grad for x in captured))
     return True
 
 
-def check_differentiable(k: KeysOrValues, v: KeysOrValues, options: Options, of_mask: bool) -> None:
+def check_differentiable(
+    k: KeysOrValues, v: KeysOrValues, options: Options, of_mask: bool, of_captured: bool
+) -> None:
     fix = "call it under torch.no_grad(), or pass plain tensors"
     for name, x in (("k", k), ("v", v)):
         if isinstance(x, (Paged, Quantized)) or (isinstance(x, Tensor) and x.dtype in FP8_DTYPES):
@@ -68,13 +73,23 @@ def check_differentiable(k: KeysOrValues, v: KeysOrValues, options: Options, of_
             "mask requires a gradient, which anyhead does not give beside kv_indices; "
             "detach it, or hide the other keys in the mask itself"
         )
+    if options.kv_indices is not None and of_captured:
+        raise NotImplementedError(
+            "score_mod captures a tensor that requires a gradient, which anyhead does not give beside "
+            "kv_indices; detach it, or hide the other keys with a BlockMask"
+        )
 
 
 def differentiate(
-    call: Call, upstream: Upstream, mask_shape: torch.Size | None, of_slopes: bool
+    call: Call,
+    upstream: Upstream,
+    mask_shape: torch.Size | None,
+    of_slopes: bool,
+    of_captured: Collection[int] = (),
 ) -> Gradients:
     """With the mask's gradient if its shape is given."""
-    wanted, target = _allocate(call, upstream, mask_shape, of_slopes), forward.target_for(call.q.device)
+    wanted = _allocate(call, upstream, mask_shape, of_slopes, of_captured)
+    target = forward.target_for(call.q.device)
     if call.q.numel() == 0 or call.sees_no_key:
         for gradient in (wanted.q, wanted.k, wanted.v, wanted.mask):
             if gradient is not None:
@@ -117,20 +132,30 @@ def planned_launches(call: Call, target: Target) -> "list[Launch]":
     lse = call.q.new_empty(batch, heads, q_len, dtype=torch.float32)
     upstream = Upstream(out, lse, out, None, False)
     mask_shape = call.mask.shape if call.mask is not None and call.mask.is_floating_point() else None
+    captured = range(0 if call.mods is None or call.gathered else len(call.mods.captured))
     wanted = _allocate(
-        call, upstream, None if call.gathered else mask_shape, call.score.alibi_slopes is not None
+        call, upstream, None if call.gathered else mask_shape, call.score.alibi_slopes is not None, captured
     )
-    plan = plan_for(call, target)
+    plan = plan_for(call := _in_range(call), target)
     return _launches(_cleaned(call, plan), plan, upstream, wanted)
 
 
 def _on_gpu(call: Call, *others: Any) -> None:
     """Where copies keep this from being replayed, the launches after them still are."""
 
+    call = _in_range(call)
+
     def run(plan: BackwardPlan) -> None:
         replayed_untraced(_launch, (_cleaned(call, plan), plan, *others))
 
     with_fallback(run, partial(plan_for, call), forward.target_for(call.q.device))
+
+
+def _in_range(call: Call) -> Call:
+    """In fp16, dS has a unit that leaves little room for the derivative of a `score_mod`."""
+    if call.product_dtype == torch.float16 and not 2**-6 <= call.mod_derivative.size < 1.99:
+        return replace(call, product_dtype=torch.float32)
+    return call
 
 
 def _cleaned(call: Call, plan: BackwardPlan) -> Call:
@@ -160,7 +185,13 @@ def _in_parts(call: Call, batches: int, heads: int, tokens: int) -> tuple[int, i
     return batches, heads, tokens
 
 
-def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None, of_slopes: bool) -> Gradients:
+def _allocate(
+    call: Call,
+    upstream: Upstream,
+    mask_shape: torch.Size | None,
+    of_slopes: bool,
+    of_captured: Collection[int],
+) -> Gradients:
     has_unused_keys = call.kv_lens is not None or call.packing is not None
     k, v = (
         (x.data.new_zeros if has_unused_keys else x.data.new_empty)(x.data.shape) for x in (call.k, call.v)
@@ -175,4 +206,6 @@ def _allocate(call: Call, upstream: Upstream, mask_shape: torch.Size | None, of_
         upstream.lse.new_zeros(2, *upstream.lse.shape),
         torch.zeros_like(upstream.lse) if of_slopes else None,
     )
-    return Gradients(call.q.new_empty(call.q.shape), k, v, mask, deltas, slopes)
+    tensors = enumerate(() if call.mods is None else call.mods.captured)
+    captured = tuple(deltas.new_zeros(x.shape) if index in of_captured else None for index, x in tensors)
+    return Gradients(call.q.new_empty(call.q.shape), k, v, mask, deltas, slopes, captured)

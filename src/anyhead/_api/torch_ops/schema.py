@@ -13,6 +13,7 @@ from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.checks.options import window_sides
 from anyhead._api.torch_ops.kv_arguments import PAIR_SCHEMA, PairParts
 from anyhead._spec.call import Packing
+from anyhead._spec.mods.traced import MOST_CAPTURED, BlockLists, Mods
 from anyhead._spec.options import PACKING_KEYWORDS, Options
 from anyhead._spec.score_options import PER_HEAD, ScoreOptions
 
@@ -23,6 +24,12 @@ FIXED = (
     "Tensor? kv_lens, Tensor? kv_indices, float dropout, Tensor? seed"
 )
 _AS_THEY_ARE = ("return_lse", "scale", "mask", "sinks", "kv_lens", "kv_indices", "dropout", "seed")
+CAPTURED = tuple(f"captured{index}" for index in range(MOST_CAPTURED))  # vmap takes no list of tensors
+_LISTS = BlockLists._fields[:4]
+MODS = ", ".join(
+    ["str? score_mod, str? mask_mod, SymInt[] ints, float[] floats, SymInt[] block_sizes"]
+    + [f"Tensor? {name}" for name in (*_LISTS, *CAPTURED)]
+)
 
 Arguments = dict[str, Any]  # of an op, by name
 
@@ -57,11 +64,28 @@ def to_arguments(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) 
         zip(PACKING_KEYWORDS, (None,) * 4 if options.packing is None else options.packing, strict=True)
     )
     named.update(zip(ScoreOptions._fields, options.score, strict=True))
+    if (mods := options.mods) is not None:
+        blocks, unused = (
+            (None,) * 4 if mods.blocks is None else mods.blocks,
+            MOST_CAPTURED - len(mods.captured),
+        )
+        named.update(zip((*_LISTS, *CAPTURED), (*blocks[:4], *mods.captured, *[None] * unused), strict=True))
+        named |= {"score_mod": mods.score_mod, "mask_mod": mods.mask_mod, "block_sizes": list(blocks[4:])}
+        named |= {"ints": list(mods.ints), "floats": list(mods.floats)}
     return named | {name: getattr(options, name) for name in (*_AS_THEY_ARE, "return_max_logit")}
 
 
 def pair_in(named: Arguments) -> PairParts:
     return PairParts(*(named[name] for name in PairParts._fields))
+
+
+def _mods_in(named: Arguments) -> Mods:
+    blocks = (
+        BlockLists(*(named[name] for name in _LISTS), *named["block_sizes"]) if named["mask_mod"] else None
+    )
+    captured = tuple(named[name] for name in CAPTURED if named[name] is not None)
+    numbers = tuple(named["ints"]), tuple(named["floats"])
+    return Mods(named["score_mod"], named["mask_mod"], captured, *numbers, blocks)
 
 
 def from_arguments(named: Arguments) -> tuple[Tensor, KeysOrValues, KeysOrValues, Options]:
@@ -74,6 +98,7 @@ def from_arguments(named: Arguments) -> tuple[Tensor, KeysOrValues, KeysOrValues
         if named["cu_seqlens_q"] is None
         else Packing(*(named[name] for name in PACKING_KEYWORDS)),
         return_max_logit=bool(named.get("return_max_logit")),
+        mods=_mods_in(named) if "score_mod" in named else None,
         **{name: named[name] for name in _AS_THEY_ARE},
     )
     return named["q"], *pair_in(named).joined(), options

@@ -6,7 +6,12 @@ import triton.language as tl
 from anyhead._kernels.common.arithmetic import convert, divided, sum_rows
 from anyhead._kernels.common.backward.blocks import coords_of, dropout_factors, logits_of, multiply
 from anyhead._kernels.common.backward.operands import chunks_of, operand
-from anyhead._kernels.common.backward.statistics import less_delta, load_statistics, row_places
+from anyhead._kernels.common.backward.statistics import (
+    correction_for,
+    less_delta,
+    load_statistics,
+    row_places,
+)
 from anyhead._kernels.common.block_range import is_at_edge, key_blocks
 from anyhead._kernels.common.score_options import read_dense_mask
 from anyhead._kernels.common.sequences import sequence_of
@@ -17,7 +22,7 @@ from anyhead._kernels.common.softmax import probabilities, row_max_with
 def logit_gradients(
     inputs, statistics, batch, seq, head, first_token, origin, at_edge, entries, traits: tl.constexpr
 ):
-    """Of one block; and its P."""
+    """Of one block; and its P and its scores."""
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
     number, step, kv_head = (
@@ -38,10 +43,18 @@ def logit_gradients(
         dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
     places = row_places(inputs.seqs, batch, seq, token, head)
     shift, factor, delta, correction = load_statistics(statistics, places, q.ok)
-    logits = logits_of(scores, inputs, seq, token, head, origin, at_edge, traits, entries)
+    logits = logits_of(scores, inputs, seq, token, head, origin, at_edge, True, traits, entries)
     p = probabilities(logits, row_max_with(shift, inputs.scoring.scale), False) * factor[:, None]
     centred = less_delta(dp, delta[:, None], correction[:, None], tl.cast(1, tl.float32), traits.dtype)
-    return tl.where(p == 0, 0.0, p * centred), p
+    return tl.where(p == 0, 0.0, p * centred), p, scores
+
+
+@triton.jit
+def further_correction(statistics, places, ok, head, excess):
+    """Of these rows' deltas, from the sums of their `logit_gradients`."""
+    _, _, delta, correction = load_statistics(statistics, places, ok)
+    lse = tl.load(statistics.lses + places, ok, other=float("-inf"))
+    return correction_for(statistics, places, ok, head, lse, delta + correction, excess)
 
 
 @triton.jit

@@ -7,7 +7,14 @@ import triton.language as tl
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import convert, sum_rows
-from anyhead._kernels.common.backward.blocks import add_products, dropout_factors, logits_of, multiply
+from anyhead._kernels.common.backward.blocks import (
+    add_products,
+    coords_of,
+    dropout_factors,
+    logits_of,
+    multiply,
+    next_keys,
+)
 from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import (
     RowSums,
@@ -20,7 +27,7 @@ from anyhead._kernels.common.backward.statistics import (
     row_units,
 )
 from anyhead._kernels.common.backward.units import unit_for
-from anyhead._kernels.common.block_range import is_at_edge, key_blocks
+from anyhead._kernels.common.block_range import is_at_edge, key_blocks, narrowed
 from anyhead._kernels.common.heads import slice_start, store_head, zero_chunks
 from anyhead._kernels.common.scheduler.tiles import find_query_tile, tile_coords
 from anyhead._kernels.common.score_options import through_score_options
@@ -65,6 +72,40 @@ def bwd_portable_dq(inputs, statistics, q_grad, grid, tolerance, traits: tl.cons
 
 
 @triton.jit
+def _mainloop(state, inputs, tile, rows, blocks, is_partial, traits: tl.constexpr):
+    k_head: tl.constexpr = traits.k
+    v_head: tl.constexpr = traits.v
+    acc_dq, row_max, row_sum, excess, spread = state
+    q, q_chunks, out_grad, out_grad_chunks, token, delta, correction, unit = rows
+    seq, batch, head, slice, _first_token = tile
+    scoring, step = inputs.scoring, tl.arange(0, traits.block_k)
+    kv_head, end_key = head // inputs.seqs.group, seq.kv_start + seq.kv_len
+    for block in range(blocks.first, blocks.end):
+        origin = block * traits.block_k
+        k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key, traits.cleans)
+        v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key, traits.cleans)
+        scores, k_chunks = multiply(q_chunks, q, k, slice, k_head, traits)
+        dp, _ = multiply(out_grad_chunks, out_grad, v, 0, v_head, traits)
+        logits = logits_of(
+            scores, inputs, seq, token, head, origin, is_at_edge(blocks, block), is_partial, traits
+        )
+        if traits.biased:
+            row_max, rescale = update_row_max(logits, row_max, None, False, 0.0)
+            row_sum, excess, spread = row_sum * rescale, excess * rescale, spread * rescale
+            acc_dq = [chunk * rescale[:, None] for chunk in acc_dq]
+        p = probabilities(logits, row_max, not traits.biased)
+        row_sum += sum_rows(p, traits.invariant)
+        if traits.drops:
+            dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
+        ds = p * less_delta(dp, delta[:, None], correction[:, None], unit[:, None], traits.dtype)
+        excess += sum_rows(ds, traits.invariant)
+        spread += sum_rows(tl.abs(ds), traits.invariant)
+        ds = through_score_options(ds, scores, scoring, coords_of(seq, token, head, origin, traits))
+        acc_dq = add_products(acc_dq, convert(ds, traits.dtype), k_chunks, traits)
+    return acc_dq, row_max, row_sum, excess, spread
+
+
+@triton.jit
 def dq_of_tile(inputs, statistics, q_grad, tile, tolerance, traits: tl.constexpr):
     """With a tolerance it runs a second time, and only redoes the tiles whose deltas were too far off.
 
@@ -75,7 +116,7 @@ def dq_of_tile(inputs, statistics, q_grad, tile, tolerance, traits: tl.constexpr
     v_head: tl.constexpr = traits.v
     seqs, scoring = inputs.seqs, inputs.scoring
     seq, batch, head, slice, first_token = tile
-    number, step = tl.arange(0, traits.block_q), tl.arange(0, traits.block_k)
+    number = tl.arange(0, traits.block_q)
     token, last_token = first_token + number, tl.minimum(first_token + traits.block_q, seq.q_len) - 1
     first_row, end_row = seq.q_start + first_token, seq.q_start + seq.q_len
     q = operand(inputs.q, batch, head, first_row, number, end_row, traits.cleans)
@@ -103,27 +144,16 @@ def dq_of_tile(inputs, statistics, q_grad, tile, tolerance, traits: tl.constexpr
     row_max = init_row_max(row_sum) if traits.biased else row_max_with(lse * LOG2_E, scoring.scale)
 
     blocks = key_blocks(seq, first_token, last_token, scoring, traits.block_k)
-    kv_head, end_key = head // seqs.group, seq.kv_start + seq.kv_len
-    for block in range(blocks.first, blocks.end):
-        origin = block * traits.block_k
-        k = operand(inputs.k, seq.index, kv_head, seq.kv_start + origin, step, end_key, traits.cleans)
-        v = operand(inputs.v, seq.index, kv_head, seq.kv_start + origin, step, end_key, traits.cleans)
-        scores, k_chunks = multiply(q_chunks, q, k, slice, k_head, traits)
-        dp, _ = multiply(out_grad_chunks, out_grad, v, 0, v_head, traits)
-        logits = logits_of(scores, inputs, seq, token, head, origin, is_at_edge(blocks, block), traits)
-        if traits.biased:
-            row_max, rescale = update_row_max(logits, row_max, None, False, 0.0)
-            row_sum, excess, spread = row_sum * rescale, excess * rescale, spread * rescale
-            acc_dq = [chunk * rescale[:, None] for chunk in acc_dq]
-        p = probabilities(logits, row_max, not traits.biased)
-        row_sum += sum_rows(p, traits.invariant)
-        if traits.drops:
-            dp *= dropout_factors(inputs, batch, seq, token, head, origin + step)
-        ds = p * less_delta(dp, delta[:, None], correction[:, None], unit[:, None], traits.dtype)
-        excess += sum_rows(ds, traits.invariant)
-        spread += sum_rows(tl.abs(ds), traits.invariant)
-        ds = through_score_options(ds, scores, scoring)
-        acc_dq = add_products(acc_dq, convert(ds, traits.dtype), k_chunks, traits)
+    state = (acc_dq, row_max, row_sum, excess, spread)
+    rows = (q, q_chunks, out_grad, out_grad_chunks, token, delta, correction, unit)
+    if traits.skips:
+        end = blocks.first
+        while end < blocks.end:
+            first, end, is_partial = next_keys(inputs, seq, head, first_token, end, blocks.end, traits)
+            state = _mainloop(state, inputs, tile, rows, narrowed(blocks, first, end), is_partial, traits)
+    else:
+        state = _mainloop(state, inputs, tile, rows, blocks, True, traits)
+    acc_dq, row_max, row_sum, excess, spread = state
 
     max_score = row_max.shift if traits.biased else lse
     leads = (slice == 0) & (tolerance == 0)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from anyhead._kernels.bwd_portable.dmask import logit_gradients
+from anyhead._kernels.bwd_portable.dmask import further_correction, logit_gradients
 from anyhead._kernels.bwd_portable.dq import find_dq_tile
 from anyhead._kernels.common.arithmetic import sum_rows
-from anyhead._kernels.common.backward.statistics import correction_for, load_statistics, row_places
+from anyhead._kernels.common.backward.statistics import row_places
 from anyhead._kernels.common.block_range import key_blocks
 
 
@@ -22,7 +22,9 @@ def bwd_portable_dslopes(inputs, statistics, slopes_grad, grid, traits: tl.const
     blocks = key_blocks(seq, first_token, last_token, inputs.scoring, traits.block_k)
     for block in range(blocks.first, blocks.end):
         origin = block * traits.block_k
-        ds, p = logit_gradients(inputs, statistics, batch, seq, head, first_token, origin, True, None, traits)
+        ds, p, _scores = logit_gradients(
+            inputs, statistics, batch, seq, head, first_token, origin, True, None, traits
+        )
         distance = tl.abs((seq.offset + token - origin)[:, None] - tl.arange(0, traits.block_k)[None, :]).to(
             tl.float32
         )
@@ -31,7 +33,5 @@ def bwd_portable_dslopes(inputs, statistics, slopes_grad, grid, traits: tl.const
             excess + sum_rows(ds, traits.invariant),
         )
         mean_distance += sum_rows(p * distance, traits.invariant)
-    _, _, delta, correction = load_statistics(statistics, places, ok)
-    lse = tl.load(statistics.lses + places, ok, other=float("-inf"))
-    further = correction_for(statistics, places, ok, head, lse, delta + correction, excess)
+    further = further_correction(statistics, places, ok, head, excess)
     tl.store(slopes_grad + places, further * mean_distance - moment, ok)

@@ -2,10 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyhead._kernels.bwd_portable.dcaptured import (
+    ROUNDED_AT_ONCE,
+    CapturedSums,
+    bwd_portable_dcaptured,
+    bwd_round_captured,
+)
 from anyhead._kernels.bwd_portable.dkv import bwd_portable_dkv
 from anyhead._kernels.bwd_portable.dmask import bwd_portable_dmask
 from anyhead._kernels.bwd_portable.dq import bwd_portable_dq
@@ -18,11 +25,14 @@ from anyhead._kernels.common.backward.operands import BwdInputs
 from anyhead._kernels.common.backward.preprocess import bwd_preprocess
 from anyhead._kernels.common.backward.single_pass import SinglePass
 from anyhead._kernels.common.backward.statistics import Statistics
+from anyhead._kernels.common.block_range import SUMMARY_BLOCK
+from anyhead._kernels.common.mods.source import Inliner
 from anyhead._kernels.common.portable_options import compiler_options, fusion_options
 from anyhead._kernels.common.scheduler.tiles import key_grid, query_grid, tile_count
 from anyhead._kernels.common.score_options import scoring_of
+from anyhead._kernels.small.summarize_block_mask import with_kinds, with_summary_of_kinds
 from anyhead._kernels.small.summarize_mask import without_summary
-from anyhead._runtime.compiler import CompileOptions, Launch
+from anyhead._runtime.compiler import CompileOptions, Launch, Stride
 from anyhead._spec.call import Call, is_aligned
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
 from anyhead._spec.gradients import Gradients, Upstream
@@ -49,7 +59,8 @@ def launches_around(
     single: SinglePass | None = None,
 ) -> list[Launch]:
     """The whole backward pass. Another kernel may take its main passes, or make a `single` one."""
-    inputs, (statistics, scratch) = inputs_of(call, upstream), statistics_of(call, upstream, wanted)
+    inputs, before = inputs_of(call, plan, upstream)
+    statistics, scratch = statistics_of(call, upstream, wanted)
     head = Head(call.v.dim, (0, min(power_of_two_above(call.v.dim), 128)))
     constants = (head, _ROWS_OF_A_DELTA_PROGRAM, call.batch_invariant, single is not None and call.biased)
     grid = query_grid(call, call.q.shape[2], 1, _ROWS_OF_A_DELTA_PROGRAM)
@@ -69,11 +80,20 @@ def launches_around(
     rest = [] if wanted.mask is None else [_for_mask(call, plan, inputs, statistics, wanted.mask)]
     if wanted.slopes is not None:
         rest.append(_for_slopes(call, plan, inputs, statistics, wanted.slopes))
-    return [estimating, *main, *repairing, *rest]
+    rest += _for_captured(call, plan, inputs, statistics, wanted)
+    return [*before, estimating, *main, *repairing, *rest]
 
 
-def inputs_of(call: Call, upstream: Upstream) -> BwdInputs:
-    out_grad = upstream.out_grad
+def inputs_of(call: Call, plan: BackwardPlan, upstream: Upstream) -> tuple[BwdInputs, list[Launch]]:
+    """With the launches that a BlockMask needs first."""
+    out_grad, size = upstream.out_grad, SUMMARY_BLOCK.value
+    widest = max(size, plan.keys.block_k)
+    if call.block_mask is None:
+        mask, before = None if call.mask is None else without_summary(call, use_alignment=True), []
+    elif call.gathered:
+        mask, before = with_kinds(call, widest, False)
+    else:
+        mask, before = with_summary_of_kinds(call, size, size, widest, False)
     if not is_aligned(out_grad):
         out_grad = out_grad.clone(memory_format=torch.contiguous_format)
     return BwdInputs(
@@ -82,10 +102,10 @@ def inputs_of(call: Call, upstream: Upstream) -> BwdInputs:
         _in_rows(call.v.data),
         _in_rows(out_grad),
         arguments.sequences(call),
-        scoring_of(call)._replace(mask_gains=None),
-        None if call.mask is None else without_summary(call, use_alignment=True),
+        scoring_of(call, with_derivative=True)._replace(mask_gains=None),
+        mask,
         call.dropout,
-    )
+    ), before
 
 
 def statistics_of(call: Call, upstream: Upstream, wanted: Gradients) -> tuple[Statistics, Tensor]:
@@ -128,7 +148,7 @@ def _after_single_pass(
     of_kv, kv_options = compiled_as(call, plan.keys, plan.multiply, terms_of(call, "kv"))
     queries, keys = query_grid(call, call.q.shape[2], 1, of_q.block_q), key_grid(call, of_kv.block_k)
     q_grad, k_grad, v_grad = map(strided, (wanted.q, wanted.k, wanted.v))
-    cleaning_q = replace(of_q, cleans=call.has_window or call.mask is not None)
+    cleaning_q = replace(of_q, cleans=call.has_window or call.masked)
     cleaning_kv, few = replace(of_kv, cleans=call.may_hide_rows), 2 * plan.processors
     for_q = (inputs, statistics, single, q_grad, queries, tolerance, cleaning_q)
     for_kv = (inputs, statistics, single, k_grad, v_grad, keys, cleaning_kv)
@@ -182,6 +202,39 @@ def _for_slopes(
     )
 
 
+def _for_captured(
+    call: Call, plan: BackwardPlan, inputs: BwdInputs, statistics: Statistics, wanted: Gradients
+) -> list[Launch]:
+    mod = call.score_mod
+    pairs = [(read, wanted.captured[read.tensor]) for read in mod.reads] if mod else []
+    reads = [(read, x) for read, x in pairs if x is not None and x.numel() and read.derivative is not None]
+    if mod is None or not reads:
+        return []
+    inliner, (traits, options) = Inliner(call, mod), _for_logits(call, plan)
+    nodes: list[Any] = [x for read, _ in reads for x in (read.derivative, read.element, read.ok)]
+    function = inliner.function_for("(" + "({}, {}, {}), " * len(reads) + ")", nodes)
+    sums = tuple(x.new_zeros(x.numel(), dtype=torch.int64) for _, x in reads)
+    bounds, furthers = call.q.new_zeros(len(reads), dtype=torch.int32), torch.empty_like(statistics.shifts)
+    gain = 2.0**62 / len(furthers)
+    to = CapturedSums(function, inliner.arguments, sums, bounds, gain, furthers)
+    grid = query_grid(call, call.q.shape[2], 1, traits.block_q)
+    bounding, adding = (
+        Launch(
+            bwd_portable_dcaptured, tile_count(grid), (inputs, statistics, to, grid, adds, traits), options
+        )
+        for adds in (False, True)
+    )
+    rounding = (
+        Launch(
+            bwd_round_captured,
+            cdiv(len(own), ROUNDED_AT_ONCE.value),
+            (own, bounds, i, gain, x.view(-1), Stride(len(own))),
+        )
+        for i, (own, (_, x)) in enumerate(zip(sums, reads, strict=True))
+    )
+    return [bounding._replace(scratch=(furthers,), cleared=(*sums, bounds)), adding, *rounding]
+
+
 def _for_logits(call: Call, plan: BackwardPlan) -> tuple[BwdPortableTraits, CompileOptions]:
     traits, options = compiled_as(call, plan.mask, plan.multiply, 0)
     return replace(traits, cleans=plan.is_single and call.may_hide_rows), options
@@ -212,7 +265,8 @@ def compiled_as(
         block_k=config.block_k,
         split_fp32=multiply is Multiply.SPLIT_FP32,
         biased=call.biased,
-        masked=call.mask is not None,
+        masked=call.masked,
+        skips=call.block_mask is not None,
         drops=call.dropout is not None,
         invariant=call.batch_invariant,
         two_levels=call.batch_invariant or promotion_interval(terms, 1, dtype) > 0,

@@ -94,7 +94,7 @@ def _block_of(inputs, work, block, traits: tl.constexpr):
     k, v = _of_keys(inputs.k, work, key, ok), _of_keys(inputs.v, work, key, ok)
     scores = multiply(chunks_of(q, 0, k_head, traits.dtype), q, k, 0, k_head, traits)[0]
     dp = multiply(chunks_of(out_grad, 0, v_head, traits.dtype), out_grad, v, 0, v_head, traits)[0]
-    at = Coords(tile.seq, rows.token, rows.head, key, block * 0, tl.where(ok, key, -1)[None, :])
+    at = Coords(tile.seq, rows.token, rows.head, key, block * 0, tl.where(ok, key, -1)[None, :], block * 0)
     logits = apply_score_options(
         scores, scoring.scale, scoring, at, True, inputs.mask, traits.masked, read_dense_mask, True
     )
@@ -212,8 +212,9 @@ def bwd_selected(inputs, statistics, selection, sums, q_grad, slopes_grad, grid,
         ds = p * less_delta(block.dp, delta[:, None], correction[:, None], unit, traits.dtype)
         distance = tl.abs((seq.offset + work.rows.token)[:, None] - block.key[None, :]).to(tl.float32)
         moment += sum_rows(ds * distance, traits.invariant)
+        at = Coords(seq, work.rows.token, work.rows.head, block.key, None, None, None)
         ds = tl.where(
-            block.logits == float("-inf"), 0.0, through_score_options(ds, block.scores, inputs.scoring)
+            block.logits == float("-inf"), 0.0, through_score_options(ds, block.scores, inputs.scoring, at)
         )
         ds, kept = (
             convert(ds, traits.dtype),

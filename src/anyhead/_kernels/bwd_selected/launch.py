@@ -18,7 +18,10 @@ _KEYS_TO_ROUND = 16  # in one program
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
     traits, options = compiled_as(call, plan.queries, plan.multiply, 0)
-    inputs, (statistics, scratch) = inputs_of(call, upstream), statistics_of(call, upstream, wanted)
+    (inputs, before), (statistics, scratch) = (
+        inputs_of(call, plan, upstream),
+        statistics_of(call, upstream, wanted),
+    )
     of_q = strided(wanted.q.new_empty(wanted.q.shape, dtype=torch.float32))
     of_k, of_v = (strided(x.new_zeros(x.shape, dtype=torch.int64)) for x in (wanted.k, wanted.v))
     of_heads = wanted.q.new_zeros(3 * call.batch * call.k.heads, dtype=torch.int32)
@@ -29,6 +32,7 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     v_gain = 1.0 if call.dropout is None else call.dropout.gain
     rounded = ((sums.k, wanted.k, call.scale, OF_K, traits.k), (sums.v, wanted.v, v_gain, OF_V, traits.v))
     return [
+        *before,
         Launch(bwd_selected_rows, tile_count(grid.tiles), (*shared, grid, traits), options, *own),
         Launch(bwd_selected, tile_count(grid.tiles), (*shared, *gradients, grid, traits), options),
         *(

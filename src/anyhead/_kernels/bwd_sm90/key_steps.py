@@ -5,13 +5,12 @@ from triton.language import PropagateNan
 from anyhead._kernels.bwd_sm90.consumer import awaited, start_chunks
 from anyhead._kernels.bwd_sm90.dq_parts import share_ds, store_ds
 from anyhead._kernels.bwd_sm90.pairs import give_p, take_p
-from anyhead._kernels.bwd_sm90.scores import logits_of
+from anyhead._kernels.bwd_sm90.scores import logits_of, through_options
 from anyhead._kernels.common.arithmetic import rounded_pairs
 from anyhead._kernels.common.backward.units import inverse, p_unit
 from anyhead._kernels.common.dropout import is_kept
 from anyhead._kernels.common.layouts import column_pieces
 from anyhead._kernels.common.lazy_softmax import lane_sums
-from anyhead._kernels.common.score_options import through_score_options
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.sm90.wgmma import product_layout, row_numbers, start_product
 from anyhead._kernels.common.softmax import LOG2_E
@@ -79,8 +78,8 @@ def _p(
         seeds = [x.to(gl.uint32, bitcast=True) for x in seeds]
         key = tile.first_row + 64 * warpgroup + row_numbers(traits.step)
         p = gl.where(is_kept(params.dropout, seeds[0], seeds[1], key[:, None]), p, -p)
-    return rounded_pairs(_kept(p, traits), smem.held.k[0].dtype), through_score_options(
-        p, scores, params.scoring
+    return rounded_pairs(_kept(p, traits), smem.held.k[0].dtype), through_options(
+        p, scores, params, descriptor, warpgroup, traits
     )
 
 

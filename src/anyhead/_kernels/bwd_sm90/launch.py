@@ -8,12 +8,13 @@ from torch import Tensor
 from anyhead._kernels.bwd_portable.launch import launches_around
 from anyhead._kernels.bwd_sm90.config import BwdSm90Config
 from anyhead._kernels.bwd_sm90.kernel import bwd_sm90
-from anyhead._kernels.bwd_sm90.layout import SUMMARY_BLOCK, BwdSm90Params, BwdSm90Traits
+from anyhead._kernels.bwd_sm90.layout import BwdSm90Params, BwdSm90Traits
 from anyhead._kernels.common.arguments import Head, Mask, strided
 from anyhead._kernels.common.backward.operands import BwdInputs
 from anyhead._kernels.common.backward.passes import Pair, pass_grid
 from anyhead._kernels.common.backward.single_pass import BLOCK, SinglePass
 from anyhead._kernels.common.backward.statistics import Statistics
+from anyhead._kernels.common.block_range import SUMMARY_BLOCK
 from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
 from anyhead._kernels.common.sm90.promotion import promotion_buffer
 from anyhead._kernels.common.sm90.registers import REGISTERS, at_launch
@@ -31,11 +32,11 @@ _BESIDE_DQ = 200, 80  # registers of a consumer's thread, and of one that only m
 
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
-    mask, before = None, []
-    if call.mask is not None:
+    mask: Mask | None = None
+    before: list[Launch] = []
+    if call.mask is not None:  # a BlockMask has its summary among the inputs
         size = SUMMARY_BLOCK.value
-        mask, summarizing = with_summary(call, size, size, has_many_rows(call), False)
-        before = [summarizing]
+        mask, before = with_summary(call, size, size, has_many_rows(call), False)
     zeros, counters, single = _cleared(call, plan)
     main_pass = partial(_main_pass, mask, counters, single)
     first, *rest = launches_around(main_pass, call, plan, upstream, wanted, single)
@@ -82,7 +83,7 @@ def _main_pass(
         for count in (ctas * (traits.promote_every > 0), tile_count(grid) - whole)
     )
     params = BwdSm90Params(
-        inputs.seqs, inputs.scoring, mask, inputs.dropout, statistics, Pair(*map(strided, gradients)),
+        inputs.seqs, inputs.scoring, mask or inputs.mask, inputs.dropout, statistics, Pair(*map(strided, gradients)),
         promoted, grid, counters[which], whole, config.splits, split_sums, counters[which][1:], single,
     )  # fmt: skip
     options = (
@@ -122,7 +123,7 @@ def _traits(call: Call, config: BwdSm90Config, which: str) -> BwdSm90Traits:
         of_k="k" in which,
         of_v="v" in which,
         biased=call.biased,
-        masked=call.mask is not None,
+        masked=call.masked,
         mask_is_row=call.mask is not None and not has_many_rows(call),
         drops=call.dropout is not None,
         statistics=3 if call.dropout is None else 5,

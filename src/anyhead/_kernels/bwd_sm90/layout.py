@@ -16,8 +16,6 @@ AT_EDGE = gl.constexpr(8)  # a window or a sequence's end hides some scores
 MASKED = gl.constexpr(16)  # the mask's block is partial
 PAST_END = gl.constexpr(32)  # some of the rows that are held do not exist
 
-SUMMARY_BLOCK = gl.constexpr(64)  # tokens, and keys
-
 
 @dataclass(frozen=True)
 class BwdSm90Traits:

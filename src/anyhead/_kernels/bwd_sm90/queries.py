@@ -10,7 +10,7 @@ from anyhead._kernels.bwd_sm90.consumer import (
     with_second_level,
 )
 from anyhead._kernels.bwd_sm90.layout import DONE, LAST, flags_of, step_of, tile_of
-from anyhead._kernels.bwd_sm90.scores import logits_of
+from anyhead._kernels.bwd_sm90.scores import logits_of, through_options
 from anyhead._kernels.common.arithmetic import rounded_pairs
 from anyhead._kernels.common.backward.passes import HeadRows, finish_queries, store_gradient
 from anyhead._kernels.common.backward.statistics import begin_rows, row_places, row_units
@@ -19,7 +19,6 @@ from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.layouts import per_row, range_along
 from anyhead._kernels.common.lazy_softmax import any_above, lane_sums
 from anyhead._kernels.common.pipeline.tma import consumer_release
-from anyhead._kernels.common.score_options import through_score_options
 from anyhead._kernels.common.sm90.named_barriers import (
     ping_pong_arrive,
     ping_pong_begin,
@@ -73,7 +72,8 @@ def _tile(smem, params, descriptor, count, visits, warpgroup, traits: gl.constex
                 is_kept(params.dropout, seeds[0][:, None], seeds[1][:, None], key[None, :]), dp, 0.0
             )
         ds = p * (dp * gain - offset)
-        pending = start_chunks(acc, rounded_pairs(through_score_options(ds, scores, scoring), dtype), k)
+        of_scores = through_options(ds, scores, params, descriptor, warpgroup, traits)
+        pending = start_chunks(acc, rounded_pairs(of_scores, dtype), k)
         row_sum, excess = row_sum + lane_sums(p), excess + lane_sums(ds)
         spread += lane_sums(gl.abs(ds))
         acc = awaited(pending)

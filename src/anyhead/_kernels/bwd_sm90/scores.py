@@ -4,17 +4,20 @@ from anyhead._kernels.bwd_sm90.layout import (
     AT_EDGE,
     MASKED,
     PAST_END,
-    SUMMARY_BLOCK,
     flags_of,
     step_of,
     tile_of,
 )
 from anyhead._kernels.common.arguments import columns, mask_rows
 from anyhead._kernels.common.backward.passes import within_window
-from anyhead._kernels.common.block_range import summary_rows
-from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
+from anyhead._kernels.common.block_range import kinds_over
 from anyhead._kernels.common.layouts import range_along
-from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
+from anyhead._kernels.common.score_options import (
+    Coords,
+    apply_score_options,
+    read_dense_mask,
+    through_score_options,
+)
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.sm90.wgmma import product_layout
 from anyhead._runtime.gluon import gl, jit
@@ -23,23 +26,9 @@ from anyhead._runtime.gluon import gl, jit
 @jit
 def block_kinds(mask, seq, head, token, key, traits: gl.constexpr):
     """Of whole steps, by their first token and key. At least one of the three is a vector."""
-    least, most = (head + token + key) * 0 + PARTIAL, (head + token + key) * 0 + EMPTY
-    for _ in gl.static_range(gl.constexpr(traits.warpgroups)):
-        exists = (token < seq.q_len) & (key < seq.kv_len)
-        places = (
-            summary_rows(mask, seq, token, head)
-            + (key + least * 0) // SUMMARY_BLOCK * mask.summary.column_stride
-        )
-        kind = gl.load(places, exists).to(gl.int32)
-        least, most = (
-            gl.where(exists, gl.minimum(least, kind), least),
-            gl.where(exists, gl.maximum(most, kind), most),
-        )
-        if traits.holds_queries:
-            token += 64
-        else:
-            key += 64
-    return gl.where((least == most) | (most == EMPTY), most, PARTIAL)
+    return kinds_over(
+        mask, seq, head, token, key, gl.constexpr(traits.warpgroups), gl.constexpr(traits.holds_queries)
+    )
 
 
 @jit
@@ -55,17 +44,30 @@ def _read_row(mask, at):
 
 
 @jit
-def _with_options(scores, smem, stage, params, descriptor, is_masked, warpgroup, traits: gl.constexpr):
-    """The bias and the mask. Rows past the sequence's end repeat its last."""
+def _turned(block, traits: gl.constexpr):
+    """Its rows are then queries, or again as they were."""
+    return block if traits.holds_queries else block.permute(1, 0)
+
+
+@jit
+def _coords(upright, descriptor, warpgroup, traits: gl.constexpr):
+    """Rows past the sequence's end repeat its last. It also gives the first token."""
     tile, step = tile_of(descriptor), step_of(descriptor)
     first_row, origin = tile.first_row + 64 * warpgroup, step.block * traits.step
-    upright = scores if traits.holds_queries else scores.permute(1, 0)
-    token, key = (first_row, origin) if traits.holds_queries else (origin, first_row)
+    first_token, first_key = (first_row, origin) if traits.holds_queries else (origin, first_row)
     token, key = (
-        gl.minimum(token + range_along(upright, 0), tile.seq.q_len - 1),
-        key + range_along(upright, 1),
+        gl.minimum(first_token + range_along(upright, 0), tile.seq.q_len - 1),
+        first_key + range_along(upright, 1),
     )
-    at = Coords(tile.seq, token, tile.head if traits.holds_queries else step.head, key, origin, key[None, :])
+    head = tile.head if traits.holds_queries else step.head
+    return Coords(tile.seq, token, head, key, origin, key[None, :], first_key), first_token
+
+
+@jit
+def _with_options(scores, smem, stage, params, descriptor, is_masked, warpgroup, traits: gl.constexpr):
+    """The bias and the mask."""
+    upright = _turned(scores, traits)
+    at, first_token = _coords(upright, descriptor, warpgroup, traits)
     read: gl.constexpr = (
         _read_stage if len(smem.mask) > 0 else _read_row if traits.mask_is_row else read_dense_mask
     )
@@ -81,8 +83,22 @@ def _with_options(scores, smem, stage, params, descriptor, is_masked, warpgroup,
         read,
         False,
     )
-    scores = upright if traits.holds_queries else upright.permute(1, 0)
-    return gl.convert_layout(scores, product_layout(traits.step), assert_trivial=True)
+    if params.scoring.mod is not None:  # it may make NaN of the zeros in a row that does not exist
+        if first_token + upright.shape[0] > at.seq.q_len:
+            exists = first_token + range_along(upright, 0) < at.seq.q_len
+            upright = gl.where(exists[:, None], upright, float("-inf"))
+    return gl.convert_layout(_turned(upright, traits), product_layout(traits.step), assert_trivial=True)
+
+
+@jit
+def through_options(ds, scores, params, descriptor, warpgroup, traits: gl.constexpr):
+    if params.scoring.derivative is None:
+        return through_score_options(ds, scores, params.scoring, None)
+    else:
+        upright = _turned(scores, traits)
+        at = _coords(upright, descriptor, warpgroup, traits)[0]
+        ds = through_score_options(_turned(ds, traits), upright, params.scoring, at)
+        return gl.convert_layout(_turned(ds, traits), product_layout(traits.step), assert_trivial=True)
 
 
 @jit

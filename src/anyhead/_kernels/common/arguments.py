@@ -67,6 +67,8 @@ class Mask(NamedTuple):
     tokens_per_block: Value  # of the summary
     last_row: Value  # these two are None unless the sequences are packed
     by_token: Value  # 1 if the rows are the packed tokens
+    mod: Value  # these two are None unless it is a BlockMask
+    blocks: Value
 
 
 class Result(NamedTuple):

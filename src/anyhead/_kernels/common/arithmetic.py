@@ -91,6 +91,14 @@ def divided(count, size):
 
 
 @triton.jit
+def tanh(x):
+    """To fp32 accuracy on every target. Near zero the exponential form would cancel."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(flag(square < 0.0625), series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
+
+
+@triton.jit
 def unpaired(pairs, dtype: tl.constexpr):
     """Each 32-bit word as two 16-bit numbers, the low half first."""
     return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)

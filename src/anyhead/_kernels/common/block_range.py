@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Value, rows_in
-from anyhead._kernels.common.arithmetic import clamp, uniform
+from anyhead._kernels.common.arithmetic import clamp, flag, uniform
 from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
 from anyhead._kernels.common.sequences import visible_keys, visible_queries
+
+SUMMARY_BLOCK = tl.constexpr(64)  # tokens and keys, in the backward pass
 
 
 class BlockRange(NamedTuple):
@@ -158,3 +160,51 @@ def next_run(mask, seq, token, head, start, end, lane):
     horizon = tl.minimum(start + lane.shape[0], end)
     first = tl.min(tl.where(live, block, horizon), 0)
     return first, tl.min(tl.where(~live & (block > first), block, horizon), 0)
+
+
+@triton.jit
+def run_of_one_kind(kinds, block, start, end):
+    """The first run of alike blocks that are not empty, and whether they are partial.
+
+    `kinds` are those of these blocks, which count from `start`; from `end` on they are EMPTY.
+    """
+    horizon = tl.minimum(start + block.shape[0], end)
+    first = tl.min(tl.where(kinds != EMPTY, block, horizon), 0)
+    kind = tl.max(tl.where(block == first, kinds, EMPTY), 0)
+    return first, tl.min(tl.where((kinds != kind) & (block > first), block, horizon), 0), kind == PARTIAL
+
+
+@triton.jit
+def next_alike_run(mask, seq, token, head, start, end, lane):
+    """As `next_run`, but the run's blocks are all full or all partial. It also says which."""
+    block, rows = start + lane, summary_rows(mask, seq, token, head)
+    kinds = tl.load(
+        rows[:, None] + block[None, :] * mask.summary.column_stride, block[None, :] < end, other=EMPTY
+    ).to(tl.int32)
+    most = tl.max(kinds, 0)
+    return run_of_one_kind(tl.where(tl.min(kinds, 0) == most, most, PARTIAL), block, start, end)
+
+
+@triton.jit
+def kinds_over(mask, seq, head, token, key, count: tl.constexpr, along_queries: tl.constexpr):
+    """Of `count` square blocks of the backward pass's summary, from these tokens and keys on.
+
+    At least one of the head, the token and the key is a vector.
+    """
+    least, most = (head + token + key) * 0 + PARTIAL, (head + token + key) * 0 + EMPTY
+    for _ in tl.static_range(count):
+        exists = flag(token < seq.q_len) & flag(key < seq.kv_len)
+        places = (
+            summary_rows(mask, seq, token, head)
+            + (key + least * 0) // SUMMARY_BLOCK * mask.summary.column_stride
+        )
+        kind = tl.load(places, exists).to(tl.int32)
+        least, most = (
+            tl.where(exists, tl.minimum(least, kind), least),
+            tl.where(exists, tl.maximum(most, kind), most),
+        )
+        if along_queries:
+            token += SUMMARY_BLOCK
+        else:
+            key += SUMMARY_BLOCK
+    return tl.where((least == most) | (most == EMPTY), most, PARTIAL)

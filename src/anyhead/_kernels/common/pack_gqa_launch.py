@@ -14,6 +14,7 @@ from anyhead._kernels.common.scheduler.split_kv import Partials
 from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
 from anyhead._kernels.small.list_keys import visible_key_lists
 from anyhead._kernels.small.list_work import listing
+from anyhead._kernels.small.summarize_block_mask import with_kinds
 from anyhead._kernels.small.summarize_mask import with_summary, without_summary
 from anyhead._runtime.compiler import CompileOptions, Launch, pdl_options
 from anyhead._spec.call import Call
@@ -82,10 +83,13 @@ def keys_to_skip(
     """The mask, with a summary unless there are lists of keys; those lists; and their launches."""
     assert plan.config is not None
     selection, listing = selected_keys(call, plan)
-    if call.mask is None or selection is not None:
-        return None if call.mask is None else without_summary(call), selection, listing
-    mask, summarizing = with_summary(call, tokens_per_block, plan.config.block_k, use_alignment, plan.pdl)
-    return mask, None, [summarizing]
+    if selection is None:
+        mask, before = with_summary(call, tokens_per_block, plan.config.block_k, use_alignment, plan.pdl)
+    elif call.block_mask is not None:
+        mask, before = with_kinds(call, plan.config.block_k, plan.pdl)
+    else:
+        mask, before = None if call.mask is None else without_summary(call), []
+    return mask, selection, listing + before
 
 
 def selected_keys(call: Call, plan: Plan) -> tuple[Selection | None, list[Launch]]:

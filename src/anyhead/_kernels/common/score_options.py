@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Value, as_bytes, columns, gain_of, mask_rows, optional
-from anyhead._kernels.common.arithmetic import given
+from anyhead._kernels.common.arithmetic import given, tanh
+from anyhead._kernels.common.mods.inlining import block_mask_entries, inlined
+from anyhead._kernels.common.mods.source import Inliner
 from anyhead._kernels.common.sequences import visible_keys, visible_queries
 from anyhead._spec.call import Call
 
@@ -24,6 +26,9 @@ class Scoring(NamedTuple):
     slopes: Value
     slopes_batch_stride: Value
     mask_gains: Value
+    mod: Value  # these three are None without a score_mod
+    derivative: Value  # None too if it is 1, or not needed
+    captured: Value
 
 
 class Coords(NamedTuple):
@@ -39,10 +44,18 @@ class Coords(NamedTuple):
     key: Value
     origin: Value
     step: Value
+    first_key: Value  # one number, where the keys are consecutive
 
 
-def scoring_of(call: Call) -> Scoring:
+def scoring_of(call: Call, with_derivative: bool = False) -> Scoring:
     device, slopes = call.q.device, call.score.alibi_slopes
+    function = derivative = captured = None
+    if (mod := call.score_mod) is not None:
+        inliner = Inliner(call, mod)
+        function = inliner.result()
+        if with_derivative and mod.derivative is not None:
+            derivative = inliner.function_for("{0}", [mod.derivative])
+        captured = inliner.arguments
     return Scoring(
         scale=call.scale * gain_of(call.k),
         softcap=call.score.softcap,
@@ -52,7 +65,19 @@ def scoring_of(call: Call) -> Scoring:
         slopes=optional(slopes, torch.float32, device),
         slopes_batch_stride=0 if slopes is None or slopes.shape[0] == 1 else slopes.shape[1],
         mask_gains=optional(call.mask_gains, torch.float32, device),
+        mod=function,
+        derivative=derivative,
+        captured=captured,
     )
+
+
+@triton.jit
+def capped(scores, scale, scoring):
+    """From unscaled scores to what a score_mod takes."""
+    if scoring.softcap is None:
+        return scores * scale
+    else:
+        return scoring.softcap * tanh(scores * (scale / scoring.softcap))
 
 
 @triton.jit
@@ -68,10 +93,9 @@ def apply_score_options(
     """
     if biased:
         tl.static_assert(not transposed, "a transposed block takes only a window")
-        if scoring.softcap is None:
-            scores *= scale
-        else:
-            scores = scoring.softcap * _tanh(scores * (scale / scoring.softcap))
+        scores = capped(scores, scale, scoring)
+        if scoring.mod is not None:
+            scores = tl.broadcast(inlined(scoring.mod, scores, at, scoring.captured), scores)[0]
         if given(scoring.slopes):
             slope = tl.load(
                 scoring.slopes + at.seq.index * scoring.slopes_batch_stride + at.head + at.token * 0
@@ -99,26 +123,27 @@ def apply_score_options(
 
 
 @triton.jit
-def through_score_options(ds, scores, scoring):
-    """From the logits' gradient to that of the scaled scores. `scores` are the unscaled ones."""
+def through_score_options(ds, scores, scoring, at):
+    """From the logits' gradient to that of the scaled scores. `scores` are the unscaled ones.
+
+    Only a score_mod's derivative needs `at`. It may be NaN where a score is hidden.
+    """
+    if scoring.derivative is not None:
+        derivative = inlined(scoring.derivative, capped(scores, scoring.scale, scoring), at, scoring.captured)
+        ds = tl.where(ds == 0, 0.0, ds * derivative)
     if scoring.softcap is not None:
-        capped = _tanh(scores * (scoring.scale / scoring.softcap))
-        ds *= 1 - capped * capped
+        share = tanh(scores * (scoring.scale / scoring.softcap))
+        ds *= 1 - share * share
     return ds
-
-
-@triton.jit
-def _tanh(x):
-    """To fp32 accuracy on every target. Near zero the exponential form would cancel."""
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.0625, series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
 
 
 @triton.jit
 def load_entries(mask, at, key_ok):
     """`at.token` must lie within the mask, and so must `at.key` wherever `key_ok` holds."""
-    return entries_in(mask_rows(mask, at.seq, at.token, at.head), mask, at.key, key_ok)
+    if mask.mod is None:
+        return entries_in(mask_rows(mask, at.seq, at.token, at.head), mask, at.key, key_ok)
+    else:
+        return block_mask_entries(mask, at)
 
 
 @triton.jit

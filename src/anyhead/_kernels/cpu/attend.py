@@ -96,7 +96,7 @@ def _is_plain(call: Call) -> bool:
     q, k, v = call.q, call.k, call.v
     options = (call.mask, call.sinks, call.kv_lens, call.kv_indices, call.q_offset, k.table, v.table, v.scale)
     return (
-        all(option is None for option in (*options, k.scale, call.causal))
+        all(option is None for option in (*options, k.scale, call.causal, call.mods))
         and not call.return_lse  # that kernel's lse has only the precision of its inputs
         and not (call.biased or call.batch_invariant or call.return_max_logit)
         and call.dropout is None

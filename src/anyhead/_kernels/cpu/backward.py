@@ -10,7 +10,9 @@ from torch import Tensor
 from anyhead._kernels.cpu.block import (
     Queries,
     dropout_factors,
+    indices_of,
     key_ranges,
+    leaves_visible,
     listed_keys,
     logits,
     mask_entries,
@@ -19,10 +21,11 @@ from anyhead._kernels.cpu.block import (
     rows_of,
     trimmed,
 )
+from anyhead._kernels.cpu.mods import through_score_mod
 from anyhead._kernels.cpu.packed import sequences
 from anyhead._spec.call import Call
 from anyhead._spec.gradients import Gradients, Upstream
-from anyhead._spec.score_options import through_score_options
+from anyhead._spec.score_options import capped, through_score_options
 
 
 class Block(NamedTuple):
@@ -44,13 +47,13 @@ class Rows(NamedTuple):
 
 
 def differentiate(call: Call, upstream: Upstream, wanted: Gradients) -> None:
-    sums = [None if x is None else x.new_zeros(x.shape, dtype=upstream.lse.dtype) for x in wanted]
-    gradients = Gradients(*sums)  # type: ignore[arg-type]
+    sums = [None if x is None else x.new_zeros(x.shape, dtype=upstream.lse.dtype) for x in wanted[:-1]]
+    gradients = Gradients(*sums, wanted.captured)  # type: ignore[arg-type]
     if call.packing is None:
         _add_gradients(call, upstream, gradients)
     else:
         _add_packed_gradients(call, upstream, gradients)
-    for result, summed in zip(wanted, sums, strict=True):
+    for result, summed in zip(wanted[:-1], sums, strict=True):
         if result is not None and summed is not None:
             result.copy_(summed)
 
@@ -63,7 +66,9 @@ def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None
         own_lse_grad = None if lse_grad is None else lse_grad[..., tokens]
         own = Upstream(out[:, tokens], lse[..., tokens], out_grad[:, tokens], own_lse_grad, is_part)
         per_row = to.deltas[..., tokens], None if to.slopes is None else to.slopes[..., tokens]
-        _add_gradients(sequence, own, Gradients(to.q[:, tokens], to.k[keys], to.v[keys], None, *per_row))
+        _add_gradients(
+            sequence, own, Gradients(to.q[:, tokens], to.k[keys], to.v[keys], None, *per_row, to.captured)
+        )
 
 
 def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
@@ -85,11 +90,22 @@ def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
                     -torch.einsum("bqhgn,bqn->bhgq", ds, distance).flatten(1, 2),
                 )
             if call.biased:  # a hidden score may be NaN
+                ds = _through_score_mod(ds, call, queries, block, to)
                 ds = through_score_options(ds, block.scores, call.scale, call.score)
                 ds.masked_fill_(block.logits == -math.inf, 0)
             q_grad = torch.einsum("bqhgn,bqnhd->bqhgd", ds, _finite(block.k)).flatten(2, 3)
             _add(to.q[batches, tokens], call.scale * q_grad)
             _add_to_keys(to.k[batches], call.scale * ds, q, block, call)
+
+
+def _through_score_mod(ds: Tensor, call: Call, queries: Queries, block: Block, to: Gradients) -> Tensor:
+    if call.score_mod is None:
+        return ds
+    scores, indices = (
+        capped(block.scores.flatten(2, 3) * call.scale, call.score),
+        indices_of(call, queries, block.key),
+    )
+    return through_score_mod(call, indices, scores, ds.flatten(2, 3), to.captured).view(ds.shape)
 
 
 def _add_to_keys(sums: Tensor, matrix: Tensor, rows: Tensor, block: Block, call: Call) -> None:
@@ -149,10 +165,13 @@ def _statistics(call: Call, queries: Queries, out_grad: Tensor) -> tuple[Tensor,
 def _blocks(call: Call, queries: Queries, out_grad: Tensor) -> Iterator[Block]:
     for start, end in key_ranges(call, queries):
         key = listed_keys(call, queries, start, end)
+        entries = mask_entries(call, queries, key)
+        if entries is not None and not leaves_visible(entries).any():
+            continue
         (k, stored), (v, _) = read(call.k, call, queries, key), read(call.v, call, queries, key)
         k, v = (x.where(stored[..., None, None], 0) for x in (k, v))
         scores, dp = (torch.einsum("bqhgd,bqnhd->bqhgn", *pair) for pair in ((queries.q, k), (out_grad, v)))
-        x = logits(scores.clone(), call, queries, key, stored, mask_entries(call, queries, key))
+        x = logits(scores.clone(), call, queries, key, stored, entries)
         factors = dropout_factors(call, queries, key)
         dp = (dp * factors).masked_fill_(x == -math.inf, 0)
         yield Block(slice(start, end), key.where(stored, 0), k, scores, x, dp, factors)

@@ -7,12 +7,14 @@ of a product's sum by those. It may then reach past the last query and the last 
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from anyhead._kernels.cpu.mods import Indices, block_kinds, left_by_blocks, modified
 from anyhead._spec.call import MAX_OFFSET, Call, Source
 from anyhead._spec.dropout import is_kept
 from anyhead._spec.score_options import apply_score_options
@@ -29,6 +31,7 @@ class Queries(NamedTuple):
     position: Tensor  # these three are (batch, tokens, 1)
     window_start: Tensor
     window_end: Tensor
+    kinds: Tensor | None  # of a BlockMask: (batch, tokens, heads or 1, blocks of keys + 1)
 
 
 def query_blocks(call: Call) -> Iterator[tuple[slice, slice, Queries]]:
@@ -94,7 +97,8 @@ def _queries_of(call: Call, batches: slice, tokens: slice) -> Queries:
     position = offset + token
     right = call.right if call.causal is None else ~call.causal[batch] * call.right
     window = (position - call.left).clamp(min=0), torch.minimum(position + right + 1, kv_len)
-    return Queries(q.unflatten(2, (call.k.heads, call.group)), batch, token, position, *window)
+    kinds = None if call.block_mask is None else block_kinds(call, batch, position)
+    return Queries(q.unflatten(2, (call.k.heads, call.group)), batch, token, position, *window, kinds)
 
 
 def listed_keys(call: Call, queries: Queries, start: int, end: int) -> Tensor:
@@ -131,14 +135,29 @@ def logits(
 ) -> Tensor:
     """Applies the score options to (batch, tokens, KV heads, group, keys), in place."""
     x = scores.flatten(2, 3).mul_(call.scale)
-    if call.biased:
-        x = apply_score_options(x, call.score, queries.batch[:, 0], queries.position - key)
-    visible = (stored & (key >= queries.window_start) & (key < queries.window_end))[:, :, None]
+    visible = _in_window(queries, key) & stored[:, :, None]
     if entries is not None:
         visible = visible & leaves_visible(entries)
+    if call.biased:
+        mod = partial(modified, call, indices_of(call, queries, key), visible)
+        x = apply_score_options(x, call.score, mod, queries.batch[:, 0], queries.position - key)
     if entries is not None and entries.dtype != torch.bool:
         x += entries if call.mask_gains is None else entries * call.mask_gains[:, None]
     return x.masked_fill_(~visible, -math.inf).unflatten(2, scores.shape[2:4])
+
+
+def _in_window(queries: Queries, key: Tensor) -> Tensor:
+    return ((key >= queries.window_start) & (key < queries.window_end))[:, :, None]
+
+
+def indices_of(call: Call, queries: Queries, key: Tensor) -> Indices:
+    head = torch.arange(call.q.shape[2])[:, None]
+    return (
+        (queries.batch + call.first_sequence)[..., None],
+        head,
+        queries.position[..., None],
+        key[:, :, None],
+    )
 
 
 def dropout_factors(call: Call, queries: Queries, key: Tensor) -> Tensor | float:
@@ -153,6 +172,8 @@ def dropout_factors(call: Call, queries: Queries, key: Tensor) -> Tensor | float
 
 def mask_entries(call: Call, queries: Queries, key: Tensor) -> Tensor | None:
     """Broadcasts to (batch, tokens, heads, keys)."""
+    if queries.kinds is not None:
+        return left_by_blocks(call, queries.kinds, indices_of(call, queries, key), _in_window(queries, key))
     if call.mask is None:
         return None
     batches, heads, tokens, keys = call.mask.shape

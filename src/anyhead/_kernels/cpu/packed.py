@@ -57,5 +57,6 @@ def _sequence(call: Call, index: int, tokens: slice, keys: tuple[slice, slice]) 
         kv_lens=own(call.kv_lens),
         kv_indices=indices,
         packing=None,
+        first_sequence=index,
         first_row=tokens.start * q.shape[2],
     )

@@ -151,10 +151,10 @@ def _coords(state, smem, tile, rows, traits: gl.constexpr):
     step = key_of(range_along(_no_scores(traits), 1), traits.heads)
     if traits.scattered:
         key = smem.keys.index(state.stage).load(step.type.layout)
-        return Coords(tile.seq, rows.token, rows.head, key, state.block * 0, key[None, :])
+        return Coords(tile.seq, rows.token, rows.head, key, state.block * 0, key[None, :], state.block * 0)
     else:
         origin = state.block * traits.block_k
-        return Coords(tile.seq, rows.token, rows.head, origin + step, origin, step[None, :])
+        return Coords(tile.seq, rows.token, rows.head, origin + step, origin, step[None, :], origin)
 
 
 @jit

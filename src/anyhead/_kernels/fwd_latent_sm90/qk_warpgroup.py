@@ -101,7 +101,7 @@ def _with_options(scores, work, scoring, mask, block, masked: gl.constexpr, trai
     seq, rows = work.tile.seq, rows_of(work.tile, work.seqs, work.grid, row_numbers(64))
     own, step = column_parts(64)
     key = block * 64 + gl.arange(0, 64, step.type.layout)
-    at = Coords(seq, rows.token, rows.head, key, (block * 64 + own)[None, :], step[None, :])
+    at = Coords(seq, rows.token, rows.head, key, (block * 64 + own)[None, :], step[None, :], block * 64)
     scores = apply_score_options(
         scores, work.tile.scale, scoring, at, traits.biased or masked,
         mask, masked, read_dense_mask, is_at_edge(work.blocks, block),

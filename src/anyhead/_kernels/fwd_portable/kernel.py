@@ -12,7 +12,7 @@ import triton.language as tl
 
 from anyhead._kernels.common.arguments import Head, Value
 from anyhead._kernels.common.arithmetic import convert, dot, sum_rows
-from anyhead._kernels.common.block_range import is_at_edge, narrowed, next_run
+from anyhead._kernels.common.block_range import is_at_edge, narrowed, next_alike_run, next_run
 from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.heads import chunk_columns, load_head, slice_start, zero_chunks
 from anyhead._kernels.common.kv_cache import find_key_list, key_rows, listed_keys, row_scales_of
@@ -104,7 +104,15 @@ def _multiply_qk(inputs, tile, q, k_rows, key_ok, scales, traits: tl.constexpr, 
 
 @triton.jit
 def _mainloop(
-    state, inputs, tile, q, blocks, traits: tl.constexpr, load_k: tl.constexpr, load_v: tl.constexpr
+    state,
+    inputs,
+    tile,
+    q,
+    blocks,
+    is_partial,
+    traits: tl.constexpr,
+    load_k: tl.constexpr,
+    load_v: tl.constexpr,
 ):
     """Folds these blocks into the state."""
     v_head: tl.constexpr = traits.v
@@ -138,12 +146,15 @@ def _mainloop(
 
         scores, k = _multiply_qk(inputs, tile, q, k_rows, stored, k_scales, traits, load_k)
         if scattered:
-            at = Coords(seq, rows.token, rows.head, key, block * 0, tl.where(stored, key, -1)[None, :])
+            at = Coords(
+                seq, rows.token, rows.head, key, block * 0, tl.where(stored, key, -1)[None, :], origin
+            )
         else:
-            at = Coords(seq, rows.token, rows.head, key, origin, step[None, :])
+            at = Coords(seq, rows.token, rows.head, key, origin, step[None, :], origin)
         scores = apply_score_options(
             scores, tile.scale, scoring, at, traits.biased,
-            (inputs.mask, key_ok), traits.masked, read_mask, scattered or is_at_edge(blocks, block),
+            (inputs.mask, key_ok), traits.masked and is_partial, read_mask,
+            scattered or is_at_edge(blocks, block),
         )  # fmt: skip
         row_max, rescale = update_row_max(scores, row_max, tile.scale, not traits.biased, traits.max_offset)
         p = probabilities(scores, row_max, not traits.biased)
@@ -171,14 +182,21 @@ def _mainloop_skipping(
 ):
     """Without the blocks that a mask's summary calls empty."""
     if not traits.masked or inputs.key_list is not None:
-        state = _mainloop(state, inputs, tile, q, blocks, traits, load_k, load_v)
+        state = _mainloop(state, inputs, tile, q, blocks, True, traits, load_k, load_v)
     else:
         rows, end = inputs.rows, blocks.first
         while end < blocks.end:
-            first, end = next_run(
-                inputs.mask, tile.seq, rows.token, rows.head, end, blocks.end, tl.arange(0, _LOOKAHEAD)
-            )
-            state = _mainloop(state, inputs, tile, q, narrowed(blocks, first, end), traits, load_k, load_v)
+            lane = tl.arange(0, _LOOKAHEAD)
+            if inputs.mask.mod is None:
+                first, end = next_run(inputs.mask, tile.seq, rows.token, rows.head, end, blocks.end, lane)
+                run = narrowed(blocks, first, end)
+                state = _mainloop(state, inputs, tile, q, run, True, traits, load_k, load_v)
+            else:
+                first, end, is_partial = next_alike_run(
+                    inputs.mask, tile.seq, rows.token, rows.head, end, blocks.end, lane
+                )
+                run = narrowed(blocks, first, end)
+                state = _mainloop(state, inputs, tile, q, run, is_partial, traits, load_k, load_v)
     return state
 
 

@@ -76,7 +76,7 @@ def _traits(call: Call, plan: Plan, config: PortableConfig) -> FwdPortableTraits
         v_in_k=v_in_k,
         narrow_steps=block_span < 2**31 and not call.gathered,
         biased=call.biased or k.scale is not None,
-        masked=call.mask is not None,
+        masked=call.masked,
         drops=call.dropout is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
         pdl=plan.pdl,

@@ -103,7 +103,7 @@ def _traits(call: Call, read: Call, plan: Plan, config: FwdSm80Config) -> FwdSm8
         gathered=call.gathered,
         pdl=plan.pdl,
         biased=call.biased or call.k.scale is not None,
-        masked=call.mask is not None,
+        masked=call.masked,
         reads_mask_early=call.mask is not None and config.warp_rows * config.block_k <= 512,
         drops=call.dropout is not None,
         is_lazy=is_lazy,

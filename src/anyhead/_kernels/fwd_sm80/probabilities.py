@@ -35,11 +35,13 @@ def _coords(inputs, tile, block, traits: gl.constexpr):
     rows, origin, column = inputs.rows, block * traits.block_k, range_along(zeros(traits.block_k, warps), 1)
     _, step, ok = keys_at(inputs, tile, origin, column, traits)
     if traits.gathered:
-        return Coords(tile.seq, rows.token, rows.head, step, origin * 0, gl.where(ok, step, -1)[None, :]), ok
+        return Coords(
+            tile.seq, rows.token, rows.head, step, origin * 0, gl.where(ok, step, -1)[None, :], origin
+        ), ok
     else:
         own, rest = own_and_constant(column)
         return Coords(
-            tile.seq, rows.token, rows.head, origin + column, (origin + own)[None, :], rest[None, :]
+            tile.seq, rows.token, rows.head, origin + column, (origin + own)[None, :], rest[None, :], origin
         ), ok
 
 

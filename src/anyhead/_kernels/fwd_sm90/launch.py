@@ -59,10 +59,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     call = _addressable(call, plan)
     traits, device = _traits(call, plan, config), call.q.device
     tokens_per_tile = config.warpgroups * (64 // plan.pack)
-    mask, steps = None, []
-    if call.mask is not None:
-        mask, summarizing = with_summary(call, tokens_per_tile, config.block_k, has_many_rows(call), plan.pdl)
-        steps.append(summarizing)
+    mask, steps = with_summary(call, tokens_per_tile, config.block_k, has_many_rows(call), plan.pdl)
     keys = min(plan.scratch_keys or call.k.length, call.k.length)
     buffers = [buffer_for(call, x, keys) if plan.scratch_keys else x.data for x in (call.k, call.v)]
     sources = _descriptors(call, plan, traits, *buffers)
@@ -141,7 +138,7 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
         registers=registers,
         producer_registers=producer_registers,
         biased=call.biased,
-        masked=call.mask is not None,
+        masked=call.masked,
         is_lazy=not call.return_max_logit,
         max_offset=max_offset_for(dtype) if call.return_max_logit else lazy_max_offset(dtype, is_long),
         promote_every=INVARIANT_SEGMENT // config.block_k if call.batch_invariant else promote_every,

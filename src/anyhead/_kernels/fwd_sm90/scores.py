@@ -24,10 +24,12 @@ def _coords(descriptor, params, warpgroup, traits: gl.constexpr):
     tile = tile_of(descriptor)
     token, head = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
     own, step = column_parts(traits.block_k)
-    origin = block_of(descriptor) * traits.block_k + own
+    first_key = block_of(descriptor) * traits.block_k
+    origin = first_key + own
     return Coords(
-        tile.seq, gl.minimum(token, tile.seq.q_len - 1), head, origin + step, origin[None, :], step[None, :]
-    )
+        tile.seq, gl.minimum(token, tile.seq.q_len - 1), head, origin + step, origin[None, :], step[None, :],
+        first_key,
+    )  # fmt: skip
 
 
 @jit

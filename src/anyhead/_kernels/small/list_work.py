@@ -3,7 +3,7 @@
 A sequence whose tiles are long beside a processor's share of the batch is split, while the room lasts.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -170,6 +170,6 @@ def listing(
     traits = ListTraits(
         lanes, block_q, together, plan.config.block_k, segment, plan.persistent_ctas > 0, plan.pdl
     )
-    given = (sequences(call), scoring_of(call), work, tiles, *plan.listing, traits)
+    given = (sequences(call), scoring_of(replace(call, mods=None)), work, tiles, *plan.listing, traits)
     options = (("num_warps", min(lanes // 32, 16)), *pdl_options(plan.pdl))
     return work, Launch(list_work, 1, given, options, work[:4])

@@ -1,17 +1,17 @@
 """A pass over a dense mask that tells the attention kernels which blocks to skip."""
 
-import torch
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arguments import Mask, Strided, columns, mask_rows, null, sequences, strided
+from anyhead._kernels.common.arguments import Mask, columns, mask_rows, sequences, strided
 from anyhead._kernels.common.arithmetic import divided
-from anyhead._kernels.common.block_summary import EMPTY, PARTIAL, kinds_of
+from anyhead._kernels.common.block_summary import EMPTY, PARTIAL, kinds_of, no_summary, summary_for
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
-from anyhead._kernels.common.scheduler.tiles import find_query_tile, query_grid
+from anyhead._kernels.common.scheduler.tiles import find_query_tile
 from anyhead._kernels.common.sequences import Sequence
-from anyhead._runtime.compiler import Launch, Stride, pdl_options
-from anyhead._spec.call import Call, used_strides
+from anyhead._kernels.small.summarize_block_mask import with_summary_of_kinds
+from anyhead._runtime.compiler import Launch, pdl_options
+from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
 
 _KEYS_OF_A_PROGRAM = 64  # at least
@@ -52,7 +52,7 @@ def summarize_blocks(
 
 def has_many_rows(call: Call) -> bool:
     """A single row, as for padding, is too little to read for its alignment to be worth a variant."""
-    return call.mask is not None and call.mask.shape[2] > 1
+    return call.block_mask is not None if call.mask is None else call.mask.shape[2] > 1
 
 
 def without_summary(call: Call, use_alignment: bool = False) -> Mask:
@@ -61,28 +61,23 @@ def without_summary(call: Call, use_alignment: bool = False) -> Mask:
     entries = strided(mask.transpose(1, 2), use_alignment and keys * mask.itemsize % 16 == 0)
     if keys == 1:  # needs no variant of its own
         entries = entries._replace(column_stride=None)
-    nothing = Strided(null(torch.uint8, mask.device), Stride(0), Stride(0), Stride(0), Stride(0))
     packed = (None, None) if call.packing is None else (mask.shape[2] - 1, int(call.mask_by_token))
-    return Mask(entries, mask.shape[0], mask.shape[1], type(entries.token_stride)(keys), nothing, 1, *packed)
+    sizes = (mask.shape[0], mask.shape[1], type(entries.token_stride)(keys))
+    return Mask(entries, *sizes, no_summary(mask.device), 1, *packed, None, None)
 
 
 def with_summary(
     call: Call, tokens_per_block: int, block_k: int, use_alignment: bool, pdl: bool
-) -> tuple[Mask, Launch]:
-    """The mask with room for its summary, and the launch that fills that in."""
-    mask = call.mask
-    assert mask is not None
-    batches, heads, tokens, keys = mask.shape
-    runs, blocks = cdiv(tokens, tokens_per_block), cdiv(keys, block_k)
-    if call.packing is not None:
-        batches, runs = 1, query_grid(call, heads, 1, tokens_per_block).tiles
-    summary = torch.empty(batches, heads, runs, blocks, dtype=torch.uint8, device=mask.device)
-    batch, head, run, block = map(Stride, used_strides(summary))
-    described = without_summary(call, use_alignment)._replace(
-        summary=Strided(summary, batch, run, head, block), tokens_per_block=tokens_per_block
-    )
+) -> tuple[Mask | None, list[Launch]]:
+    """The mask, if there is one, with room for its summary; and the launches that fill that in."""
+    if call.block_mask is not None:
+        return with_summary_of_kinds(call, tokens_per_block, block_k, block_k, pdl)
+    if call.mask is None:
+        return None, []
+    mask = summary_for(without_summary(call, use_alignment), call, call.mask.shape, tokens_per_block, block_k)
+    batches, heads, runs, blocks = mask.summary.data.shape
     seqs = None if call.packing is None else sequences(call)
     together = cdiv(_KEYS_OF_A_PROGRAM, block_k)
     programs = batches * heads * runs * cdiv(blocks, together)
-    arguments = (described, seqs, tokens, runs, blocks, 16, block_k, together, pdl)
-    return described, Launch(summarize_blocks, programs, arguments, pdl_options(pdl), (summary,))
+    arguments = (mask, seqs, call.mask.shape[2], runs, blocks, 16, block_k, together, pdl)
+    return mask, [Launch(summarize_blocks, programs, arguments, pdl_options(pdl), (mask.summary.data,))]

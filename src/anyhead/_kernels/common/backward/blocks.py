@@ -8,9 +8,13 @@ import triton.language as tl
 from anyhead._kernels.common.arguments import Head
 from anyhead._kernels.common.arithmetic import dot
 from anyhead._kernels.common.backward.operands import chunks_of
+from anyhead._kernels.common.block_range import SUMMARY_BLOCK, kinds_over, run_of_one_kind
+from anyhead._kernels.common.block_summary import EMPTY
 from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.heads import slice_start
 from anyhead._kernels.common.score_options import Coords, already_read, apply_score_options, read_dense_mask
+
+_LOOKAHEAD = tl.constexpr(64)  # blocks whose kinds are read at once
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class BwdPortableTraits:
     split_fp32: bool
     biased: bool
     masked: bool
+    skips: bool  # the mask has a summary
     drops: bool
     invariant: bool
     two_levels: bool  # each block's product starts from zero, and is then added with rounding
@@ -59,18 +64,60 @@ def add_products(acc, matrix, chunks, traits: tl.constexpr):
 def coords_of(seq, token, head, origin, traits: tl.constexpr):
     """Rows past the sequence's end repeat its last."""
     step = tl.arange(0, traits.block_k)
-    return Coords(seq, tl.minimum(token, seq.q_len - 1), head, origin + step, origin, step[None, :])
+    return Coords(seq, tl.minimum(token, seq.q_len - 1), head, origin + step, origin, step[None, :], origin)
 
 
 @triton.jit
-def logits_of(scores, inputs, seq, token, head, origin, at_edge, traits: tl.constexpr, entries=None):
+def logits_of(
+    scores, inputs, seq, token, head, origin, at_edge, is_partial, traits: tl.constexpr, entries=None
+):
     """As in the forward pass. `entries` are the mask's, if they have been read."""
     at, scoring = coords_of(seq, token, head, origin, traits), inputs.scoring
     read: tl.constexpr = read_dense_mask if entries is None else already_read
     mask = inputs.mask if entries is None else entries
-    return apply_score_options(
-        scores, scoring.scale, scoring, at, traits.biased, mask, traits.masked, read, at_edge
+    logits = apply_score_options(
+        scores, scoring.scale, scoring, at, traits.biased, mask, traits.masked and is_partial, read, at_edge
     )
+    if scoring.mod is not None:  # it may make NaN of the zeros in a row that does not exist
+        logits = tl.where((token < seq.q_len)[:, None], logits, float("-inf"))
+    return logits
+
+
+@triton.jit
+def next_keys(inputs, seq, head, first_token, start, end, traits: tl.constexpr):
+    """A tile of queries' next run of blocks, and whether a mask may hide some of their scores."""
+    if traits.skips:
+        tl.static_assert(traits.block_k <= SUMMARY_BLOCK)
+        block = start + tl.arange(0, _LOOKAHEAD)
+        kinds = kinds_over(
+            inputs.mask,
+            seq,
+            head,
+            first_token,
+            block * traits.block_k,
+            (traits.block_q - 1) // SUMMARY_BLOCK + 1,
+            True,
+        )
+        return run_of_one_kind(tl.where(block < end, kinds, EMPTY), block, start, end)
+    else:
+        return start, end, start < end
+
+
+@triton.jit
+def next_queries(inputs, seq, head, first_key, start, end, traits: tl.constexpr):
+    """Likewise for a tile of keys, under a mask that has a summary."""
+    tl.static_assert(traits.block_q <= SUMMARY_BLOCK)
+    block = start + tl.arange(0, _LOOKAHEAD)
+    kinds = kinds_over(
+        inputs.mask,
+        seq,
+        head,
+        block * traits.block_q,
+        first_key,
+        (traits.block_k - 1) // SUMMARY_BLOCK + 1,
+        False,
+    )
+    return run_of_one_kind(tl.where(block < end, kinds, EMPTY), block, start, end)
 
 
 @triton.jit

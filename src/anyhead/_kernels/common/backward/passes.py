@@ -102,7 +102,7 @@ def row_starts(tensor, rows, head, row):
 @jit
 def within_window(scores, seq, row, origin, scoring, at_edge, of_q: gl.constexpr):
     own, rest = own_and_constant(range_along(scores, 1))
-    at = Coords(seq, row, seq.index, row, (origin + own)[None, :], rest[None, :])
+    at = Coords(seq, row, seq.index, row, (origin + own)[None, :], rest[None, :], origin)
     return apply_score_options(scores, None, scoring, at, False, None, False, None, at_edge, not of_q)
 
 

@@ -1,0 +1,1 @@
+"""Traces a user's `score_mod` and `mask_mod`."""

@@ -1,0 +1,1 @@
+"""Inlines a user's `score_mod` and `mask_mod`."""
