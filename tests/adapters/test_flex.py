@@ -147,7 +147,7 @@ def test_export_vmap_and_checkpointing():
 def test_a_position_follows_the_offset():
     q, k, v = qkv(DEVICE, 5, 50, 24, batch=2)
     options = {"score_mod": lambda s, b, h, i, j: s + (i * j % 7)}
-    for rows, offset in ((50, None), (50, 11), (16, 11), (5, 0), (50, ints(DEVICE, [3, 40]))):
+    for rows, offset in ((50, None), (50, 11), (50, 0), (16, 11), (5, 0), (50, ints(DEVICE, [3, 40]))):
         options |= {
             "mask": create_block_mask(causal, None, None, rows, 50, DEVICE, BLOCK_SIZE=8),
             "q_offset": offset,
@@ -195,20 +195,36 @@ def mask_for(*sizes, mod=causal):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        (lambda: {"block_mask": mask_for(1, 1, 37, 49)}, ValueError, "block_mask was made for 37 queries and 49 keys"),
-        (lambda: {"block_mask": mask_for(1, 1, 50, 50)}, ValueError, "positions 0 to 36; make it for 37 queries"),
+        (
+            lambda: {"block_mask": mask_for(1, 1, 37, 49)},
+            ValueError,
+            "block_mask was made for 37 queries and 49 keys",
+        ),
+        (lambda: {"block_mask": mask_for(1, 1, 50, 50)}, ValueError, "made for 50 queries, but there are 37"),
         (lambda: {"block_mask": mask_for(1, 1, 30, 50)}, ValueError, "made for 30 queries"),
         (lambda: {"block_mask": mask_for(3, 1, 37, 50)}, ValueError, r"\(batch, heads\) = \(3, 1\)"),
         (lambda: {"block_mask": torch.ones(37, 50)}, TypeError, "block_mask is a Tensor"),
         (lambda: {"score_mod": 3}, TypeError, "score_mod is a int"),
         (lambda: {"score_mod": lambda s, *at: None}, NotImplementedError, "returns a NoneType"),
         (lambda: {"score_mod": lambda s, b, h, i, j: TABLE[0][:49][j]}, IndexError, r"\(49,\) by the key"),
-        (lambda: {"score_mod": lambda s, b, h, i, j: TABLE[:3][h, 0]}, IndexError, "by the head, which runs from 0 to 3"),
+        (
+            lambda: {"score_mod": lambda s, b, h, i, j: TABLE[:3][h, 0]},
+            IndexError,
+            "by the head, which runs from 0 to 3",
+        ),
         (lambda: {"score_mod": lambda s, b, h, i, j: i // 0}, ZeroDivisionError, "by the number 0"),
-        (lambda: {"score_mod": lambda s, b, h, i, j: TABLE.to("meta")[h, j]}, ValueError, "captured tensor is on meta"),
-        (lambda: {"return_lse": True, "return_aux": AuxRequest(lse=True)}, ValueError, "return_aux is given too"),
+        (
+            lambda: {"score_mod": lambda s, b, h, i, j: TABLE.to("meta")[h, j]},
+            ValueError,
+            "captured tensor is on meta",
+        ),
+        (
+            lambda: {"return_lse": True, "return_aux": AuxRequest(lse=True)},
+            ValueError,
+            "return_aux is given too",
+        ),
     ],
-)  # fmt: skip
+)
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         anyhead.flex_attention(*heads_first(), **options())

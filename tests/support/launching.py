@@ -15,6 +15,7 @@ import stand_in_gpu
 import torch
 from bounds import poisoned_allocations
 from inputs import ints, paged, qkv
+from torch.nn.attention.flex_attention import create_block_mask
 
 import anyhead
 from anyhead import attention, scaled_dot_product_attention, varlen_attention
@@ -22,6 +23,8 @@ from anyhead._api.dispatch import forward, replay
 from anyhead._planning import planner
 from anyhead._runtime import compat, launcher, tma
 from anyhead._runtime.compiler import compile_variant
+
+BIAS = torch.randn(8, 400)
 
 
 def cases():
@@ -42,6 +45,7 @@ def cases():
 
     q, k, v = qkv("cpu", 1, 2000, 32, heads=8, kv_heads=2)
     yield attention, (q, k, k), {}, True
+    yield attention, (q, k, v), {"score_mod": lambda s, b, h, i, j: s * 0.5 + BIAS[h, j // 7]}, True
     yield attention, (q, k, v), {}, True
     yield attention, (q, k, torch.empty(v.numel() + 1, dtype=v.dtype)[1:].view(v.shape)), {}, True
     yield attention, (q, *paged((k, v), 16, "q8_0")), {"mask": torch.zeros(2000).half()}, True
@@ -61,7 +65,7 @@ def observe(function, arguments, options):
     """The launches, with each address as its place among the tensors; and the results' layout."""
     stand_in_gpu.launches.clear()
     results = function(*arguments, **options)
-    known = addresses_in((arguments, options, results))
+    known = addresses_in((arguments, options, results, BIAS))
 
     def named(word):
         if not 2**32 < word < 2**48:
@@ -114,6 +118,8 @@ def check_backward_replays():
 
     uncompiled = compat.Loaded(None, note, (None,), [None] * 99, False)
     padding, chosen = torch.ones(400, dtype=torch.bool), torch.ones(1, 1, 8, dtype=torch.int32)
+    blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, 400, 400, "cpu")
+    learnt = torch.ones(400, requires_grad=True)
     with (
         patch.object(launcher, "_loaded", return_value=uncompiled),
         patch.object(tma, "encoder", return_value=str),
@@ -125,6 +131,7 @@ def check_backward_replays():
             ("hopper", 256, {"mask": padding}),
             ("mma", 64, {"mask": padding}),
             ("mma", 64, {"kv_indices": chosen}),
+            ("hopper", 64, {"mask": blocks, "score_mod": lambda s, b, h, i, j: s + learnt[i - j]}),
         ]:
             tensors = qkv("cpu", 400, 400, dim, heads=2, kv_heads=1)
             with anyhead.use_kernel(family), patch.object(launcher, "run", wraps=keep) as run:

@@ -87,7 +87,7 @@ def shared_bytes(config: PortableConfig, problem: Problem, multiply: Multiply) -
         config.block_q * (config.stages if is_sliced else 1) * (2 if multiply is Multiply.SPLIT_FP32 else 1)
     )
     streamed = config.block_k * (config.stages + is_sliced + (config.block_q < 128))  # one may be transposed
-    scores = config.block_q * config.block_k * (2 * size + config.stages * problem.mask_itemsize)
+    scores = config.block_q * config.block_k * (2 * size + config.stages * problem.entry_bytes)
     return (held + streamed) * _width(config, problem) * size + scores + 4096
 
 

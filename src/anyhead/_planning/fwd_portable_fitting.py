@@ -78,7 +78,7 @@ def shared_bytes(config: PortableConfig, problem: Problem, multiply: Multiply) -
         return config.block_k * width * (staged * buffers * stored.itemsize + size)
 
     q = config.block_q * k_width * size * (config.stages if config.k_slice else 1)
-    scores = config.block_q * config.block_k * (size + config.stages * problem.mask_itemsize)
+    scores = config.block_q * config.block_k * (size + config.stages * problem.entry_bytes)
     k, v = block_bytes(k_width, problem.k_format.dtype), block_bytes(v_width, problem.v_format.dtype)
     exchange = 4096 if multiply is Multiply.TURING else 1024  # between layouts
     if multiply is Multiply.MFMA_16 and not v_width:

@@ -94,7 +94,7 @@ def qualified_name(value: object) -> str | None:
 
 @tl.core.builtin
 def compiles_for_nvidia(_semantic: Any = None) -> Any:
-    """Within a kernel that is compiled. Triton's own test asks the driver, which knows only the card at hand."""
+    """Not for the interpreter. Triton's own test asks the driver, which knows only the card at hand."""
     return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
 
 

@@ -6,6 +6,7 @@ import torch
 
 from anyhead._spec.call import UNBOUNDED, Call, Source, is_aligned
 from anyhead._spec.formats import Format, least_granule
+from anyhead._spec.mods.traced import Mods
 from anyhead._spec.plan import LEAST_PAGE
 
 _FEWEST_ROWS_TO_REALIGN = 4096
@@ -41,6 +42,7 @@ class Problem(NamedTuple):
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
     has_block_mask: bool
+    entry_bytes: int  # that the mask and the mods read for each score
     full_mask: bool  # with aligned rows, and an entry for each query and key
     mask_per_head: bool
     biased: bool
@@ -75,7 +77,11 @@ class Problem(NamedTuple):
     def in_any_batch(self) -> "Problem":
         """What stands in for it when the config must not depend on the batch, nor on a padding mask."""
         lengths = self._replace(batch=1, tokens=1024, q_len=1024, kv_len=1024, capacity=1024)
-        return lengths._replace(group=1, selects_per_query=False, mask_itemsize=max(self.mask_itemsize, 1))
+        as_masked = {
+            "mask_itemsize": max(self.mask_itemsize, 1),
+            "entry_bytes": self.entry_bytes + (not self.mask_itemsize),
+        }
+        return lengths._replace(group=1, selects_per_query=False, **as_masked)  # type: ignore[arg-type]
 
 
 def describe(call: Call) -> Problem:
@@ -92,6 +98,7 @@ def describe(call: Call) -> Problem:
     gathered = call.gathered
     hides_keys = call.has_window or call.masked or call.kv_lens is not None
     mask = call.mask if (blocks := call.block_mask) is None else blocks.partial_counts
+    mask_itemsize = int(blocks is not None) if call.mask is None else call.mask.itemsize
     return Problem(
         batch=batch,
         tokens=tokens,
@@ -120,8 +127,9 @@ def describe(call: Call) -> Problem:
         adjacent_heads=all(x.data.stride(2) == x.data.shape[3] for x in (call.k, call.v)),
         gathered=gathered,
         selects_per_query=call.selects_per_query,
-        mask_itemsize=int(blocks is not None) if call.mask is None else call.mask.itemsize,
+        mask_itemsize=mask_itemsize,
         has_block_mask=blocks is not None,
+        entry_bytes=mask_itemsize + (0 if call.mods is None else _bytes_read_by_mods(call, call.mods)),
         full_mask=call.mask is not None and min(call.mask.shape[2:]) > 1 and is_aligned(call.mask),
         mask_per_head=mask is not None and mask.shape[1] > 1,
         biased=call.biased,
@@ -135,6 +143,11 @@ def describe(call: Call) -> Problem:
         evenly_packed=not hides_keys and _has_alike_sequences(call),
         batch_invariant=call.batch_invariant,
     )
+
+
+def _bytes_read_by_mods(call: Call, mods: Mods) -> int:
+    reads = (read for mod in (call.score_mod, call.mask_mod) if mod is not None for read in mod.reads)
+    return sum(mods.captured[read.tensor].itemsize for read in reads if read.fills_block)
 
 
 def _has_alike_sequences(call: Call) -> bool:

@@ -43,6 +43,11 @@ def flex_attention(
     wants_lse, wants_max = _wanted(checks.flag("return_lse", return_lse), return_aux)
     if block_mask is not None and not is_block_mask(block_mask):
         raise TypeError(f"block_mask is a {type(block_mask).__name__}; make one with create_block_mask")
+    if block_mask is not None and block_mask.seq_lengths[0] != query.shape[2]:
+        raise ValueError(
+            f"block_mask was made for {block_mask.seq_lengths[0]} queries, but there are {query.shape[2]}; "
+            "make it for those"
+        )
     if kernel_options and not torch.compiler.is_dynamo_compiling():
         warnings.warn(
             f"kernel_options={kernel_options} has no effect: anyhead plans its own tiles", stacklevel=2

@@ -69,7 +69,8 @@ def _check_lists(blocks: BlockLists, call: Call) -> None:
             )
     if any(size not in (1, wanted) for size, wanted in zip(shape, heads, strict=False)):
         raise ValueError(
-            f"mask was made for (batch, heads) = {tuple(shape[:2])}; make it for {heads}, or with None for either"
+            f"mask was made for (batch, heads) = {tuple(shape[:2])}; "
+            f"make it for {heads}, or with None for either"
         )
     if shape[2] < cdiv(blocks.positions, blocks.block_q):
         raise ValueError(
@@ -85,7 +86,7 @@ def _check_lengths(blocks: BlockLists, call: Call) -> None:
     if keys is not None and blocks.keys != len(keys):
         raise ValueError(f"{made_for}, but there are {len(keys)} keys; make it for those")
     if positions and keys is not None:
-        is_whole = blocks.positions == blocks.keys >= positions.stop and positions.start > 0
+        is_whole = blocks.positions == blocks.keys >= positions.stop
         if positions.start < 0 or not (blocks.positions == positions.stop or is_whole):
             by_default = (
                 ", or pass q_offset=0" if call.q_offset is None and len(positions) != len(keys) else ""

@@ -1,7 +1,7 @@
 """Writes down a function's operations, with the dtypes that PyTorch would give them.
 
-It runs at every call, since only that finds each captured value as it now is. So it is brief, and plain enough
-for torch.compile to follow.
+It runs at every call, since only that finds each captured value as it now is. So it is brief, and plain
+enough for torch.compile to follow.
 """
 
 from numbers import Integral, Real

@@ -46,7 +46,10 @@ class _Ops:
         self.leaves = _DIFFERENTIABLE + CAPTURED * has_mods
         self.forward = torch_op(
             f"{name}({self.schema.text}) -> (Tensor, Tensor)",
-            *(partial(x, self) for x in (_run_forward, _result_shapes, _differentiate, _save)),
+            partial(_run_forward, self),
+            partial(_result_shapes, self),
+            partial(_differentiate, self),
+            partial(_save, self),
         )
         self.backward = torch_op(
             f"{name}_backward({self.backward_schema.text}) -> ({', '.join(['Tensor'] * len(self.leaves))})",

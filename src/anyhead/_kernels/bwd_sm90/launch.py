@@ -83,8 +83,9 @@ def _main_pass(
         for count in (ctas * (traits.promote_every > 0), tile_count(grid) - whole)
     )
     params = BwdSm90Params(
-        inputs.seqs, inputs.scoring, mask or inputs.mask, inputs.dropout, statistics, Pair(*map(strided, gradients)),
-        promoted, grid, counters[which], whole, config.splits, split_sums, counters[which][1:], single,
+        inputs.seqs, inputs.scoring, mask or inputs.mask, inputs.dropout, statistics,
+        Pair(*map(strided, gradients)), promoted, grid, counters[which], whole, config.splits, split_sums,
+        counters[which][1:], single,
     )  # fmt: skip
     options = (
         *REWRITTEN,

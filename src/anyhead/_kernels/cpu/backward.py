@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,8 +47,10 @@ class Rows(NamedTuple):
 
 
 def differentiate(call: Call, upstream: Upstream, wanted: Gradients) -> None:
-    sums = [None if x is None else x.new_zeros(x.shape, dtype=upstream.lse.dtype) for x in wanted[:-1]]
-    gradients = Gradients(*sums, wanted.captured)  # type: ignore[arg-type]
+    sums: list[Any] = [
+        None if x is None else x.new_zeros(x.shape, dtype=upstream.lse.dtype) for x in wanted[:-1]
+    ]
+    gradients = Gradients._make([*sums, wanted.captured])
     if call.packing is None:
         _add_gradients(call, upstream, gradients)
     else:

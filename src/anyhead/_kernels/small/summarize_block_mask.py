@@ -92,9 +92,10 @@ def with_kinds(call: Call, block_k: int, pdl: bool) -> tuple[Mask, list[Launch]]
     batch, head, row, _ = map(Stride, used_strides(kinds))
     # Where the sequences' positions or lengths differ, each has a summary of its own.
     is_own = call.kv_lens is not None or isinstance(call.q_offset, torch.Tensor)
+    batches, packed = call.batch if is_own else shape[0], 0 if is_packed else None
     mask = Mask(
-        Strided(kinds, batch, row, head, None), call.batch if is_own else shape[0], shape[1], Stride(given.keys),
-        no_summary(device), 1, *((0, 0) if is_packed else (None, None)), function, blocks,
+        Strided(kinds, batch, row, head, None), batches, shape[1], Stride(given.keys), no_summary(device), 1,
+        packed, packed, function, blocks,
     )  # fmt: skip
     return mask, [expanding] if shape.numel() else []
 

@@ -61,9 +61,11 @@ def without_summary(call: Call, use_alignment: bool = False) -> Mask:
     entries = strided(mask.transpose(1, 2), use_alignment and keys * mask.itemsize % 16 == 0)
     if keys == 1:  # needs no variant of its own
         entries = entries._replace(column_stride=None)
-    packed = (None, None) if call.packing is None else (mask.shape[2] - 1, int(call.mask_by_token))
+    last_row, by_token = (
+        (None, None) if call.packing is None else (mask.shape[2] - 1, int(call.mask_by_token))
+    )
     sizes = (mask.shape[0], mask.shape[1], type(entries.token_stride)(keys))
-    return Mask(entries, *sizes, no_summary(mask.device), 1, *packed, None, None)
+    return Mask(entries, *sizes, no_summary(mask.device), 1, last_row, by_token, None, None)
 
 
 def with_summary(

@@ -1,7 +1,7 @@
 """From a traced function's text to its graph, with guarded reads and with its derivatives.
 
-The text has a node between each two semicolons: its operation, its kind, its detail, and its operands' places.
-The last node is the result. Exported programs hold such texts, so no name in them may change its meaning.
+The text has a node between each two semicolons: its operation, its kind, its detail, and its operands'
+places. The last is the result. Exported programs hold such texts, so no name in them may change its meaning.
 """
 
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ class Read(NamedTuple):
     indices: tuple[int, ...]  # as the user gave them
     ok: int  # whether they lie within the tensor
     element: int  # that they name, if the tensor were contiguous
+    fills_block: bool  # it differs both between rows and between keys
     derivative: int | None  # of the result, with respect to what was read
 
 
@@ -72,4 +73,6 @@ def _read(graph: Graph, kind: str, tensor: int, indices: list[Term]) -> tuple[Te
         from_start.append(index := (index + size).where(index.then("lt", 0), index))
         ok, element = ok & index.then("ge", 0) & index.then("lt", size), element * size + index
     term = graph.add("read", kind, ok, *from_start, detail=tensor)
-    return term, Read(tensor, tuple(x.at for x in indices), ok.at, element.at, None)
+    inputs = {graph.nodes[at].op for at in graph.needed_for([term.at])}
+    fills_block = "score" in inputs or ("key" in inputs and not inputs.isdisjoint(("query", "head")))
+    return term, Read(tensor, tuple(x.at for x in indices), ok.at, element.at, fills_block, None)

@@ -63,7 +63,8 @@ class Inliner:
             call.ranges_in(mod),
         )
         self._arguments: dict[object, tuple[int, object]] = {}
-        jumps = (x for x in self._nodes if x.op in _JUMPS and not (x.op == "cast" and x.kind in REAL))
+        used = (self._nodes[at] for at in mod.graph.needed_for([mod.result, mod.valid]))
+        jumps = (x for x in used if x.op in _JUMPS and not (x.op == "cast" and x.kind in REAL))
         self._exact = set(mod.graph.needed_for(at for x in jumps for at in x.args))
 
     @property
