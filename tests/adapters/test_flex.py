@@ -124,6 +124,69 @@ def test_every_operator_means_the_same_when_it_is_compiled():
     close(compiled(q, k, v, with_abs), exact(q, k, v, with_abs)[0])
 
 
+def without_a_gradient(s, b, h, i, j):
+    with torch.no_grad():
+        gate = torch.sigmoid(s)
+    return s * gate
+
+
+def through_an_alias(s, b, h, i, j):
+    same = s.to(s.dtype)
+    same += j * 0.1
+    return s
+
+
+def with_questions(s, b, h, i, j):
+    row, low = BIAS[h].float(), torch.tensor(-3.0, device=s.device)
+    s = s * 2 if s.ndim == 0 else s
+    return (s + row[j.clamp(max=row.shape[0] - 1)] + BIAS.to(s)[0, h]).maximum(low) + s.new_tensor(1.0)
+
+
+BIAS = torch.randn(4, 20, device=DEVICE)
+
+
+@pytest.mark.parametrize("score_mod", [without_a_gradient, through_an_alias, with_questions])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_function_is_run_as_python_would(score_mod, is_compiled):
+    torch.compiler.reset()
+    q, k, v = (x.requires_grad_() for x in heads_first(7, 30))
+    compiled = torch.compile(anyhead.flex_attention, backend="aot_eager", fullgraph=True)
+    out, wanted = (
+        (compiled if is_compiled else anyhead.flex_attention)(q, k, v, score_mod),
+        exact(q, k, v, score_mod)[0],
+    )
+    close(out, wanted)
+    close(*(torch.autograd.grad(x.square().sum(), q) for x in (out, wanted)))
+
+
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, *at: Rounded.apply(s),
+        lambda s, *at: Reversed.apply(s),
+        lambda s, *at: s + s.data.mul_(2),
+        lambda s, *at: s + s.detach().mul_(2),
+        lambda s, b, h, i, j: s + (abs(i - j) < 3).all(),
+    ],
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_what_would_be_lost_is_refused(score_mod, is_compiled):
+    torch.compiler.reset()
+    attend = torch.compile(anyhead.flex_attention, backend="aot_eager", disable=not is_compiled)
+    with pytest.raises(NotImplementedError, match=r"^score_mod "):
+        attend(*(x.requires_grad_() for x in heads_first()), score_mod)
+
+
 def test_export_vmap_and_checkpointing():
     class Layer(torch.nn.Module):
         def __init__(self):
@@ -215,8 +278,8 @@ def mask_for(*sizes, mod=causal):
         (lambda: {"score_mod": lambda s, b, h, i, j: i // 0}, ZeroDivisionError, "by the number 0"),
         (
             lambda: {"score_mod": lambda s, b, h, i, j: TABLE.to("meta")[h, j]},
-            ValueError,
-            "captured tensor is on meta",
+            NotImplementedError,
+            "uses a meta tensor",
         ),
         (
             lambda: {"return_lse": True, "return_aux": AuxRequest(lse=True)},

@@ -106,3 +106,22 @@ def test_a_quotient_that_is_rounded_down_is_exact(general_device):
 
     found = results_of(function, 120, general_device)
     assert torch.equal(found.cpu().round(), function(torch.arange(120)))
+
+
+def test_so_are_whole_powers_and_their_logarithms(general_device):
+    def function(i):
+        return (3.0 ** (i % 8)).long() + (i <= 5.0 ** (i % 3 + 1)) + 9 * (10.0 ** (i % 7)).log10().floor()
+
+    found = results_of(function, 130, general_device)
+    assert torch.equal(found.cpu().round(), function(torch.arange(130)))
+
+
+def test_captured_floats_keep_the_meaning_of_their_dtype(general_device):
+    times = 1.7e9 + 10.5 * torch.arange(20, dtype=torch.float64, device=general_device)
+    shares = torch.tensor([0.1, 0.3, 0.7, 0.9] * 5, device=general_device).bfloat16()
+
+    def function(i):
+        return (times[i] - 1700000001.25).abs().sqrt() + times[i] // 7 % 3 + 100 * (shares[i] > 0.3)
+
+    found = results_of(function, 20, general_device)
+    torch.testing.assert_close(found, function(torch.arange(20, device=general_device)).float())

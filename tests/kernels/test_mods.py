@@ -205,12 +205,15 @@ def test_packed_sequences_count_their_own_positions(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
-def test_an_index_past_a_tensor_reads_nothing(route, dtype):
+@pytest.mark.parametrize("used", [torch.neg, lambda x: x > 0], ids=["added", "compared"])
+def test_an_index_past_a_tensor_reads_nothing(route, dtype, used):
     q, k, v = route.inputs(208)
     table = torch.ones(9, device=q.device).to(dtype)
 
     def attend(stride):
-        return route.attend(q, k, v, score_mod=lambda s, b, h, i, j: s + table[(h * stride) * (j + 1)])[0][0]
+        return route.attend(q, k, v, score_mod=lambda s, b, h, i, j: s + used(table[(h * stride) * (j + 1)]))[
+            0
+        ][0]
 
     for stride in (9, -10, 2**32):
         if route.family == "cpu":

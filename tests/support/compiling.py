@@ -57,7 +57,7 @@ def call(
 
     k = cache()
     q = meta(1, q_len, 8 * group, dim, dtype=dtype)
-    options = with_mods_traced(q, from_keywords(**options))
+    options = with_mods_traced(q, k, from_keywords(**options))
     return checked_call(q, k, k[..., :v_dim] if v_dim else cache(), options)
 
 

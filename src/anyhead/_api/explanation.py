@@ -64,5 +64,5 @@ def call_of(
     """What the kernels would be given."""
     options = from_keywords(**keywords)
     queries, k, v = autocast(widened(q, options.out), k, v)
-    queries, options = with_scale_in_q(queries, with_mods_traced(queries, options))
+    queries, options = with_scale_in_q(queries, with_mods_traced(queries, k, options))
     return checked_call(queries, k, v, options, reads_lengths)

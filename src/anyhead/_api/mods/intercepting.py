@@ -1,8 +1,8 @@
 """Runs a function on stand-ins for its arguments, and hands what it does with them to a recorder.
 
-The stand-ins are tensors under a `TorchFunctionMode`, which torch.compile can follow. They have no elements,
-so whatever gets past the mode has none either, and is refused. An operation on captured tensors alone runs as
-usual, and its result is captured in turn.
+The stand-ins are meta tensors under a `TorchFunctionMode`, which torch.compile can follow. It hides a few
+operations from the mode. What those give is a meta tensor too, but with no meaning, and is refused.
+An operation on captured tensors alone runs as usual, and its result is captured in turn.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from anyhead._api.mods.operations import OPERATIONS, converted
+from anyhead._api.mods.operations import CONVERSIONS, OPERATIONS, converted
 from anyhead._api.mods.recording import KINDS, Recorder, Refusal, Value, dtype_of
 from anyhead._spec.mods.graph import INT
 
-_QUESTIONS = ("__get__", "dim", "size", "numel", "is_floating_point")
+_META = torch.device("meta")
+_QUESTIONS = ("__get__", "__len__", "dim", "size", "numel", "is_floating_point")
 _READINGS = ("__index__", "__int__", "__float__", "item", "tolist", "numpy", "__array__")
 _BRANCHES = ("__bool__", "is_nonzero")
 
@@ -28,14 +29,26 @@ class Row(NamedTuple):
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, operands: tuple[Any, ...]) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self.operands = recorder, operands
         self.meanings: dict[Tensor, Value | Row] = {}
+        self.shared: list[Tensor] = []  # stand-ins for a value and for its detached view
+        self.has_gradients, self.has_tangents = torch.is_grad_enabled(), _has_tangents()
 
     def stand_in_for(self, meaning: Value | Row) -> Tensor:
-        dtype = meaning.tensor.dtype if isinstance(meaning, Row) else meaning.dtype
-        stand_in = torch.empty(0, dtype=dtype, device=self.recorder.device)
+        if isinstance(meaning, Row):
+            shape, dtype = tuple(meaning.tensor.shape[len(meaning.indices) :]), meaning.tensor.dtype
+        else:
+            shape, dtype = (), meaning.dtype
+        stand_in = torch.empty(shape, dtype=dtype, device=_META)
+        if torch.compiler.is_dynamo_compiling() and dtype.is_floating_point:
+            # Unless it requires a gradient, torch.compile would take only the forward of an autograd.Function.
+            leaves = [
+                x for x in (*self.operands, *self.recorder.captured) if getattr(x, "requires_grad", False)
+            ]
+            if leaves:
+                stand_in = stand_in + leaves[0][None][:0].sum().to(_META, dtype)
         self.meanings[stand_in] = meaning
         return stand_in
 
@@ -44,40 +57,92 @@ class Interceptor(TorchFunctionMode):
         if isinstance(meaning, Row):
             shape = tuple(meaning.tensor.shape)
             raise Refusal(f"computes with a part of a tensor of shape {shape}; give each axis an index")
-        return meaning
+        return self._captured(meaning) if isinstance(meaning, Tensor) else meaning
+
+    def _captured(self, x: Tensor) -> Tensor:
+        if x.is_meta and self.recorder.device != _META:
+            raise Refusal("uses a meta tensor, or a value that was not traced; use torch's own operations")
+        return x
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, name = kwargs or {}, f"{function.__name__}"  # torch.compile then knows it for a string
         if not self._has_stand_in([*args, *kwargs.values()]):
-            return function(*args, **kwargs)
-        name = f"{function.__name__}"  # torch.compile then knows it for a string
+            for x in (*args, *kwargs.values()):
+                self.meaning_of(x)  # it refuses a value that got past the mode
+            return function(*map(self._placed, args), **{key: self._placed(x) for key, x in kwargs.items()})
+        if self.has_tangents and not _has_tangents():
+            raise Refusal("uses an autograd.Function, whose backward cannot be inlined; write it with detach")
+        if name in _QUESTIONS:
+            like = torch.empty(args[0].shape, dtype=args[0].dtype, device=self.recorder.device)
+            if isinstance(answer := function(like, *args[1:], **kwargs), Tensor):
+                raise Refusal("takes a view of a value, such as .T or .data; use the value itself")
+            return answer
         if name in ("__getitem__", "getitem"):
-            return self.stand_in_for(self._indexed(args[0], args[1]))
+            return self.stand_in_for(self._as_recorded(self._indexed(args[0], args[1])))
+        first = self.meanings.get(args[0], args[0]) if args and isinstance(args[0], Tensor) else None
+        if name in CONVERSIONS and isinstance(first, (Tensor, Row)):
+            return self._conversion_of(first, function, args[1:], kwargs)
+        return self._operation(function, name, args, kwargs)
+
+    def _operation(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
         operands, named = (
             [self.meaning_of(x) for x in args],
             {k: self.meaning_of(x) for k, x in kwargs.items()},
         )
-        if name in _QUESTIONS:
-            answer = function(args[0].new_empty(()), *args[1:], **kwargs)
-            if not isinstance(answer, Tensor):
-                return answer
-            name = "a view, such as .T or .data"
         if name == "where" and function is not torch.where and len(operands) > 1:  # self is the first choice
             operands = [operands[1], operands[0], *operands[2:]]
         bare = name.strip("_")
         if bare not in OPERATIONS and bare[:1] == "r" and bare[1:] in OPERATIONS:
-            return self.stand_in_for(_applied(bare[1:], operands[::-1], named))
+            name, operands = bare[1:], operands[::-1]
         is_augmented = bare not in OPERATIONS and bare[:1] == "i" and bare[1:] in OPERATIONS
         is_in_place = name == f"{bare}_" and bare not in ("and", "or")  # those two are the operator module's
         if is_augmented or is_in_place or named.pop("inplace", False):
             if args[0] not in self.meanings:
-                raise Refusal(f"changes a captured tensor with {name}; make a new value instead")
-            result = _applied(bare[1:] if is_augmented else bare, operands, named)
-            self.meanings[args[0]] = (
-                result if result.dtype == args[0].dtype else converted(result, args[0].dtype)
-            )
+                raise Refusal("changes a captured tensor in place; make a new value instead")
+            return self._changed(args[0], _applied(bare[1:] if is_augmented else bare, operands, named))
+        result, first = _applied(name, operands, named), operands[0] if operands else None
+        is_same = isinstance(first, Value) and (result.at, result.dtype) == (first.at, first.dtype)
+        if is_same and bare in (*CONVERSIONS, "pos", "positive", "contiguous"):
             return args[0]
-        return self.stand_in_for(_applied(name, operands, named))
+        stand_in = self.stand_in_for(self._as_recorded(result))
+        if name == "detach":
+            self.shared += [args[0], stand_in]
+        return stand_in
+
+    def _changed(self, stand_in: Tensor, result: Value) -> Tensor:
+        if any(stand_in is x for x in self.shared) or self.has_gradients != torch.is_grad_enabled():
+            raise Refusal("changes a value in place that is also detached; make a new value instead")
+        self.meanings[stand_in] = (
+            result if result.dtype == stand_in.dtype else converted(result, stand_in.dtype)
+        )
+        return stand_in
+
+    def _as_recorded(self, meaning: Value | Row) -> Value | Row:
+        """What a function computes under `torch.no_grad()` passes no gradient on."""
+        if torch.is_grad_enabled() or not self.has_gradients:
+            return meaning
+        if isinstance(meaning, Row):
+            return Row(meaning.tensor.detach(), meaning.indices)
+        return OPERATIONS["detach"](meaning) if meaning.dtype.is_floating_point else meaning
+
+    def _conversion_of(
+        self, captured: Tensor | Row, function: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Tensor:
+        """It runs on the whole tensor. A stand-in gives only its dtype and the call's device."""
+        given = [
+            torch.empty(0, dtype=x.dtype, device=self.recorder.device)
+            if self._has_stand_in(x)
+            else self._placed(x)
+            for x in args
+        ]
+        named = {key: self._placed(x) for key, x in kwargs.items()}
+        if isinstance(captured, Tensor):
+            return function(captured, *given, **named)
+        return self.stand_in_for(Row(function(captured.tensor, *given, **named), captured.indices))
+
+    def _placed(self, x: Any) -> Any:
+        """torch.compile reads a stand-in's device by itself."""
+        return self.recorder.device if isinstance(x, torch.device) and x == _META else x
 
     def _has_stand_in(self, x: Any) -> bool:
         if isinstance(x, slice):
@@ -87,7 +152,7 @@ class Interceptor(TorchFunctionMode):
         return isinstance(x, Tensor) and x in self.meanings
 
     def _indexed(self, tensor: Tensor, key: Any) -> Value | Row:
-        row = self.meanings.get(tensor, Row(tensor, ()))
+        row = self.meanings[tensor] if tensor in self.meanings else Row(self._captured(tensor), ())
         if not isinstance(row, Row):
             raise Refusal("indexes a single number; leave the index out")
         indices = row.indices
@@ -100,6 +165,11 @@ class Interceptor(TorchFunctionMode):
             raise Refusal(f"gives {len(indices)} indices to a tensor of shape {shape}; give each axis one")
         is_whole = len(indices) == row.tensor.ndim
         return self.recorder.read(row.tensor, indices) if is_whole else Row(row.tensor, indices)
+
+
+def _has_tangents() -> bool:
+    """Forward mode is off within an `autograd.Function`, and not under `no_grad`."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._is_fwd_grad_enabled()
 
 
 def _applied(name: str, operands: list[Any], named: dict[str, Any]) -> Value:

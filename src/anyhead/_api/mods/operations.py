@@ -66,7 +66,10 @@ def _comparison(op: str) -> Callable[..., Any]:
     def compared(input: Any, other: Any) -> Any:
         recorder, dtype = recorder_of(input, other), promoted(input, other)
         dtype = dtype if dtype.is_floating_point else torch.int64
-        return recorder.add(op, torch.bool, recorder.value_of(input, dtype), recorder.value_of(other, dtype))
+        operands = [recorder.value_of(x, dtype) for x in (input, other)]
+        if dtype in NARROWINGS:  # a bf16 0.3 is not greater than 0.3
+            operands = [recorder.add(NARROWINGS[dtype], dtype, x) for x in operands]
+        return recorder.add(op, torch.bool, *operands)
 
     return compared
 
@@ -143,7 +146,7 @@ def converted(input: Any, dtype: torch.dtype) -> Any:
     if dtype not in KINDS:
         raise Refusal(f"converts to {dtype}; use bool, a signed integer, or a float of 16 bits or more")
     value = input.recorder.value_of(input, dtype)
-    is_held = dtype not in NARROWINGS or KINDS[input.dtype] == BOOL
+    is_held = dtype == input.dtype or dtype not in NARROWINGS or KINDS[input.dtype] == BOOL
     return value if is_held else input.recorder.add(NARROWINGS[dtype], dtype, value)
 
 
@@ -169,6 +172,19 @@ def _new_full(input: Any, size: Any, fill_value: Any, **kind: Any) -> Any:
     return _full(input, fill_value, **kind)
 
 
+CONVERSIONS = (
+    "to",
+    "type",
+    "type_as",
+    "as_tensor",
+    "bool",
+    "int",
+    "long",
+    "half",
+    "bfloat16",
+    "float",
+    "double",
+)
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{op: _unary(op) for op in ("neg", "abs", "sign", "square", "bitwise_not")},
     **{op: _function(op) for op in FUNCTIONS},
@@ -183,7 +199,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "div": _div,
     "pow": _pow,
     "reciprocal": _reciprocal,
-    "log10": lambda input: _in(_real(input), "mul", _in(_real(input), "log2", input), math.log10(2)),
     "where": _where,
     "masked_fill": _masked_fill,
     "clamp": _clamp,
@@ -223,7 +238,8 @@ _SYNONYMS = {  # those of operators are without their underscores
     "maximum": "max",
     "clamp": "clip",
     "clone": "pos positive contiguous",
-    "to": "type_as",
+    "to": "type type_as as_tensor",
+    "full_like": "new_tensor",
     "bitwise_not": "invert",
     "bitwise_and": "and",
     "bitwise_or": "or",

@@ -82,14 +82,14 @@ class Recorder:
 
     def value_of(self, x: Any, dtype: torch.dtype) -> Any:
         """As an operand of this dtype. A number is the kernel's argument, so a new one compiles nothing."""
-        value = self._as_it_is(x)
+        value = self._as_it_is(x, dtype)
         if KINDS[value.dtype] == KINDS[dtype]:
             return value if value.dtype == dtype else Value(self, value.at, dtype)
         if dtype == torch.bool:
             return self.add("ne", dtype, value, self.constant(0, value.dtype))
         return self.add("cast", dtype, value)
 
-    def _as_it_is(self, x: Any) -> Any:
+    def _as_it_is(self, x: Any, wanted: torch.dtype) -> Any:
         if isinstance(x, Value):
             return x
         if isinstance(x, Tensor):
@@ -99,7 +99,9 @@ class Recorder:
             return self.constant(1 if x else 0, dtype)
         numbers: list[Any] = self.ints if dtype == torch.int64 else self.floats
         numbers.append(x.item() if isinstance(x, np.generic) else x)
-        return self.add("number", dtype if dtype == torch.int64 else torch.float64, detail=len(numbers) - 1)
+        if dtype != torch.int64:
+            dtype = torch.float32 if KINDS[wanted] == FLOAT else torch.float64
+        return self.add("number", dtype, detail=len(numbers) - 1)
 
     def _of_tensor(self, x: Tensor) -> Any:
         if x.numel() != 1:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anyhead._api import checks
+from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.checks.options import sum_dtype
 from anyhead._api.dtensor import is_dtensor
 from anyhead._api.mods.intercepting import Interceptor
@@ -24,19 +25,21 @@ def is_block_mask(mask: Any) -> bool:
     return mask is not None and not isinstance(mask, Tensor) and hasattr(mask, "kv_num_blocks")
 
 
-def with_mods_traced(q: Tensor, options: Options) -> Options:
+def with_mods_traced(q: Tensor, k: KeysOrValues, options: Options) -> Options:
     if options.score_mod is None and not is_block_mask(options.mask):
         return options
     try:
-        return _traced(q, options)
-    except NotImplementedError:
+        return _traced(q, k, options)
+    except NotImplementedError as refusal:
         if not torch.compiler.is_dynamo_compiling():
             raise
+        reason = refusal.args[0]
     # torch.compile hides a few operations from a mode, such as Python's `abs` in torch 2.13.
-    return torch.compiler.disable(_traced)(q, options)
+    torch._dynamo.graph_break(msg=reason)
+    return torch.compiler.disable(_traced)(q, k, options)
 
 
-def _traced(q: Tensor, options: Options) -> Options:
+def _traced(q: Tensor, k: KeysOrValues, options: Options) -> Options:
     mask: Any = options.mask
     has_blocks = is_block_mask(mask)
     checks.tensor("q", q, dtypes=checks.FLOATS)
@@ -47,11 +50,13 @@ def _traced(q: Tensor, options: Options) -> Options:
     recorder, score_mod, mask_mod = Recorder(q.device), None, None
     if options.score_mod is not None:
         score = recorder.add("score", sum_dtype(q))
-        result = _result_of("score_mod", options.score_mod, recorder, score.dtype, score)
+        result = _result_of("score_mod", options.score_mod, Interceptor(recorder, (q, k)), score.dtype, score)
         text = recorder.text_up_to(result)
         score_mod = None if result.at == score.at else text
     if has_blocks:
-        mask_mod = recorder.text_up_to(_result_of("mask_mod", mask.mask_mod, recorder, torch.bool))
+        mask_mod = recorder.text_up_to(
+            _result_of("mask_mod", mask.mask_mod, Interceptor(recorder, ()), torch.bool)
+        )
     elif score_mod is None:
         return options._replace(score_mod=None)
     values = tuple(recorder.captured), tuple(recorder.ints), tuple(recorder.floats)
@@ -59,11 +64,12 @@ def _traced(q: Tensor, options: Options) -> Options:
     return options._replace(score_mod=None, mask=None if has_blocks else mask, mods=mods)
 
 
-def _result_of(name: str, function: Any, recorder: Recorder, dtype: torch.dtype, *score: Value) -> Any:
+def _result_of(name: str, function: Any, interceptor: Interceptor, dtype: torch.dtype, *score: Value) -> Any:
     if not callable(function):
         parameters = ", ".join(("score",) * len(score) + INDICES)
         raise TypeError(f"{name} is a {type(function).__name__}; pass a function of ({parameters})")
-    interceptor, given = Interceptor(recorder), [*score, *[recorder.add(x, torch.int64) for x in INDICES]]
+    recorder = interceptor.recorder
+    given = [*score, *[recorder.add(x, torch.int64) for x in INDICES]]
     stand_ins = [interceptor.stand_in_for(value) for value in given]
     try:
         with interceptor:
@@ -73,7 +79,7 @@ def _result_of(name: str, function: Any, recorder: Recorder, dtype: torch.dtype,
         return recorder.value_of(interceptor.meaning_of(result), dtype)
     except Refusal as refusal:
         if torch.compiler.is_dynamo_compiling():
-            raise NotImplementedError from None
+            raise NotImplementedError(f"{name} {refusal.args[0]}") from None
         action, _, fix = str(refusal).partition("; ")
         raise NotImplementedError(f"{name} {action}{_line_of(refusal)}; {fix}") from None
 

@@ -46,7 +46,7 @@ def _block_of(inputs, statistics, to, tile, block, traits: tl.constexpr):
 
 @triton.jit
 def _times(x, derivative):
-    return tl.where(x == 0, 0.0, x * derivative)
+    return tl.where(x == 0, 0.0, x * derivative.to(tl.float32))
 
 
 @triton.jit

@@ -46,6 +46,7 @@ _RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
     "expm1": lambda g, y, x: (g * (y + 1),),
     "log": lambda g, y, x: (g / x,),
     "log2": lambda g, y, x: (g / (x * _LN_2),),
+    "log10": lambda g, y, x: (g / (x * math.log(10)),),
     "log1p": lambda g, y, x: (g / (x + 1),),
     "sqrt": lambda g, y, x: (g / (y * 2),),
     "rsqrt": lambda g, y, x: (g * y * y.then("square") * -0.5,),

@@ -8,8 +8,20 @@ REAL = (FLOAT, DOUBLE)
 INDICES = ("batch", "head", "query", "key")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 ROUNDINGS = ("floor", "ceil", "trunc", "round")
-FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid")
-FUNCTIONS += ("sin", "cos", "erf")  # type: ignore[assignment]
+FUNCTIONS: tuple[str, ...] = (
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "tanh",
+    "sigmoid",
+)
+FUNCTIONS += ("sin", "cos", "erf")
 DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 LOGIC = ("bitwise_and", "bitwise_or", "bitwise_xor")
 SHIFTS = ("bitwise_left_shift", "bitwise_right_shift")

@@ -37,7 +37,7 @@ class Mod:
 @lru_cache(maxsize=256)
 def parsed(text: str) -> Mod:
     graph = Graph()
-    valid, faults_show = graph.add("constant", BOOL, detail=1), True
+    valid, may_fail = graph.add("constant", BOOL, detail=1), set()
     terms: list[Term] = []
     reads: dict[int, Read] = {}
     divisors = []
@@ -47,22 +47,34 @@ def parsed(text: str) -> Mod:
             term, read = _read(graph, kind, int(detail), args)
             reads[term.at] = read
             if any(x.node.op not in ("batch", "head") for x in args):  # the host checks those two
-                valid, faults_show = valid & Term(graph, read.ok), faults_show and kind in REAL
+                valid = valid & Term(graph, read.ok)
+                may_fail.add(term.at)
         else:
             if op in DIVISIONS and kind == INT and args[1].node.op == "number":
                 divisors.append(int(args[1].node.detail))  # type: ignore[arg-type]
             elif op in DIVISIONS and kind == INT:
                 is_divisor = args[1].then("ne", 0)
-                args[1], valid, faults_show = args[1].where(is_divisor, 1), valid & is_divisor, False
+                args[1], valid = args[1].where(is_divisor, 1), valid & is_divisor
+                may_fail.add(args[1].at)
             term = graph.add(op, kind, *args, detail=float(detail) if op == "constant" else int(detail))
         terms.append(term)
     result, derivative = terms[-1], None
+    faults_show = may_fail <= _spoiling(result)
     if result.node.kind in REAL:
         found = derivatives_of(result)
         of_score = next((x for at, x in found.items() if graph.nodes[at].op == "score"), result.like(0))
         derivative = None if of_score.equals(1) else of_score.at
         reads |= {at: read._replace(derivative=found[at].at) for at, read in reads.items() if at in found}
     return Mod(graph, result.at, valid.at, faults_show, derivative, tuple(reads.values()), tuple(divisors))
+
+
+def _spoiling(term: Term) -> set[int]:
+    """The reals whose NaN is sure to reach this one."""
+    found = {term.at} if term.node.kind in REAL else set()
+    for at in range(term.at, -1, -1):
+        if at in found and (node := term.graph.nodes[at]).op in ("add", "sub", "mul", "div", "neg", "cast"):
+            found.update(x for x in node.args if term.graph.nodes[x].kind in REAL)
+    return found
 
 
 def _read(graph: Graph, kind: str, tensor: int, indices: list[Term]) -> tuple[Term, Read]:

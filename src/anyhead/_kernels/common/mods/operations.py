@@ -42,7 +42,7 @@ def remainder(x, divisor):
 
 @triton.jit
 def floor_divide(x, divisor):
-    if x.dtype == tl.float32:
+    if x.dtype.is_floating():
         return tl.floor(div(x - remainder(x, divisor), divisor) + 0.5)
     else:
         return x // divisor - _is_rounded_up(x % divisor, divisor).to(x.dtype)
@@ -50,7 +50,7 @@ def floor_divide(x, divisor):
 
 @triton.jit
 def trunc_divide(x, divisor):
-    if x.dtype == tl.float32:
+    if x.dtype.is_floating():
         return trunc(div(x, divisor))
     else:
         return x // divisor
@@ -60,7 +60,7 @@ def trunc_divide(x, divisor):
 def div(x, divisor):
     """Rounded correctly."""
     x, divisor = tl.broadcast(x, divisor)
-    return tl.div_rn(x, divisor)
+    return tl.div_rn(x, divisor) if x.dtype == tl.float32 else x / divisor
 
 
 @triton.jit
@@ -142,18 +142,39 @@ def sigmoid(x):
 
 
 @triton.jit
-def power(base, exponent):
+def _multiplied_out(base, count):
+    """To the power of the last six bits of `count`."""
+    product = tl.where(flag(count & 1 != 0), base, 1)
+    for bit in tl.static_range(1, 6):
+        base *= base
+        product = tl.where(flag(count >> bit & 1 != 0), product * base, product)
+    return product
+
+
+@triton.jit
+def power(base, exponent, exact: tl.constexpr):
     base, exponent = tl.broadcast(base, exponent)
     if base.dtype == tl.float32:
-        size = tl.exp2(exponent * tl.log2(tl.abs(base)))
-        of_negative = tl.where(_is_odd(exponent), -size, size)
-        of_negative = tl.where(flag(tl.floor(exponent) == exponent), of_negative, float("nan"))
-        return tl.where(
+        size, is_whole = tl.exp2(exponent * tl.log2(tl.abs(base))), flag(tl.floor(exponent) == exponent)
+        of_negative = tl.where(is_whole, tl.where(_is_odd(exponent), -size, size), float("nan"))
+        result = tl.where(
             flag(exponent == 0) | flag(base == 1), 1.0, tl.where(flag(base < 0), of_negative, size)
         )
+        if exact:
+            product = _multiplied_out(base, tl.abs(exponent).to(tl.int32))
+            product = tl.where(flag(exponent < 0), div(tl.cast(1, tl.float32), product), product)
+            result = tl.where(is_whole & flag(tl.abs(exponent) < 64), product, result)
+        return result
     else:  # past an exponent of 63, only 0, 1 and -1 do not overflow
         is_zero = flag(base == 0) & flag(exponent != 0) | flag(exponent < 0) & flag(tl.abs(base) != 1)
-        product = base * 0 + 1
-        for bit in tl.static_range(6):
-            product, base = tl.where(flag(exponent >> bit & 1 != 0), product * base, product), base * base
-        return tl.where(is_zero, 0, product)
+        return tl.where(is_zero, 0, _multiplied_out(base, exponent))
+
+
+@triton.jit
+def log10(x, exact: tl.constexpr):
+    result = log2(x, exact) * 0.3010299956639812
+    if exact:
+        result = tl.where(
+            flag(power(tl.cast(10, tl.float32), nearest(result), True) == x), nearest(result), result
+        )
+    return result

@@ -4,6 +4,7 @@ The first five broadcast to a block. `captured` is a flat tuple of all that may 
 text follows only the graph, the tensors' dtypes, and which of its integers need a sign or 64 bits.
 """
 
+import struct
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -20,6 +21,9 @@ from anyhead._spec.mods.graph import (
     BOOL,
     COMPARISONS,
     DIVISIONS,
+    DOUBLE,
+    FLOAT,
+    FUNCTIONS,
     INDICES,
     INT,
     NARROWINGS,
@@ -34,14 +38,10 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "fmod": "%", "bitwise_and": "&
 _OPERATORS |= {"bitwise_xor": "^", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _OF_TRITON = ("abs", "exp", "exp2", "rsqrt", "sin", "cos", "erf", "floor", "ceil")
 _FORMS = {"neg": "-{0}", "square": "{0} * {0}", "detach": "{0}", "where": "tl.where({0}, {1}, {2})"}
-_FORMS |= {"round": "nearest({0})", "pow": "power({0}, {1})"}
-_JUMPS = (
-    *ROUNDINGS,
-    *COMPARISONS,
-    *DIVISIONS,
-    "cast",
-    "sign",
-)  # a last bit of a real can change their result
+_FORMS |= {"round": "nearest({0})"}
+# A real's last bit can change what these give.
+_JUMPS = (*ROUNDINGS, *COMPARISONS, *DIVISIONS, "cast", "sign")
+_TYPES = {BOOL: "tl.int1", FLOAT: "tl.float32", DOUBLE: "tl.float64"}
 _GLOBALS = {"tl": tl, "flag": arithmetic.flag, "convert": arithmetic.convert, "tanh": arithmetic.tanh}
 _GLOBALS |= {name: x for name, x in vars(operations).items() if not name.startswith("_")}
 
@@ -56,12 +56,8 @@ class Inliner:
 
     def __init__(self, call: Call, mod: Mod) -> None:
         assert call.mods is not None
-        self._mods, self._mod, self._nodes, self._ranges = (
-            call.mods,
-            mod,
-            mod.graph.nodes,
-            call.ranges_in(mod),
-        )
+        self._mods, self._mod, self._nodes = call.mods, mod, mod.graph.nodes
+        self._ranges = call.ranges_in(mod)
         self._arguments: dict[object, tuple[int, object]] = {}
         used = (self._nodes[at] for at in mod.graph.needed_for([mod.result, mod.valid]))
         jumps = (x for x in used if x.op in _JUMPS and not (x.op == "cast" and x.kind in REAL))
@@ -74,9 +70,7 @@ class Inliner:
     def result(self) -> Any:
         """Where it is not valid, a score is NaN and a key is hidden."""
         mod = self._mod
-        if self._nodes[mod.valid].op == "constant" or (
-            mod.faults_show and self._nodes[mod.result].kind in REAL
-        ):
+        if mod.faults_show:
             return self.function_for("{0}", [mod.result])
         is_mask = self._nodes[mod.result].kind == BOOL
         return self.function_for(
@@ -94,7 +88,7 @@ class Inliner:
     def _type(self, at: int) -> str:
         if (kind := self._nodes[at].kind) == INT:
             return "tl.int32" if self._ranges[at].lies_in(INT32) else "tl.int64"
-        return "tl.int1" if kind == BOOL else "tl.float32"
+        return _TYPES[kind]
 
     def _as(self, at: int, wanted: str) -> str:
         return f"v{at}" if self._type(at) == wanted else f"v{at}.to({wanted})"
@@ -106,6 +100,9 @@ class Inliner:
             return node.op
         if node.op == "constant":
             return f"tl.cast({f'float({str(detail)!r})' if node.kind in REAL else int(detail)}, {own})"
+        if node.op == "number" and node.kind == DOUBLE:  # Triton would round a float to fp32
+            bits = Stride(*struct.unpack("q", struct.pack("d", self._mods.floats[detail])))
+            return f"{self._argument(at, bits)}.to(tl.float64, bitcast=True)"
         if node.op in ("number", "size"):
             return f"tl.cast({self._argument(at, self._number(node, own))}, {own})"
         if node.op == "read":
@@ -114,7 +111,7 @@ class Inliner:
             return self._as(node.args[0], own)
         if node.op in NARROWINGS:
             narrow, x = node.op.replace("as_", "tl."), f"v{node.args[0]}"
-            return f"{f'convert({x}, {narrow})' if node.kind in REAL else f'{x}.to({narrow})'}.to({own})"
+            return f"{f'convert({x}.to(tl.float32), {narrow})' if node.kind in REAL else f'{x}.to({narrow})'}.to({own})"
         return self._shortcut(at, node) or self._operation(at, node)
 
     def _number(self, node: Node, own: str) -> object:
@@ -161,7 +158,7 @@ class Inliner:
             return "tl.cast(0, tl.int1)" if node.op == "lt" else None
         while second.op == "cast":
             second = self._nodes[second.args[0]]
-        if node.op == "div" and second.op == "number" and at not in self._exact:
+        if node.op == "div" and node.kind == FLOAT and second.op == "number" and at not in self._exact:
             return f"v{x} * div(tl.cast(1, tl.float32), v{y})"
         is_narrow = self._type(x) == self._type(y) == "tl.int32"
         if node.op in ("floor_divide", "remainder") and second.op == "number" and is_narrow:
@@ -177,6 +174,8 @@ class Inliner:
         ints = [x for x in (at, *node.args) if self._nodes[x].kind == INT]
         wide = max(map(self._type, ints), default=own)
         x = [self._as(arg, wide) if arg in ints else f"v{arg}" for arg in node.args]
+        if is_rounded := node.kind == DOUBLE and op in (*FUNCTIONS, "pow"):
+            x = [f"{operand}.to(tl.float32)" for operand in x]
         if op in _OPERATORS:
             text = f"{x[0]} {_OPERATORS[op]} {x[1]}"
         elif op == "bitwise_not":
@@ -185,8 +184,8 @@ class Inliner:
             text = f"{x[0]} / {x[1]}"
         elif op == "sqrt":
             text = f"tl.sqrt_rn({x[0]})" if is_exact else f"tl.sqrt({x[0]})"
-        elif op in ("log", "log2", "log1p"):
-            text = f"{op}({x[0]}, {is_exact})"
+        elif op in ("log", "log2", "log10", "log1p", "pow"):
+            text = f"{'power' if op == 'pow' else op}({', '.join(x)}, {is_exact})"
         elif op in _FORMS:
             text = _FORMS[op].format(*x)
         elif op in _OF_TRITON or (op in ("minimum", "maximum") and ints):
@@ -196,4 +195,4 @@ class Inliner:
             text = f"{op}({', '.join(x)})"
         if node.kind == BOOL:
             return f"flag({text})"
-        return text if node.kind in REAL or wide == own else f"({text}).to({own})"
+        return f"({text}).to({own})" if is_rounded or (node.kind == INT and wide != own) else text
