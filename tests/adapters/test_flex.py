@@ -137,7 +137,7 @@ def through_an_alias(s, b, h, i, j):
 
 
 def with_questions(s, b, h, i, j):
-    row, low = BIAS[h].float(), torch.tensor(-3.0, device=s.device)
+    row, low = BIAS[h].float(), torch.full((), -3.0, device=s.device)
     s = s * 2 if s.ndim == 0 else s
     return (s + row[j.clamp(max=row.shape[0] - 1)] + BIAS.to(s)[0, h]).maximum(low) + s.new_tensor(1.0)
 

@@ -43,7 +43,7 @@ class Interceptor(TorchFunctionMode):
             shape, dtype = (), meaning.dtype
         stand_in = torch.empty(shape, dtype=dtype, device=_META)
         if torch.compiler.is_dynamo_compiling() and dtype.is_floating_point:
-            # Unless it requires a gradient, torch.compile would take only the forward of an autograd.Function.
+            # Unless it requires a gradient, torch.compile takes only the forward of an autograd.Function.
             leaves = [
                 x for x in (*self.operands, *self.recorder.captured) if getattr(x, "requires_grad", False)
             ]

@@ -111,7 +111,8 @@ class Inliner:
             return self._as(node.args[0], own)
         if node.op in NARROWINGS:
             narrow, x = node.op.replace("as_", "tl."), f"v{node.args[0]}"
-            return f"{f'convert({x}.to(tl.float32), {narrow})' if node.kind in REAL else f'{x}.to({narrow})'}.to({own})"
+            held = f"convert({x}.to(tl.float32), {narrow})" if node.kind in REAL else f"{x}.to({narrow})"
+            return f"{held}.to({own})"
         return self._shortcut(at, node) or self._operation(at, node)
 
     def _number(self, node: Node, own: str) -> object:
