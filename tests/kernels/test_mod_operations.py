@@ -82,7 +82,7 @@ def test_on_integers(general_device, name, dtype):
     ):
         pytest.skip("PyTorch leaves it undefined, or refuses it")
     a, b = (torch.tensor(x).to(dtype) for x in zip(*product(INTS, INTS), strict=True))
-    a, exact = a.clamp(min=torch.iinfo(dtype).min + 1), None  # the least one over -1 would trap
+    a = a.clamp(min=torch.iinfo(dtype).min + 1)  # the least one over -1 would trap
     exact = OF_INTS[name](a, b).long() % 1000003
     a, b = a.to(general_device), b.to(general_device)
     found = results_of(lambda i: OF_INTS[name](a[i], b[i]).long() % 1000003, len(a), a.device)

@@ -43,8 +43,7 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
     With `return_max_logit`, the second is as `Call` describes it.
     """
     q, k, v = autocast(q, k, v)
-    if options.score_mod is not None or options.mask is not None:
-        options = with_mods_traced(q, k, options)
+    options = with_mods_traced(q, k, options)
     if (traced := is_traced(q)) and is_dtensor(q):
         return _attend_on_shards(q, k, v, options)
     if isinstance(options.scale, Tensor):
@@ -80,7 +79,7 @@ def attend_into(
     """With the queries and the results of the public functions."""
     queries = widened(q, out)
     if out is not None:  # its checks must see what the functions capture
-        options = with_mods_traced(autocast(queries)[0], k, options)
+        options = with_mods_traced(queries, k, options)
     if out is None or is_traced(queries):
         result, lse = attend(queries, k, v, options)
         # The gradient of an index would be a copy into zeros.

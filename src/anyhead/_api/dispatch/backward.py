@@ -142,7 +142,6 @@ def planned_launches(call: Call, target: Target) -> "list[Launch]":
 
 def _on_gpu(call: Call, *others: Any) -> None:
     """Where copies keep this from being replayed, the launches after them still are."""
-
     call = _in_range(call)
 
     def run(plan: BackwardPlan) -> None:

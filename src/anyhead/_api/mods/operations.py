@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyhead._api.mods.recording import KINDS, NARROWINGS, Refusal, Value, promoted, recorder_of
+from anyhead._api.mods.recording import KINDS, NARROWING_TO, Refusal, Value, promoted, recorder_of
 from anyhead._spec.mods.graph import BOOL, COMPARISONS, DIVISIONS, FUNCTIONS, LOGIC, ROUNDINGS, SHIFTS
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "mul": "bitwise_and", "minimum": "bitwise_and"}
@@ -23,8 +23,8 @@ def _in(dtype: torch.dtype, op: str, *operands: Any) -> Any:
         raise Refusal(f"applies {op} to {dtype}; convert it with .int() or .bool()")
     op = _ON_BOOLS[op] if dtype == torch.bool else op
     result = recorder.add(op, dtype, *[recorder.value_of(x, dtype) for x in operands])
-    wraps = dtype in NARROWINGS and not dtype.is_floating_point  # halves are computed in fp32
-    return recorder.add(NARROWINGS[dtype], dtype, result) if wraps else result
+    wraps = dtype in NARROWING_TO and not dtype.is_floating_point  # halves are computed in fp32
+    return recorder.add(NARROWING_TO[dtype], dtype, result) if wraps else result
 
 
 def _real(*operands: Any) -> torch.dtype:
@@ -67,8 +67,8 @@ def _comparison(op: str) -> Callable[..., Any]:
         recorder, dtype = recorder_of(input, other), promoted(input, other)
         dtype = dtype if dtype.is_floating_point else torch.int64
         operands = [recorder.value_of(x, dtype) for x in (input, other)]
-        if dtype in NARROWINGS:  # a bf16 0.3 is not greater than 0.3
-            operands = [recorder.add(NARROWINGS[dtype], dtype, x) for x in operands]
+        if dtype in NARROWING_TO:  # a bf16 0.3 is not greater than 0.3
+            operands = [recorder.add(NARROWING_TO[dtype], dtype, x) for x in operands]
         return recorder.add(op, torch.bool, *operands)
 
     return compared
@@ -146,8 +146,8 @@ def converted(input: Any, dtype: torch.dtype) -> Any:
     if dtype not in KINDS:
         raise Refusal(f"converts to {dtype}; use bool, a signed integer, or a float of 16 bits or more")
     value = input.recorder.value_of(input, dtype)
-    is_held = dtype == input.dtype or dtype not in NARROWINGS or KINDS[input.dtype] == BOOL
-    return value if is_held else input.recorder.add(NARROWINGS[dtype], dtype, value)
+    is_held = dtype == input.dtype or dtype not in NARROWING_TO or KINDS[input.dtype] == BOOL
+    return value if is_held else input.recorder.add(NARROWING_TO[dtype], dtype, value)
 
 
 def _to(input: Any, *targets: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyhead._spec.mods.graph import BOOL, DOUBLE, FLOAT, INT
+from anyhead._spec.mods.graph import BOOL, DOUBLE, FLOAT, INT, NARROWINGS
 from anyhead._spec.mods.traced import MOST_CAPTURED
 
 KINDS = {
@@ -26,14 +26,7 @@ KINDS = {
     torch.float32: FLOAT,
     torch.float64: DOUBLE,
 }
-NARROWINGS = {
-    torch.uint8: "as_uint8",
-    torch.int8: "as_int8",
-    torch.int16: "as_int16",
-    torch.int32: "as_int32",
-    torch.float16: "as_float16",
-    torch.bfloat16: "as_bfloat16",
-}
+NARROWING_TO = {dtype: op for op, dtype in NARROWINGS.items()}
 
 
 class Refusal(Exception):

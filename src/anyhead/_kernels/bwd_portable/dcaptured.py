@@ -13,7 +13,7 @@ from anyhead._kernels.bwd_portable.dmask import further_correction, logit_gradie
 from anyhead._kernels.bwd_portable.dq import find_dq_tile
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import flag
-from anyhead._kernels.common.backward.blocks import coords_of, next_keys
+from anyhead._kernels.common.backward.blocks import coords_of, next_steps
 from anyhead._kernels.common.backward.statistics import row_places
 from anyhead._kernels.common.block_range import key_blocks
 from anyhead._kernels.common.mods.inlining import inlined
@@ -77,7 +77,7 @@ def bwd_portable_dcaptured(inputs, statistics, to, grid, adds: tl.constexpr, tra
     further = tl.load(to.furthers + places, ok, other=0.0) if adds else excess
     sizes, end = (tl.zeros_like(excess),) * (2 * len(to.sums)), blocks.first
     while end < blocks.end:
-        first, end, _is_partial = next_keys(inputs, seq, head, first_token, end, blocks.end, traits)
+        first, end, _is_partial = next_steps(inputs, seq, head, first_token, end, blocks.end, traits, True)
         for block in tl.range(first, end, num_stages=1):
             ds, p, reads = _block_of(inputs, statistics, to, tile, block, traits)
             excess, summed = excess + tl.sum(ds, 1), ()

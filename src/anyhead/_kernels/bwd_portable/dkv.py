@@ -10,7 +10,7 @@ from anyhead._kernels.common.backward.blocks import (
     dropout_factors,
     logits_of,
     multiply,
-    next_queries,
+    next_steps,
 )
 from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import key_unit, less_delta, load_statistics, row_places
@@ -109,7 +109,7 @@ def dkv_of_tile(
         if traits.skips:
             end = blocks.first
             while end < blocks.end:
-                first, end, is_partial = next_queries(inputs, seq, head, origin, end, blocks.end, traits)
+                first, end, is_partial = next_steps(inputs, seq, head, origin, end, blocks.end, traits, False)
                 run = narrowed(blocks, first, end)
                 acc = _mainloop(acc, inputs, statistics, held, head, run, is_partial, traits, of_k, of_v)
         else:

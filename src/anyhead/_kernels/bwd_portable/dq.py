@@ -13,7 +13,7 @@ from anyhead._kernels.common.backward.blocks import (
     dropout_factors,
     logits_of,
     multiply,
-    next_keys,
+    next_steps,
 )
 from anyhead._kernels.common.backward.operands import chunks_of, operand
 from anyhead._kernels.common.backward.statistics import (
@@ -149,7 +149,7 @@ def dq_of_tile(inputs, statistics, q_grad, tile, tolerance, traits: tl.constexpr
     if traits.skips:
         end = blocks.first
         while end < blocks.end:
-            first, end, is_partial = next_keys(inputs, seq, head, first_token, end, blocks.end, traits)
+            first, end, is_partial = next_steps(inputs, seq, head, first_token, end, blocks.end, traits, True)
             state = _mainloop(state, inputs, tile, rows, narrowed(blocks, first, end), is_partial, traits)
     else:
         state = _mainloop(state, inputs, tile, rows, blocks, True, traits)

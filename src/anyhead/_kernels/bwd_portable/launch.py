@@ -30,8 +30,8 @@ from anyhead._kernels.common.mods.source import Inliner
 from anyhead._kernels.common.portable_options import compiler_options, fusion_options
 from anyhead._kernels.common.scheduler.tiles import key_grid, query_grid, tile_count
 from anyhead._kernels.common.score_options import scoring_of
-from anyhead._kernels.small.summarize_block_mask import with_kinds, with_summary_of_kinds
-from anyhead._kernels.small.summarize_mask import without_summary
+from anyhead._kernels.small.summarize_block_mask import with_summary_of_kinds
+from anyhead._kernels.small.summarize_mask import with_entries
 from anyhead._runtime.compiler import CompileOptions, Launch, Stride
 from anyhead._spec.call import Call, is_aligned
 from anyhead._spec.chunks import cdiv, chunk_edges, power_of_two_above
@@ -88,10 +88,8 @@ def inputs_of(call: Call, plan: BackwardPlan, upstream: Upstream) -> tuple[BwdIn
     """With the launches that a BlockMask needs first."""
     out_grad, size = upstream.out_grad, SUMMARY_BLOCK.value
     widest = max(size, plan.keys.block_k)
-    if call.block_mask is None:
-        mask, before = None if call.mask is None else without_summary(call, use_alignment=True), []
-    elif call.gathered:
-        mask, before = with_kinds(call, widest, False)
+    if call.block_mask is None or call.gathered:
+        mask, before = with_entries(call, widest, True, False)
     else:
         mask, before = with_summary_of_kinds(call, size, size, widest, False)
     if not is_aligned(out_grad):

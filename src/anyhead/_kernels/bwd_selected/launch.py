@@ -18,14 +18,12 @@ _KEYS_TO_ROUND = 16  # in one program
 
 def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> list[Launch]:
     traits, options = compiled_as(call, plan.queries, plan.multiply, 0)
-    (inputs, before), (statistics, scratch) = (
-        inputs_of(call, plan, upstream),
-        statistics_of(call, upstream, wanted),
-    )
+    inputs, before = inputs_of(call, plan, upstream)
+    statistics, scratch = statistics_of(call, upstream, wanted)
     of_q = strided(wanted.q.new_empty(wanted.q.shape, dtype=torch.float32))
     of_k, of_v = (strided(x.new_zeros(x.shape, dtype=torch.int64)) for x in (wanted.k, wanted.v))
     of_heads = wanted.q.new_zeros(3 * call.batch * call.k.heads, dtype=torch.int32)
-    sums, own = Sums(of_q, of_k, of_v, of_heads), ((scratch, of_q.data), (of_k.data, of_v.data, of_heads))
+    sums = Sums(of_q, of_k, of_v, of_heads)
     grid, keys = packed_grid(call, traits.block_q), key_grid(call, _KEYS_TO_ROUND)
     shared = (inputs, statistics, given_selection(call), sums)
     gradients = (strided(wanted.q), optional(wanted.slopes, torch.float32, call.q.device))
@@ -33,7 +31,14 @@ def launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradien
     rounded = ((sums.k, wanted.k, call.scale, OF_K, traits.k), (sums.v, wanted.v, v_gain, OF_V, traits.v))
     return [
         *before,
-        Launch(bwd_selected_rows, tile_count(grid.tiles), (*shared, grid, traits), options, *own),
+        Launch(
+            bwd_selected_rows,
+            tile_count(grid.tiles),
+            (*shared, grid, traits),
+            options,
+            scratch=(scratch, of_q.data),
+            cleared=(of_k.data, of_v.data, of_heads),
+        ),
         Launch(bwd_selected, tile_count(grid.tiles), (*shared, *gradients, grid, traits), options),
         *(
             Launch(

@@ -15,6 +15,7 @@ from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
 from anyhead._kernels.common.sequences import visible_keys, visible_queries
 
 SUMMARY_BLOCK = tl.constexpr(64)  # tokens and keys, in the backward pass
+LOOKAHEAD = tl.constexpr(64)  # blocks of a mask's summary that the portable kernels read at once
 
 
 class BlockRange(NamedTuple):
@@ -147,16 +148,20 @@ def walk_on(walk, kinds_of: tl.constexpr, context, end, lane, traits: tl.constex
 
 
 @triton.jit
+def _kinds_by_row(mask, seq, token, head, block, end):
+    places = summary_rows(mask, seq, token, head)[:, None] + block[None, :] * mask.summary.column_stride
+    return tl.load(places, block[None, :] < end, other=EMPTY).to(tl.int32)
+
+
+@triton.jit
 def next_run(mask, seq, token, head, start, end, lane):
     """The next run of blocks, from `start` on, that are not empty for all of these rows.
 
     It suits a loop that Triton pipelines, which must know its blocks in advance.
     """
-    block, rows = start + lane, summary_rows(mask, seq, token, head)
-    kinds = tl.load(
-        rows[:, None] + block[None, :] * mask.summary.column_stride, block[None, :] < end, other=EMPTY
-    )
-    live = tl.max(kinds.to(tl.int32), 0) != EMPTY
+    block = start + lane
+    kinds = _kinds_by_row(mask, seq, token, head, block, end)
+    live = tl.max(kinds, 0) != EMPTY
     horizon = tl.minimum(start + lane.shape[0], end)
     first = tl.min(tl.where(live, block, horizon), 0)
     return first, tl.min(tl.where(~live & (block > first), block, horizon), 0)
@@ -177,10 +182,8 @@ def run_of_one_kind(kinds, block, start, end):
 @triton.jit
 def next_alike_run(mask, seq, token, head, start, end, lane):
     """As `next_run`, but the run's blocks are all full or all partial. It also says which."""
-    block, rows = start + lane, summary_rows(mask, seq, token, head)
-    kinds = tl.load(
-        rows[:, None] + block[None, :] * mask.summary.column_stride, block[None, :] < end, other=EMPTY
-    ).to(tl.int32)
+    block = start + lane
+    kinds = _kinds_by_row(mask, seq, token, head, block, end)
     most = tl.max(kinds, 0)
     return run_of_one_kind(tl.where(tl.min(kinds, 0) == most, most, PARTIAL), block, start, end)
 

@@ -14,8 +14,7 @@ from anyhead._kernels.common.scheduler.split_kv import Partials
 from anyhead._kernels.common.scheduler.tiles import query_grid, tile_count
 from anyhead._kernels.small.list_keys import visible_key_lists
 from anyhead._kernels.small.list_work import listing
-from anyhead._kernels.small.summarize_block_mask import with_kinds
-from anyhead._kernels.small.summarize_mask import with_summary, without_summary
+from anyhead._kernels.small.summarize_mask import with_entries, with_summary
 from anyhead._runtime.compiler import CompileOptions, Launch, pdl_options
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv, padded
@@ -85,10 +84,8 @@ def keys_to_skip(
     selection, listing = selected_keys(call, plan)
     if selection is None:
         mask, before = with_summary(call, tokens_per_block, plan.config.block_k, use_alignment, plan.pdl)
-    elif call.block_mask is not None:
-        mask, before = with_kinds(call, plan.config.block_k, plan.pdl)
     else:
-        mask, before = None if call.mask is None else without_summary(call), []
+        mask, before = with_entries(call, plan.config.block_k, False, plan.pdl)
     return mask, selection, listing + before
 
 

@@ -117,5 +117,5 @@ def _value_of(node: Node, mods: Mods, operands: list[Tensor]) -> Tensor:
         tensor, (ok, *indices) = mods.captured[detail], operands
         return tensor[tuple(x.where(ok, 0) for x in indices)] if tensor.numel() else torch.zeros_like(ok)
     if op in NARROWINGS:
-        return operands[0].to(getattr(torch, op.removeprefix("as_")))
+        return operands[0].to(NARROWINGS[op])
     return (_RENAMED.get(op) or getattr(torch, op))(*operands)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from anyhead._kernels.common.arguments import Head, Value
 from anyhead._kernels.common.arithmetic import convert, dot, sum_rows
-from anyhead._kernels.common.block_range import is_at_edge, narrowed, next_alike_run, next_run
+from anyhead._kernels.common.block_range import LOOKAHEAD, is_at_edge, narrowed, next_alike_run, next_run
 from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.heads import chunk_columns, load_head, slice_start, zero_chunks
 from anyhead._kernels.common.kv_cache import find_key_list, key_rows, listed_keys, row_scales_of
@@ -55,9 +55,6 @@ class FwdPortableTraits:
     invariant: bool
     max_offset: float
     promote_every: int  # in blocks; 0 for sums in one level
-
-
-_LOOKAHEAD = tl.constexpr(64)  # blocks of a mask's summary that are read at once
 
 
 class PortableInputs(NamedTuple):
@@ -186,7 +183,7 @@ def _mainloop_skipping(
     else:
         rows, end = inputs.rows, blocks.first
         while end < blocks.end:
-            lane = tl.arange(0, _LOOKAHEAD)
+            lane = tl.arange(0, LOOKAHEAD)
             if inputs.mask.mod is None:
                 first, end = next_run(inputs.mask, tile.seq, rows.token, rows.head, end, blocks.end, lane)
                 run = narrowed(blocks, first, end)

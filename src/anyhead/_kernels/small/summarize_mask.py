@@ -9,7 +9,7 @@ from anyhead._kernels.common.block_summary import EMPTY, PARTIAL, kinds_of, no_s
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.scheduler.tiles import find_query_tile
 from anyhead._kernels.common.sequences import Sequence
-from anyhead._kernels.small.summarize_block_mask import with_summary_of_kinds
+from anyhead._kernels.small.summarize_block_mask import with_kinds, with_summary_of_kinds
 from anyhead._runtime.compiler import Launch, pdl_options
 from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
@@ -66,6 +66,15 @@ def without_summary(call: Call, use_alignment: bool = False) -> Mask:
     )
     sizes = (mask.shape[0], mask.shape[1], type(entries.token_stride)(keys))
     return Mask(entries, *sizes, no_summary(mask.device), 1, last_row, by_token, None, None)
+
+
+def with_entries(
+    call: Call, block_k: int, use_alignment: bool, pdl: bool
+) -> tuple[Mask | None, list[Launch]]:
+    """The mask, if there is one, without a summary; and the launches that a BlockMask's entries need."""
+    if call.block_mask is not None:
+        return with_kinds(call, block_k, pdl)
+    return None if call.mask is None else without_summary(call, use_alignment), []
 
 
 def with_summary(

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
+
 BOOL, INT, FLOAT, DOUBLE = KINDS = ("bool", "int", "float", "double")
 REAL = (FLOAT, DOUBLE)
 INDICES = ("batch", "head", "query", "key")
@@ -26,7 +28,14 @@ DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 LOGIC = ("bitwise_and", "bitwise_or", "bitwise_xor")
 SHIFTS = ("bitwise_left_shift", "bitwise_right_shift")
 # These give a value as a narrower dtype would hold it.
-NARROWINGS = ("as_uint8", "as_int8", "as_int16", "as_int32", "as_float16", "as_bfloat16")
+NARROWINGS = {
+    "as_uint8": torch.uint8,
+    "as_int8": torch.int8,
+    "as_int16": torch.int16,
+    "as_int32": torch.int32,
+    "as_float16": torch.float16,
+    "as_bfloat16": torch.bfloat16,
+}
 
 
 class Node(NamedTuple):

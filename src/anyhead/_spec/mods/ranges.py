@@ -115,6 +115,6 @@ def _range_of(node: Node, mod: Mod, mods: Mods, operands: list[Range]) -> Range:
     if op == "cast":
         return Range(0, 1) if mod.graph.nodes[node.args[0]].kind == BOOL else INT64
     if op in NARROWINGS:
-        held = range_of_dtype(getattr(torch, op.removeprefix("as_")))
+        held = range_of_dtype(NARROWINGS[op])
         return operands[0] if operands[0].lies_in(held) else held
     return _OF_INTS[op](*operands) if op in _OF_INTS else INT64

@@ -8,13 +8,11 @@ import triton.language as tl
 from anyhead._kernels.common.arguments import Head
 from anyhead._kernels.common.arithmetic import dot
 from anyhead._kernels.common.backward.operands import chunks_of
-from anyhead._kernels.common.block_range import SUMMARY_BLOCK, kinds_over, run_of_one_kind
+from anyhead._kernels.common.block_range import LOOKAHEAD, SUMMARY_BLOCK, kinds_over, run_of_one_kind
 from anyhead._kernels.common.block_summary import EMPTY
 from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.heads import slice_start
 from anyhead._kernels.common.score_options import Coords, already_read, apply_score_options, read_dense_mask
-
-_LOOKAHEAD = tl.constexpr(64)  # blocks whose kinds are read at once
 
 
 @dataclass(frozen=True)
@@ -84,40 +82,21 @@ def logits_of(
 
 
 @triton.jit
-def next_keys(inputs, seq, head, first_token, start, end, traits: tl.constexpr):
-    """A tile of queries' next run of blocks, and whether a mask may hide some of their scores."""
+def next_steps(inputs, seq, head, held, start, end, traits: tl.constexpr, holds_queries: tl.constexpr):
+    """A tile's next run of blocks, and whether a mask may hide some of their scores.
+
+    `held` is the tile's first token, or its first key.
+    """
     if traits.skips:
-        tl.static_assert(traits.block_k <= SUMMARY_BLOCK)
-        block = start + tl.arange(0, _LOOKAHEAD)
-        kinds = kinds_over(
-            inputs.mask,
-            seq,
-            head,
-            first_token,
-            block * traits.block_k,
-            (traits.block_q - 1) // SUMMARY_BLOCK + 1,
-            True,
-        )
+        rows: tl.constexpr = traits.block_q if holds_queries else traits.block_k
+        step: tl.constexpr = traits.block_k if holds_queries else traits.block_q
+        tl.static_assert(step <= SUMMARY_BLOCK)
+        block = start + tl.arange(0, LOOKAHEAD)
+        token, key = (held, block * step) if holds_queries else (block * step, held)
+        kinds = kinds_over(inputs.mask, seq, head, token, key, (rows - 1) // SUMMARY_BLOCK + 1, holds_queries)
         return run_of_one_kind(tl.where(block < end, kinds, EMPTY), block, start, end)
     else:
         return start, end, start < end
-
-
-@triton.jit
-def next_queries(inputs, seq, head, first_key, start, end, traits: tl.constexpr):
-    """Likewise for a tile of keys, under a mask that has a summary."""
-    tl.static_assert(traits.block_q <= SUMMARY_BLOCK)
-    block = start + tl.arange(0, _LOOKAHEAD)
-    kinds = kinds_over(
-        inputs.mask,
-        seq,
-        head,
-        block * traits.block_q,
-        first_key,
-        (traits.block_k - 1) // SUMMARY_BLOCK + 1,
-        False,
-    )
-    return run_of_one_kind(tl.where(block < end, kinds, EMPTY), block, start, end)
 
 
 @triton.jit

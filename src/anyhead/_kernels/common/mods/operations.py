@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arithmetic import INTERPRETED, flag
+from anyhead._kernels.common.softmax import LN_2
 from anyhead._runtime.compat import compiles_for_nvidia
-
-_LN_2 = tl.constexpr(0.6931471805599453)
 
 
 def for_dividing_by(divisor: int) -> tuple[int, int]:
@@ -110,17 +109,15 @@ def nearest(x):
 @triton.jit
 def log2(x, exact: tl.constexpr):
     """The quick form is within 2**-22, relative or absolute."""
-    if exact or INTERPRETED:
+    if exact or INTERPRETED or not compiles_for_nvidia():
         return tl.log2(x)
-    elif compiles_for_nvidia():
-        return tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
-        return tl.log2(x)
+        return tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def log(x, exact: tl.constexpr):
-    return tl.log(x) if exact else log2(x, False) * _LN_2
+    return tl.log(x) if exact else log2(x, False) * LN_2
 
 
 @triton.jit

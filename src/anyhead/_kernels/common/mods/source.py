@@ -154,9 +154,9 @@ class Inliner:
             return None
         (x, y), second = node.args, self._nodes[node.args[1]]
         is_natural = self._nodes[x].kind == INT and self._ranges[x].low >= 0
-        if node.op in ("lt", "ge") and second.op == "constant" and second.detail == 0 and is_natural:
-            # A key of -1, or a row that does not exist, must still fail the test of its bounds.
-            return "tl.cast(0, tl.int1)" if node.op == "lt" else None
+        # "ge" has no such shortcut: a key of -1, or a row that does not exist, must still fail its bounds.
+        if node.op == "lt" and second.op == "constant" and second.detail == 0 and is_natural:
+            return "tl.cast(0, tl.int1)"
         while second.op == "cast":
             second = self._nodes[second.args[0]]
         if node.op == "div" and node.kind == FLOAT and second.op == "number" and at not in self._exact:
