@@ -18,7 +18,7 @@ from anyhead._api.dtensor import BY_HEAD, BY_TOKEN, Axes, Sharding, grouped, is_
 from anyhead._api.mods.tracing import with_mods_traced
 from anyhead._api.quantized import Quantized
 from anyhead._api.scales import with_scale_in_q
-from anyhead._api.torch_ops.attention import run, through_op
+from anyhead._api.torch_ops.attention import recorded, run, through_op
 from anyhead._api.torch_ops.library import is_traced, is_traced_size
 from anyhead._spec.dropout import MULTIPLIERS, draw_seed
 from anyhead._spec.formats import FP8_DTYPES
@@ -57,8 +57,10 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
         if isinstance(offset := options.q_offset, Tensor) and is_traced_size(offset):
             batch = q.shape[0] if options.packing is None else options.packing.q_starts.shape[0] - 1
             options = options._replace(q_offset=offset.to(q.device, torch.int32).expand(batch))
-    elif is_differentiated or drops:
+    elif drops:
         checked_call(q, k, v, options)
+    elif is_differentiated:
+        checks.flag("return_lse", options.return_lse)
     if drops:
         seed = draw_seed(q.device)
         if options.shard:  # the ranks' generators are usually in step
@@ -69,7 +71,7 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
     # torch.jit.trace wants one graph with gradients and without. Its backward pass finds `lse` again.
     keeps_lse = is_differentiated and not torch.jit.is_tracing()
     for_op = options._replace(return_lse=True) if keeps_lse else options
-    out, lse = through_op(q, k, v, for_op)
+    out, lse = (through_op if traced else recorded)(q, k, v, for_op)
     return out, lse if options.return_lse or options.return_max_logit else None
 
 

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from anyhead._api.torch_ops import autograd
 
 LIBRARY = torch.library.Library("anyhead", "DEF")
+_keys_of = torch._C._dispatch_keys
 
 
 def torch_op(
@@ -43,6 +44,11 @@ def is_traced(tensor: Any) -> bool:
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def needs_dispatch(q: Tensor, *gradients: Tensor | None) -> bool:
+    """Autograd may also hand over a gradient that is batched, negated or made of zeros with no memory."""
+    return is_traced(q) or any(x is not None and _keys_of(x) != _keys_of(q) for x in gradients)
 
 
 def is_traced_size(value: Tensor) -> bool:
