@@ -32,10 +32,12 @@ def test_a_score_mod_on_each_forward_kernel(route):
     route.check(q, k, v, score_mod=lambda s, b, h, i, j: s * 0.7 + table[b, h, (i - j) % 18 - 9], **options)
 
 
-@pytest.mark.parametrize("size", [128, (48, 20)], ids=str)
-def test_a_block_mask_on_each_forward_kernel(route, size):
+@pytest.mark.parametrize(("size", "offset"), [(128, 248), (128, 192), ((48, 20), 248)], ids=str)
+def test_a_block_mask_on_each_forward_kernel(route, size, offset):
+    """Only `fwd_sm90` has a way of its own for queries that begin at a multiple of 64."""
     route.skip_unless(route.kernel not in ("fwd_decode", "fwd_latent_sm90"))
-    q, k, v = route.inputs(448, batch=2)
+    route.skip_unless(offset % 64 or route.kernel == "fwd_sm90")
+    q, k, v = route.inputs(route.q_len + offset, batch=2)
     stored, mask = route.store(k, v), blocks_for(q, k, size=size)
     route.assert_reached(q, *stored, mask=mask)
     check(q, *stored, mask=mask)

@@ -157,6 +157,27 @@ class Call:
         return self.mask is not None or self.block_mask is not None
 
     @property
+    def known_positions(self) -> range | None:
+        """Of the queries, if the host knows them and they are alike in all sequences."""
+        if self.packing is not None or isinstance(self.q_offset, Tensor):
+            return None
+        if self.q_offset is None and self.kv_lens is not None:
+            return None
+        first = self.k.length - self.q.shape[1] if self.q_offset is None else self.q_offset
+        return range(first, first + self.q.shape[1])
+
+    @property
+    def known_keys(self) -> range | None:
+        return range(self.k.length) if self.packing is None and self.kv_lens is None else None
+
+    def masks_by_squares(self, block_k: int) -> bool:
+        """Whether each 64 queries and `block_k` keys lie within one block of a BlockMask."""
+        blocks, positions = self.block_mask, self.known_positions
+        if blocks is None or positions is None or self.known_keys is None:
+            return False
+        return positions.start % 64 == blocks.block_q % 64 == blocks.block_k % block_k == 0
+
+    @property
     def biased(self) -> bool:
         """Whether the scores are changed by more than a positive factor. K's own scale is not counted."""
         return self.biased_without_mask or (self.mask is not None and self.mask.dtype != torch.bool)

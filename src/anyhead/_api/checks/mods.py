@@ -1,7 +1,5 @@
 """Checks what a call's functions capture, and its BlockMask."""
 
-from torch import Tensor
-
 from anyhead._api import checks
 from anyhead._api.mods.recording import KINDS
 from anyhead._spec.call import MAX_LENGTH, Call
@@ -24,23 +22,10 @@ def check_mods(call: Call, mods: Mods) -> None:
         _check_lengths(mods.blocks, call)
 
 
-def _known_positions(call: Call) -> range | None:
-    if call.packing is not None or isinstance(call.q_offset, Tensor):
-        return None
-    if call.q_offset is None and call.kv_lens is not None:
-        return None
-    first = call.k.length - call.q.shape[1] if call.q_offset is None else call.q_offset
-    return range(first, first + call.q.shape[1])
-
-
-def _known_keys(call: Call) -> range | None:
-    return range(call.k.length) if call.packing is None and call.kv_lens is None else None
-
-
 def _check_reads(name: str, mod: Mod, call: Call, mods: Mods) -> None:
     """As far as an index is one of the function's arguments, and the host knows their values."""
     known = {"batch": range(call.batch), "head": range(call.q.shape[2])}
-    known |= {"query": _known_positions(call) or range(0), "key": _known_keys(call) or range(0)}
+    known |= {"query": call.known_positions or range(0), "key": call.known_keys or range(0)}
     for read in mod.reads:
         tensor = mods.captured[read.tensor]
         checks.tensor(f"{name}'s captured tensor", tensor, dtypes=KINDS, device=call.q.device)
@@ -81,7 +66,7 @@ def _check_lists(blocks: BlockLists, call: Call) -> None:
 
 def _check_lengths(blocks: BlockLists, call: Call) -> None:
     """A mask for a whole sequence also serves any of its queries."""
-    positions, keys = _known_positions(call), _known_keys(call)
+    positions, keys = call.known_positions, call.known_keys
     made_for = f"mask was made for {blocks.positions} queries and {blocks.keys} keys"
     if keys is not None and blocks.keys != len(keys):
         raise ValueError(f"{made_for}, but there are {len(keys)} keys; make it for those")

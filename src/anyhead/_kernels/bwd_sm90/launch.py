@@ -125,6 +125,7 @@ def _traits(call: Call, config: BwdSm90Config, which: str) -> BwdSm90Traits:
         of_v="v" in which,
         biased=call.biased,
         masked=call.masked,
+        by_squares=call.masks_by_squares(64),
         mask_is_row=call.mask is not None and not has_many_rows(call),
         drops=call.dropout is not None,
         statistics=3 if call.dropout is None else 5,

@@ -40,6 +40,7 @@ class BwdSm90Traits:
     of_v: bool
     biased: bool
     masked: bool
+    by_squares: bool  # a BlockMask has one kind for a warpgroup's step, which the descriptor brings
     mask_is_row: bool  # all queries share it
     drops: bool
     statistics: int  # for each query that streams past

@@ -12,6 +12,7 @@ from anyhead._kernels.common.block_summary import EMPTY
 from anyhead._kernels.common.dropout import row_seeds
 from anyhead._kernels.common.lanes import lane_layout, lanes, with_fields
 from anyhead._kernels.common.pipeline.tma import producer_acquire, producer_expect, producer_pass_on
+from anyhead._kernels.common.sm90.squares import warpgroup_lanes, with_square_kinds
 from anyhead._kernels.common.sm90.tma_loads import clipped_origin, load_chunks
 from anyhead._kernels.common.softmax import LN_2
 from anyhead._runtime.gluon import barrier, gl, jit, tma_load
@@ -69,6 +70,14 @@ def _walk_on(walk, work, params, split, splits, count, traits: gl.constexpr):
         return walk_on(walk, _step_kinds, (work, params, split, splits, count), count, lanes(1), traits)
     else:
         return Walk(walk.unread, walk.is_partial, walk.live, walk.partial, walk.unread + 1)
+
+
+@jit
+def _with_kinds(descriptor, params, work, block, head, traits: gl.constexpr):
+    head, token, key = _corner(work, block, head, traits)
+    row = 64 * warpgroup_lanes(descriptor, traits.warpgroups)
+    token, key = (token + row, key) if traits.holds_queries else (token, key + row)
+    return with_square_kinds(descriptor, params.mask, work.seq, token, head, key)
 
 
 @jit
@@ -181,6 +190,8 @@ def produce(held, streamed, masks, smem, params, traits: gl.constexpr):
                 (walk.block >= steps) * LAST + is_at_edge(work.steps, block) * AT_EDGE + is_partial * MASKED
             )
             flags += (work.first_row + 64 * traits.warpgroups > work.held.length) * PAST_END
+            if traits.by_squares and is_partial:
+                descriptor = _with_kinds(descriptor, params, work, block, head, traits)
             stage = producer_acquire(smem.pipeline, count)
             smem.descriptors.index(stage).store(with_fields(descriptor, 0, (flags, block, head)))
             for i in gl.static_range(len(found)):

@@ -18,6 +18,7 @@ from anyhead._kernels.common.score_options import (
     read_dense_mask,
     through_score_options,
 )
+from anyhead._kernels.common.sm90.squares import masked_square
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.sm90.wgmma import product_layout
 from anyhead._runtime.gluon import gl, jit
@@ -51,14 +52,13 @@ def _turned(block, traits: gl.constexpr):
 
 @jit
 def _coords(upright, descriptor, warpgroup, traits: gl.constexpr):
-    """Rows past the sequence's end repeat its last. It also gives the first token."""
+    """Where a mask is read, rows past the sequence's end repeat its last. It also gives the first token."""
     tile, step = tile_of(descriptor), step_of(descriptor)
     first_row, origin = tile.first_row + 64 * warpgroup, step.block * traits.step
     first_token, first_key = (first_row, origin) if traits.holds_queries else (origin, first_row)
-    token, key = (
-        gl.minimum(first_token + range_along(upright, 0), tile.seq.q_len - 1),
-        first_key + range_along(upright, 1),
-    )
+    token, key = first_token + range_along(upright, 0), first_key + range_along(upright, 1)
+    if traits.masked and not traits.by_squares:
+        token = gl.minimum(token, tile.seq.q_len - 1)
     head = tile.head if traits.holds_queries else step.head
     return Coords(tile.seq, token, head, key, origin, key[None, :], first_key), first_token
 
@@ -79,10 +79,12 @@ def _with_options(scores, smem, stage, params, descriptor, is_masked, warpgroup,
         at,
         traits.biased,
         mask,
-        traits.masked and is_masked,
+        traits.masked and not traits.by_squares and is_masked,
         read,
         False,
     )
+    if traits.by_squares and is_masked:
+        upright = masked_square(upright, params.mask, at, descriptor, warpgroup)
     if params.scoring.mod is not None:  # it may make NaN of the zeros in a row that does not exist
         if first_token + upright.shape[0] > at.seq.q_len:
             exists = first_token + range_along(upright, 0) < at.seq.q_len

@@ -91,11 +91,20 @@ def divided(count, size):
 
 
 @triton.jit
+def reciprocal(x):
+    """Of a number from 1 up. A division would spend four more instructions on other ranges."""
+    if INTERPRETED or not compat.compiles_for_nvidia():
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def tanh(x):
     """To fp32 accuracy on every target. Near zero the exponential form would cancel."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(flag(square < 0.0625), series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
+    return tl.where(flag(square < 0.0625), series, 1 - 2 * reciprocal(tl.exp2(x * 2.8853900817779268) + 1))
 
 
 @triton.jit

@@ -71,7 +71,7 @@ def _multiply(p, acc_o, smem, stage, visits, params, descriptor, flags, warpgrou
     pending_o = start_pv(p, matrices(smem.v, stage), acc_o)
     ping_pong_arrive(warpgroup, traits.warpgroups)
     scores = warpgroup_mma_wait(len(pending_o), [pending_s])
-    if traits.biased or (len(smem.mask) > 0 and flags & MASKED):
+    if traits.biased or (traits.mask_is_usual and flags & MASKED):
         scores = with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup, traits)
     acc_o = await_pv(pending_o, traits)  # P·V reads the registers that the next P will take
     consumer_release(smem.pipeline, stage)
@@ -97,7 +97,7 @@ def _sit_out(smem, step, like, warpgroup, traits: gl.constexpr):
 def consume(smem, params, result, number, traits: gl.constexpr):
     warpgroup = opaque_number(number, traits.warpgroups)
     dtype: gl.constexpr = smem.k[0].dtype
-    rare_options: gl.constexpr = AT_EDGE | LACKS_PAGES | NEGATED | (0 if len(smem.mask) > 0 else MASKED)
+    rare_options: gl.constexpr = AT_EDGE | LACKS_PAGES | NEGATED | (0 if traits.mask_is_usual else MASKED)
     acc_o, scores = zero_accumulator(traits), zeros(traits.block_k)
     row_max = init_row_max(gl.zeros_like(row_numbers(traits.block_k), dtype=gl.float32))
     p, added = packed_probabilities(scores, row_max, dtype, traits.biased)

@@ -127,6 +127,7 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
     promote_every = forward_interval(call, plan, call.product_dtype)
     is_long, dtype = promote_every > 0 and not call.batch_invariant, DTYPES[call.product_dtype]
     run = min(call.run, config.block_k) if plan.loads is Loads.PAGES else 0
+    by_squares = call.masks_by_squares(config.block_k) and plan.pack.bit_count() == 1
     return FwdSm90Traits(
         k=Head(call.k.dim, tma_edges(call.k.dim)),
         v=Head(call.v.dim, tma_value_edges(call.v.dim)),
@@ -139,6 +140,8 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
         producer_registers=producer_registers,
         biased=call.biased,
         masked=call.masked,
+        by_squares=by_squares,
+        mask_is_usual=by_squares or plan.streams_mask,
         is_lazy=not call.return_max_logit,
         max_offset=max_offset_for(dtype) if call.return_max_logit else lazy_max_offset(dtype, is_long),
         promote_every=INVARIANT_SEGMENT // config.block_k if call.batch_invariant else promote_every,

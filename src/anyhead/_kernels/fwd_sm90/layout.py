@@ -24,6 +24,8 @@ class FwdSm90Traits:
     producer_registers: int
     biased: bool
     masked: bool
+    by_squares: bool  # a BlockMask has one kind for a warpgroup's step, which the descriptor brings
+    mask_is_usual: bool  # it comes by squares or through TMA, and so stays within the usual steps
     is_lazy: bool
     max_offset: float
     promote_every: int  # in blocks; 0 for sums in one level

@@ -17,6 +17,8 @@ from anyhead._kernels.common.scheduler.persistent import (
 )
 from anyhead._kernels.common.scheduler.work_list import first_item, next_item
 from anyhead._kernels.common.sequences import Sequence, is_sized_in_memory, visible_keys
+from anyhead._kernels.common.sm90.squares import warpgroup_lanes, with_square_kinds
+from anyhead._kernels.fwd_sm90.layout import tokens_of
 from anyhead._kernels.fwd_sm90.row_steps import (
     begin_rows,
     end_rows,
@@ -67,6 +69,12 @@ def _next_block(mask, tile, block, end, traits: gl.constexpr):
         )
     else:
         return block, gl.to_tensor(False)
+
+
+@jit
+def _with_kinds(descriptor, params, tile, block, traits: gl.constexpr):
+    token = tile.first_token + tokens_of(warpgroup_lanes(descriptor, traits.warpgroups), params, traits)
+    return with_square_kinds(descriptor, params.mask, tile.seq, token, tile.head, block * traits.block_k)
 
 
 @jit
@@ -130,6 +138,8 @@ def _load_tile(
             summed = carried + step - first_step
             flags += ((summed > 0) & (summed % traits.promote_every == 0)) * PROMOTE
         descriptor = for_step(descriptor, flags, block)
+        if traits.by_squares and masked:
+            descriptor = _with_kinds(descriptor, params, tile, block, traits)
         if traits.raw_run > 0:
             of_q, values = start_runs(
                 (visits, q_read), values, sources, smem, rows, params, seq, kv_head, block, step,

@@ -4,6 +4,7 @@ from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.lazy_softmax import packed_probabilities
 from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
 from anyhead._kernels.common.sm90.pages import without_missing_pages
+from anyhead._kernels.common.sm90.squares import masked_square
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.sm90.wgmma import column_parts, product_layout, row_numbers
 from anyhead._kernels.fwd_sm90.layout import token_and_head
@@ -40,10 +41,10 @@ def _read_stage(place, at):
 
 @jit
 def with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup, traits: gl.constexpr):
-    """Those that most steps may have: a bias, and a mask that TMA has brought."""
+    """Those that most steps may have: a bias, a mask that TMA has brought, and a BlockMask's squares."""
     at, scoring = _coords(descriptor, params, warpgroup, traits), params.scoring
     place = (smem.mask, stage * traits.warpgroups + warpgroup)
-    return apply_score_options(
+    scores = apply_score_options(
         scores,
         softmax_scale(tile_of(descriptor), params, traits),
         scoring,
@@ -54,6 +55,9 @@ def with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup
         _read_stage,
         False,
     )
+    if traits.by_squares and flags & MASKED:
+        scores = masked_square(scores, params.mask, at, descriptor, warpgroup)
+    return scores
 
 
 @jit
@@ -66,7 +70,7 @@ def with_rare_options(scores, smem, params, descriptor, flags, warpgroup, traits
         for i in gl.static_range(len(traits.tables)):
             pages = params.caches[traits.tables[i]].pages
             scores = without_missing_pages(scores, pages, at.seq, block_of(descriptor))
-    has_mask: gl.constexpr = traits.masked and len(smem.mask) == 0
+    has_mask: gl.constexpr = traits.masked and not traits.mask_is_usual
     return apply_score_options(
         scores, None, params.scoring, at, False,
         params.mask, has_mask and flags & MASKED, read_dense_mask, flags & AT_EDGE,

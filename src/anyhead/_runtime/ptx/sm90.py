@@ -5,5 +5,6 @@ from anyhead._runtime.ptx.hook import with_rewriters
 from anyhead._runtime.ptx.narrowing import narrowed
 from anyhead._runtime.ptx.one_copy import with_one_copy
 from anyhead._runtime.ptx.operand_copies import without_operand_copies
+from anyhead._runtime.ptx.selects import with_joined_selects
 
-REWRITTEN = with_rewriters(GluonASTSource, (without_operand_copies, narrowed, with_one_copy))
+REWRITTEN = with_rewriters(GluonASTSource, (without_operand_copies, narrowed, with_joined_selects, with_one_copy))

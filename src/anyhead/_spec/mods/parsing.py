@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from anyhead._spec.mods.derivatives import derivatives_of
-from anyhead._spec.mods.graph import BOOL, DIVISIONS, INT, REAL, Graph, Term
+from anyhead._spec.mods.graph import BOOL, DIVISIONS, INDICES, INT, REAL, Graph, Term
 
 
 class Read(NamedTuple):
@@ -28,6 +28,7 @@ class Mod:
     graph: Graph
     result: int
     valid: int  # no read lies outside its tensor, and no integer is divided by zero
+    valid_at_known_lengths: int  # the host has then checked the reads that a query or a key indexes directly
     faults_show: bool  # whatever is not valid gives NaN by itself
     derivative: int | None  # with respect to the score; None if it is 1
     reads: tuple[Read, ...]
@@ -38,6 +39,7 @@ class Mod:
 def parsed(text: str) -> Mod:
     graph = Graph()
     valid, may_fail = graph.add("constant", BOOL, detail=1), set()
+    unchecked = valid
     terms: list[Term] = []
     reads: dict[int, Read] = {}
     divisors = []
@@ -49,12 +51,15 @@ def parsed(text: str) -> Mod:
             if any(x.node.op not in ("batch", "head") for x in args):  # the host checks those two
                 valid = valid & Term(graph, read.ok)
                 may_fail.add(term.at)
+            if any(x.node.op not in INDICES for x in args):
+                unchecked = unchecked & Term(graph, read.ok)
         else:
             if op in DIVISIONS and kind == INT and args[1].node.op == "number":
                 divisors.append(int(args[1].node.detail))  # type: ignore[arg-type]
             elif op in DIVISIONS and kind == INT:
                 is_divisor = args[1].then("ne", 0)
                 args[1], valid = args[1].where(is_divisor, 1), valid & is_divisor
+                unchecked = unchecked & is_divisor
                 may_fail.add(args[1].at)
             term = graph.add(op, kind, *args, detail=float(detail) if op == "constant" else int(detail))
         terms.append(term)
@@ -65,7 +70,8 @@ def parsed(text: str) -> Mod:
         of_score = next((x for at, x in found.items() if graph.nodes[at].op == "score"), result.like(0))
         derivative = None if of_score.equals(1) else of_score.at
         reads |= {at: read._replace(derivative=found[at].at) for at, read in reads.items() if at in found}
-    return Mod(graph, result.at, valid.at, faults_show, derivative, tuple(reads.values()), tuple(divisors))
+    nodes = result.at, valid.at, unchecked.at
+    return Mod(graph, *nodes, faults_show, derivative, tuple(reads.values()), tuple(divisors))
 
 
 def _spoiling(term: Term) -> set[int]:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anyhead._kernels.common.arithmetic import INTERPRETED, flag
+from anyhead._kernels.common.arithmetic import INTERPRETED, flag, reciprocal
 from anyhead._kernels.common.softmax import LN_2
 from anyhead._runtime.compat import compiles_for_nvidia
 
@@ -107,24 +107,25 @@ def nearest(x):
 
 
 @triton.jit
-def log2(x, exact: tl.constexpr):
+def log2(x, exact: tl.constexpr, is_normal: tl.constexpr = False):
     """The quick form is within 2**-22, relative or absolute."""
     if exact or INTERPRETED or not compiles_for_nvidia():
         return tl.log2(x)
     else:
-        return tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+        text: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;" if is_normal else "lg2.approx.f32 $0, $1;"
+        return tl.inline_asm_elementwise(text, "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
-def log(x, exact: tl.constexpr):
-    return tl.log(x) if exact else log2(x, False) * LN_2
+def log(x, exact: tl.constexpr, is_normal: tl.constexpr = False):
+    return tl.log(x) if exact else log2(x, False, is_normal) * LN_2
 
 
 @triton.jit
 def log1p(x, exact: tl.constexpr):
     tail = -1 / 4 + x * (1 / 5 + x * (-1 / 6 + x * (1 / 7)))
     series = x + x * x * (-1 / 2 + x * (1 / 3 + x * tail))
-    return tl.where(flag(tl.abs(x) < 0.125), series, log(x + 1, exact))
+    return tl.where(flag(tl.abs(x) < 0.125), series, log(x + 1, exact, True))
 
 
 @triton.jit
@@ -135,7 +136,7 @@ def expm1(x):
 
 @triton.jit
 def sigmoid(x):
-    return 1 / (1 + tl.exp(-x))
+    return reciprocal(1 + tl.exp(-x))
 
 
 @triton.jit

@@ -59,6 +59,8 @@ class Inliner:
         self._mods, self._mod, self._nodes = call.mods, mod, mod.graph.nodes
         self._ranges = call.ranges_in(mod)
         self._arguments: dict[object, tuple[int, object]] = {}
+        are_known = call.known_positions is not None and call.known_keys is not None
+        self._valid = mod.valid_at_known_lengths if are_known else mod.valid
         used = (self._nodes[at] for at in mod.graph.needed_for([mod.result, mod.valid]))
         jumps = (x for x in used if x.op in _JUMPS and not (x.op == "cast" and x.kind in REAL))
         self._exact = set(mod.graph.needed_for(at for x in jumps for at in x.args))
@@ -70,11 +72,11 @@ class Inliner:
     def result(self) -> Any:
         """Where it is not valid, a score is NaN and a key is hidden."""
         mod = self._mod
-        if mod.faults_show:
+        if mod.faults_show or self._nodes[self._valid].op == "constant":
             return self.function_for("{0}", [mod.result])
         is_mask = self._nodes[mod.result].kind == BOOL
         return self.function_for(
-            "{0} & {1}" if is_mask else "tl.where({1}, {0}, float('nan'))", [mod.result, mod.valid]
+            "{0} & {1}" if is_mask else "tl.where({1}, {0}, float('nan'))", [mod.result, self._valid]
         )
 
     def function_for(self, returned: str, results: Sequence[int]) -> Any:
@@ -113,7 +115,7 @@ class Inliner:
             narrow, x = node.op.replace("as_", "tl."), f"v{node.args[0]}"
             held = f"convert({x}.to(tl.float32), {narrow})" if node.kind in REAL else f"{x}.to({narrow})"
             return f"{held}.to({own})"
-        return self._shortcut(at, node) or self._operation(at, node)
+        return self._shortcut(at, node) or self._within_reach(node) or self._operation(at, node)
 
     def _number(self, node: Node, own: str) -> object:
         detail: Any = node.detail
@@ -168,6 +170,18 @@ class Inliner:
                 whole = f"{'quotient' if is_natural else 'signed_quotient'}(v{x}, {', '.join(given)})"
                 return whole if node.op == "floor_divide" else f"v{x} - {whole} * v{y}"
         return None
+
+    def _within_reach(self, node: Node) -> str | None:
+        """|a - b| <= reach, as windows and neighbourhoods have it, in two instructions for each score."""
+        if node.op not in ("le", "lt") or (size := self._nodes[node.args[0]]).op != "abs":
+            return None
+        difference, reach = self._nodes[size.args[0]], node.args[1]
+        if difference.op != "sub" or difference.kind != INT or self._ranges[reach].low < (node.op == "lt"):
+            return None
+        if any(self._ranges[x].size >= 2**29 for x in (*difference.args, reach)):
+            return None
+        (a, b), most = difference.args, f"(v{reach} - {int(node.op == 'lt')})"
+        return f"flag((v{a} + {most} - v{b}).to(tl.uint32) <= (2 * {most}).to(tl.uint32))"
 
     def _operation(self, at: int, node: Node) -> str:
         """Integers are as wide as the widest among its operands and its result."""
