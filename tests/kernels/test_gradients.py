@@ -337,16 +337,17 @@ def test_large_gradients_are_right_and_the_same_every_time(cuda, dims, dtype):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("kind", ["causal", "bias", "padding", "wide", "portable", "selected"])
+@pytest.mark.parametrize("kind", ["causal", "bias", "padding", "wide", "portable", "selected", "lengths"])
 def test_a_replay_gives_the_gradients_of_its_own_tensors(cuda, kind, monkeypatch):
-    for turn in range(4):
-        if turn == 2:
+    for turn in range(5):
+        if turn == 3:
             monkeypatch.setattr("anyhead._runtime.launcher.run", None)
         q, k, v = qkv(cuda, 700, 896, 256 if kind == "wide" else 64, batch=2, heads=4, kv_heads=2)
         padding = torch.arange(896, device=cuda) < 800 - 150 * turn
         options = {
             "causal": {"causal": True, "sinks": torch.randn(4, device=cuda)},
             "bias": {"mask": torch.randn(4, 700, 896).to(q)},
+            "lengths": {"kv_lens": ints(cuda, [896 - 200 * turn, 300])},
             "selected": {"kv_indices": torch.rand(2, 1, 896, device=cuda).argsort()[..., :64].int()},
         }
         with anyhead.use_kernel("mma") if kind == "portable" else nullcontext():

@@ -32,15 +32,25 @@ def test_a_score_mod_on_each_forward_kernel(route):
     route.check(q, k, v, score_mod=lambda s, b, h, i, j: s * 0.7 + table[b, h, (i - j) % 18 - 9], **options)
 
 
-@pytest.mark.parametrize(("size", "offset"), [(128, 248), (128, 192), ((48, 20), 248)], ids=str)
+@pytest.mark.parametrize(("size", "offset"), [(128, None), (128, 192), ((48, 20), None)], ids=str)
 def test_a_block_mask_on_each_forward_kernel(route, size, offset):
     """Only `fwd_sm90` has a way of its own for queries that begin at a multiple of 64."""
     route.skip_unless(route.kernel not in ("fwd_decode", "fwd_latent_sm90"))
-    route.skip_unless(offset % 64 or route.kernel == "fwd_sm90")
-    q, k, v = route.inputs(route.q_len + offset, batch=2)
+    route.skip_unless(offset is None or route.kernel == "fwd_sm90")
+    q, k, v = route.inputs(448, batch=2)
     stored, mask = route.store(k, v), blocks_for(q, k, size=size)
-    route.assert_reached(q, *stored, mask=mask)
-    check(q, *stored, mask=mask)
+    route.assert_reached(q, *stored, mask=mask, q_offset=offset)
+    check(q, *stored, mask=mask, q_offset=offset)
+
+
+def test_both_functions_reach_a_kernel_with_dropout(route):
+    """Triton 3.6 has lost them where no later argument was None. The rate is too low to drop anything."""
+    route.skip_unless(route.kernel not in ("fwd_decode", "fwd_latent_sm90"))
+    q, k, v = route.inputs(448)
+    stored, options = route.store(k, v), {"mask": blocks_for(q, k), "score_mod": lambda s, *_: s / 2}
+    route.assert_reached(q, *stored, dropout=1e-12, **options)
+    results = anyhead.attention(q, *stored, dropout=1e-12, return_lse=True, **options)
+    assert_right(*results, q, *stored, **options)
 
 
 @pytest.mark.parametrize("seed", range(6 if INTERPRETED else 40))
@@ -123,15 +133,16 @@ def test_a_function_may_be_undefined_where_it_is_hidden(device):
     assert_gradients_right(ours, plainly, leaves, [torch.randn_like(q)])
 
 
-def test_dropout_and_sinks_under_a_falling_function(device):
-    leaves = dict(zip("qkv", qkv(device, 100, 100, 64, dtype=torch.bfloat16), strict=True))
+@pytest.mark.parametrize("factor", [-1.0, 0.5], ids=["falling", "rising"])
+def test_dropout_and_sinks(device, factor):
+    leaves = dict(zip("qkv", qkv(device, 104, 104, 64, dtype=torch.bfloat16), strict=True))
     leaves |= {"sinks": torch.randn(2, device=device), "bias": torch.randn(199, device=device)}
     mask = blocks_for(leaves["q"], leaves["k"], size=32)
-    survival = survival_of(leaves["q"], 100, 0.25, seed=5).double()
+    survival = survival_of(leaves["q"], 104, 0.25, seed=5).double()
 
     def attend(function, bias, **given):
         torch.manual_seed(5)
-        return function(**given, mask=mask, score_mod=lambda s, b, h, i, j: bias[i - j] - s)
+        return function(**given, mask=mask, score_mod=lambda s, b, h, i, j: bias[i - j] + factor * s)
 
     ours = partial(attend, anyhead.attention, dropout=0.25, return_lse=True)
     plainly = partial(attend, reference, survival=survival)
@@ -182,7 +193,9 @@ def test_selected_keys(general_device):
     indices = torch.randint(-1, 300, (1, 9, 40), device=q.device, dtype=torch.int32)
     options = {"mask": blocks_for(q, k), "score_mod": lambda s, b, h, i, j: s * (1 + j % 3) / 3}
     check(q, k, v, kv_indices=indices, **options)
-    check_gradients(q, k, v, kv_indices=indices, **options)
+    options["kv_indices"] = indices
+    ours, leaves = partial(anyhead.attention, dropout=1e-12, return_lse=True, **options), dict(q=q, k=k, v=v)
+    assert_gradients_right(ours, partial(reference, **options), leaves, [torch.randn_like(q)])
 
 
 def test_packed_sequences_count_their_own_positions(device):

@@ -127,6 +127,7 @@ def check_backward_replays():
     ):
         for family, dim, options in [
             ("hopper", 64, {"causal": True}),
+            ("hopper", 64, {"kv_lens": ints("cpu", [300])}),
             ("hopper", 64, {"mask": torch.ones(400, 400).half().requires_grad_(), "dropout": 0.1}),
             ("hopper", 256, {"mask": padding}),
             ("mma", 64, {"mask": padding}),
@@ -136,8 +137,8 @@ def check_backward_replays():
             tensors = qkv("cpu", 400, 400, dim, heads=2, kv_heads=1)
             with anyhead.use_kernel(family), patch.object(launcher, "run", wraps=keep) as run:
                 first, zeros = observed(*tensors, **options)
-                # Where Q, K and V are copied, it is the second call that records the launches.
-                if "mask" in options and (family, dim) != ("hopper", 64):
+                # Where Q, K and V are copied, it is the third call that records the launches.
+                for _ in range(2 * ("mask" in options and (family, dim) != ("hopper", 64))):
                     first, zeros = observed(*tensors, **options)
                 run.reset_mock()
                 again, zeros_again = observed(*tensors, **options)

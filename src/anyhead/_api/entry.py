@@ -18,7 +18,8 @@ from anyhead._api.dtensor import BY_HEAD, BY_TOKEN, Axes, Sharding, grouped, is_
 from anyhead._api.mods.tracing import with_mods_traced
 from anyhead._api.quantized import Quantized
 from anyhead._api.scales import with_scale_in_q
-from anyhead._api.torch_ops.attention import recorded, run, through_op
+from anyhead._api.torch_ops import eager
+from anyhead._api.torch_ops.attention import run, through_op
 from anyhead._api.torch_ops.library import is_traced, is_traced_size
 from anyhead._spec.dropout import MULTIPLIERS, draw_seed
 from anyhead._spec.formats import FP8_DTYPES
@@ -51,15 +52,16 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
         traced = is_traced(q)
     drops = isinstance(options.dropout, (float, Real)) and options.dropout != 0 and isinstance(q, Tensor)
     is_differentiated = needs_gradients(q, k, v, options)
+    is_eager = is_differentiated and not traced and eager.serves(options)
     # The op would convert some bad arguments, and a refused call must leave the generator as it was.
     if traced:
         _check_constants(options)
         if isinstance(offset := options.q_offset, Tensor) and is_traced_size(offset):
             batch = q.shape[0] if options.packing is None else options.packing.q_starts.shape[0] - 1
             options = options._replace(q_offset=offset.to(q.device, torch.int32).expand(batch))
-    elif drops:
+    elif drops or (is_differentiated and not is_eager):
         checked_call(q, k, v, options)
-    elif is_differentiated:
+    elif is_eager:
         checks.flag("return_lse", options.return_lse)
     if drops:
         seed = draw_seed(q.device)
@@ -71,7 +73,7 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
     # torch.jit.trace wants one graph with gradients and without. Its backward pass finds `lse` again.
     keeps_lse = is_differentiated and not torch.jit.is_tracing()
     for_op = options._replace(return_lse=True) if keeps_lse else options
-    out, lse = (through_op if traced else recorded)(q, k, v, for_op)
+    out, lse = (eager.attend if is_eager else through_op)(q, k, v, for_op)
     return out, lse if options.return_lse or options.return_max_logit else None
 
 

@@ -3,7 +3,7 @@
 from itertools import product
 
 from anyhead._kernels.fwd_sm90.config import FwdSm90Config
-from anyhead._planning import fwd_sm90_loads, sm90
+from anyhead._planning import fwd_short, fwd_sm90_loads, sm90
 from anyhead._planning.entries import SAFE_RULE, ForwardKernel, Pick, TableFormat
 from anyhead._planning.fwd_sm90_costs import (
     duration,
@@ -41,6 +41,8 @@ def _refusal(problem: Problem, target: Gpu) -> str | None:
 def _drawback(problem: Problem, target: Gpu) -> str | None:
     if problem.batch_invariant:  # no length may choose the kernel
         return None
+    if fwd_short.serves(problem, target):
+        return "its tiles would be mostly empty, and each sequence fits one step"
     # The other kernels are slow with more than 32 rows of such a cache.
     fewest_rows = 33 if problem.is_converted or problem.paged else 65
     if problem.q_len * widest_pack(problem) < fewest_rows:

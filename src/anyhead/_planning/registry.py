@@ -8,6 +8,7 @@ from anyhead._planning import (
     fwd_decode,
     fwd_latent_sm90,
     fwd_portable,
+    fwd_short,
     fwd_sm80,
     fwd_sm90,
 )
@@ -19,6 +20,7 @@ from anyhead._spec.target import Gpu
 FORWARD = (
     fwd_latent_sm90.KERNEL,
     fwd_sm90.KERNEL,
+    fwd_short.KERNEL,
     fwd_decode.KERNEL,
     *fwd_sm80.KERNELS,
     *fwd_portable.KERNELS,

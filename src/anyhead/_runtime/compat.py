@@ -40,12 +40,34 @@ class Loaded(NamedTuple):
     spills: bool
 
 
+class _HeldType(tl.core.base_type):
+    def __init__(self, held: "HeldFunction") -> None:
+        self._held = held
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _HeldType) and self.mangle() == other.mangle()
+
+    def __hash__(self) -> int:
+        return hash(self.mangle())
+
+    def mangle(self) -> str:
+        return repr(self._held)
+
+    def _flatten_ir_types(self, builder: object, types: object) -> None: ...
+
+    def _unflatten_ir(self, handles: object, cursor: int) -> tuple["HeldFunction", int]:
+        return self._held, cursor
+
+
 class HeldFunction(tl.core.base_value):
-    """A device function as a member of a kernel's tuple. Triton would try to make a tensor of a bare one."""
+    """A device function as a member of a kernel's tuple. Triton would try to make a tensor of a bare one.
+
+    It is a value with no registers, since Triton 3.6 can turn a constant two tuples deep into None.
+    """
 
     def __init__(self, function: JitFunction, made_by: tuple[object, ...]) -> None:
         self.function = tl.constexpr(function)  # or Triton would call it as a method
-        self._made_by, self.type = made_by, tl.core.constexpr_type(self)
+        self._made_by, self.type = made_by, _HeldType(self)
 
     @property
     def cache_key(self) -> str:
@@ -96,6 +118,17 @@ def qualified_name(value: object) -> str | None:
 def compiles_for_nvidia(_semantic: Any = None) -> Any:
     """Not for the interpreter. Triton's own test asks the driver, which knows only the card at hand."""
     return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
+
+
+def _with_functions(value: Any, _semantic: Any = None) -> Any:
+    """A kernel gets each `HeldFunction` as a constant. This makes values of those in an argument."""
+    if isinstance(value, tl.tuple) and not INTERPRETED:
+        members = [_with_functions(member) for member in value]
+        return tl.tuple(members, tl.tuple_type([member.type for member in members], value.type.fields))
+    return value.value if isinstance(value, tl.constexpr) and isinstance(value.value, HeldFunction) else value
+
+
+with_functions = _with_functions if INTERPRETED else tl.core.builtin(_with_functions)
 
 
 def type_name(value: object) -> str:

@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     steady_rows: bool  # where a row starts within a 16-byte line depends only on its place in a block
     packed: bool
     has_lengths: bool
+    is_uniform: bool  # all sequences have the same lengths, positions and window
     paged: bool
     run: int  # see `Call.run`
     suits_tma: bool  # see `Source.suits_tma`
@@ -121,6 +122,7 @@ def describe(call: Call) -> Problem:
         steady_rows=all(_has_steady_rows(source, gathered) for source in (call.k, call.v)),
         packed=packing is not None,
         has_lengths=call.kv_lens is not None,
+        is_uniform=None not in (call.known_positions, call.known_keys) and call.causal is None,
         paged=call.k.table is not None or call.v.table is not None,
         run=call.run,
         suits_tma=call.run >= LEAST_PAGE and call.k.suits_tma and call.v.suits_tma,

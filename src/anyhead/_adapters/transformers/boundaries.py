@@ -24,7 +24,7 @@ class Boundaries(NamedTuple):
 
 
 # Every layer gets the same tensors, so the host waits for a GPU once a pass: at the layer that asked first.
-_last_fit: list[tuple["weakref.ref[Tensor]", tuple[int, ...], int]] = []
+_last_fit: list[tuple["weakref.ref[Tensor]", tuple[int, ...], int, bool]] = []
 _last_joined = WeakIdKeyDictionary()  # likewise for each mask, so that the layers also share one copy
 
 
@@ -47,8 +47,8 @@ def of_layer(
     is_cross, tokens = layers.is_cross_attention(module), (batch * q_len, batch * kv_len)
     if not is_cross and _is_unreadable(q_starts):
         return Boundaries(packing, _fit(packing, *tokens, extras))
-    if not is_cross and _fits(module, packing, *tokens, extras):
-        return Boundaries(packing)
+    if not is_cross and (fitting := _if_it_fits(module, packing, *tokens, extras)):
+        return Boundaries(fitting)
     if sequences == batch or (not is_cross and mask is not None and masks.separates(mask, q_starts, q_len)):
         return Boundaries()
     reason = (
@@ -146,16 +146,24 @@ def _fit(packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> T
     return fit & (q_starts[0] == 0) & (kv_starts[0] == 0)
 
 
-def _fits(module: Any, packing: Packing, queries: int, keys: int, extras: dict[str, Any]) -> bool:
-    starts = extras["cu_seq_lens_q"]
-    others = (id(extras.get(name)) for name in ("cu_seq_lens_k", "position_ids"))
-    state = (queries, keys, *others, _version(starts))
-    is_known = any(last() is starts and was == state and by != id(module) for last, was, by in _last_fit)
-    if is_known and not starts.is_cpu:
-        return True
-    fits = bool(_fit(packing, queries, keys, extras))
-    _last_fit[:] = [(weakref.ref(starts), state, id(module))] if fits else []
-    return fits
+def _if_it_fits(
+    module: Any, packing: Packing, queries: int, keys: int, extras: dict[str, Any]
+) -> Packing | None:
+    """With one tensor for equal boundaries, which spares the backward pass its copies without NaN."""
+    starts, kv_starts = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
+    versions = _version(starts), _version(kv_starts) if isinstance(kv_starts, Tensor) else 0
+    state = (queries, keys, id(kv_starts), id(extras.get("position_ids")), *versions)
+    known = [
+        same for last, was, by, same in _last_fit if last() is starts and was == state and by != id(module)
+    ]
+    if not known or starts.is_cpu:
+        if not _fit(packing, queries, keys, extras):
+            _last_fit.clear()
+            return None
+        assert packing.kv_starts is not None
+        known = [packing.q_starts.equal(packing.kv_starts)]
+        _last_fit[:] = [(weakref.ref(starts), state, id(module), known[0])]
+    return packing._replace(kv_starts=packing.q_starts) if known[0] else packing
 
 
 def _packing(extras: dict[str, Any]) -> Packing:

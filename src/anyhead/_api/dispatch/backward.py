@@ -166,7 +166,12 @@ def _cleaned(call: Call, plan: BackwardPlan) -> Call:
 
 
 def _launch(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients, *views: Tensor) -> None:
-    forward.launch(_launches(call, plan, upstream, wanted), call.q.device, [], [])
+    (first, *rest), record = _launches(call, plan, upstream, wanted), forward.recording.get()
+    results, zeros = [], []
+    if record and wanted.q.data_ptr() not in record.addresses:  # the replay is of their allocation too
+        first = first._replace(cleared=(*first.cleared, wanted.deltas))
+        results, zeros = [wanted.q, wanted.k, wanted.v], [wanted.k, wanted.v] * (call.known_keys is None)
+    forward.launch([first, *rest], call.q.device, results, [], zeros)
 
 
 def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> "list[Launch]":
@@ -191,7 +196,7 @@ def _allocate(
     of_slopes: bool,
     of_captured: Collection[int],
 ) -> Gradients:
-    has_unused_keys = call.kv_lens is not None or call.packing is not None
+    has_unused_keys = call.known_keys is None
     k, v = (
         (x.data.new_zeros if has_unused_keys else x.data.new_empty)(x.data.shape) for x in (call.k, call.v)
     )

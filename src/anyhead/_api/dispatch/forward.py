@@ -28,6 +28,7 @@ class Run(NamedTuple):
     replay: "Replay | None"
     results: list[Tensor]  # that were allocated for it
     overwritten: list[Tensor]  # among the inputs
+    zeros: Sequence[Tensor]  # the results that began so
 
 
 class Recording(NamedTuple):
@@ -76,14 +77,18 @@ def _execute(
 
 
 def launch(
-    launches: "list[Launch]", device: torch.device, results: list[Tensor], given: list[Tensor]
+    launches: "list[Launch]",
+    device: torch.device,
+    results: list[Tensor],
+    given: list[Tensor],
+    zeros: Sequence[Tensor] = (),
 ) -> None:
     """Runs launches that fill new `results` and overwrite `given` inputs, and records them for a replay."""
     from anyhead._runtime import launcher
 
     record = recording.get() or Recording([], [])
     addresses = record.addresses + [x.data_ptr() for x in results]
-    record.runs.append(Run(launcher.run(launches, device, addresses), results, given))
+    record.runs.append(Run(launcher.run(launches, device, addresses), results, given, zeros))
 
 
 def planned_launches(call: Call, target: Target, plan: Plan | None = None) -> "list[Launch]":

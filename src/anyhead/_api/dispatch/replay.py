@@ -21,7 +21,7 @@ from anyhead._spec.plan import BackwardPlan
 if TYPE_CHECKING:
     from anyhead._runtime.launcher import Replay
 
-Results = TypeVar("Results", None, Tensor, tuple[Tensor, Tensor | None])
+Results = TypeVar("Results", None, Tensor, tuple[Tensor, Tensor | None], tuple[Tensor, ...])
 
 _CAPACITY = 1024
 _CONSTANTS = frozenset((bool, int, float, str, torch.dtype, ElementFormat, BackwardPlan))
@@ -31,7 +31,8 @@ _CONTAINERS = frozenset((Quantized, Paged, Call, Source))
 class _Seen(NamedTuple):
     replay: "Replay"
     layouts: list[tuple[int, torch.Size, tuple[int, ...], torch.dtype]]  # of each new result, with its place
-    is_pair: bool
+    zeroed: list[int]  # the places of those that begin as zeros
+    count: int  # of the results, if they are a tuple; else 0
     apart: list[tuple[int, int, int, int]]  # an input that is written, one that is read, and their spans
 
 
@@ -39,7 +40,7 @@ _seen: dict[tuple[Any, ...], _Seen | Literal[False]] = {}
 
 
 def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
-    """`function(*arguments)`, which gives `out` or `(out, lse)`, and whose first argument is the queries.
+    """`function(*arguments)`, which gives a result or a tuple of them, and whose first argument is the queries.
 
     Outside its kernels the function must change nothing, read no tensor's contents, and make only views that
     begin where their tensors do. It is replayed if it launched once, and copied neither an argument nor a
@@ -68,16 +69,18 @@ def replayed_untraced(function: Callable[..., Results], arguments: tuple[Any, ..
     if seen is False:  # the attention call within it may still be replayed
         return function(*arguments)
 
-    replay, layouts, is_pair, apart = seen
+    replay, layouts, zeroed, count, apart = seen
     for written, read, written_span, read_span in apart:
         if -read_span < addresses[read] - addresses[written] < written_span:  # the checks take a closer look
             return function(*arguments)
-    results: list[Tensor | None] = [None, None]
+    results: list[Any] = [None] * (count or 1)
     for index, shape, strides, dtype in layouts:
         results[index] = result = torch.empty_strided(shape, strides, dtype=dtype, device=replay.device)
         addresses.append(result.data_ptr())
+    for index in zeroed:
+        results[index].zero_()
     replay(addresses)
-    return cast(Results, tuple(results) if is_pair else results[0])
+    return cast(Results, tuple(results) if count else results[0])
 
 
 def _record(
@@ -92,7 +95,7 @@ def _record(
         _seen.clear()
     _seen[key] = False
     if len(record.runs) == 1:
-        replay, allocated, overwritten = record.runs[0]
+        replay, allocated, overwritten, zeros = record.runs[0]
         written = {x.data_ptr() for x in overwritten}
         results: dict[int, Tensor] = {
             index: x
@@ -101,7 +104,9 @@ def _record(
         }
         if replay and _memory_of(results.values()) == _memory_of(allocated):
             layouts = [(index, x.shape, x.stride(), x.dtype) for index, x in results.items()]
-            _seen[key] = _Seen(replay, layouts, isinstance(given, tuple), _pairs(arguments, written))
+            zeroed = [index for index, x in results.items() if _memory_of([x])[0] in _memory_of(zeros)]
+            count = len(given) if isinstance(given, tuple) else 0
+            _seen[key] = _Seen(replay, layouts, zeroed, count, _pairs(arguments, written))
     return given
 
 

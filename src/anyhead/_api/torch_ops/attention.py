@@ -1,4 +1,4 @@
-"""Attention for tracers and for autograd: the torch ops of both passes, and an eager way round them."""
+"""The torch ops of attention and of its backward pass. Tracers see only these."""
 
 from functools import partial
 from itertools import zip_longest
@@ -14,9 +14,9 @@ from anyhead._api.checks.options import sum_dtype
 from anyhead._api.dispatch.backward import check_differentiable, differentiate, sink_gradient, slope_gradient
 from anyhead._api.dispatch.forward import execute
 from anyhead._api.dispatch.modes import MODE_SCHEMA, Mode, in_mode, mode_for_graph, mode_of_op
-from anyhead._api.dispatch.replay import replayed, replayed_untraced
+from anyhead._api.dispatch.replay import replayed
 from anyhead._api.torch_ops.flops import backward_flops, count_as, forward_flops
-from anyhead._api.torch_ops.library import is_stand_in, is_traced, needs_dispatch, torch_op
+from anyhead._api.torch_ops.library import is_stand_in, is_traced, torch_op
 from anyhead._api.torch_ops.schema import (
     CAPTURED,
     FIXED,
@@ -68,36 +68,10 @@ def run(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tuple[
 
 
 def through_op(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tuple[Tensor, Tensor]:
-    ops, flat = _for_op(q, k, v, options)
-    return tuple(ops.forward(*flat))
-
-
-def recorded(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tuple[Tensor, Tensor]:
-    """Likewise where nothing traces. The dispatcher would take longer than the call itself."""
-    with torch.no_grad():
-        results = replayed_untraced(run, (q, k, v, options))
-    ops, flat = _for_op(q, k, v, options)
-    return tuple(Attention.apply(ops, results, *flat))
-
-
-class Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ops: _Ops, results: tuple[Tensor, Tensor], *flat: Any) -> tuple[Tensor, Tensor]:
-        ctx.set_materialize_grads(False)
-        ctx.ops = ops
-        _save(ops, ctx, flat, results)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *_differentiate(ctx.ops, ctx, ctx.needs_input_grad[2:], *gradients)
-
-
-def _for_op(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tuple[_Ops, list[Any]]:
     named = to_arguments(q, k, v, options)
     named["family"], named["batch_invariant"] = mode_for_graph()
     ops = _PLAIN if options.mods is None else _WITH_MODS
-    return ops, ops.schema.flat(named)
+    return tuple(ops.forward(*ops.schema.flat(named)))
 
 
 def gradients_of(
@@ -111,9 +85,7 @@ def gradients_of(
 
 
 def _gradients(ops: _Ops, named: Arguments, upstream: Upstream) -> tuple[Tensor, ...]:
-    if torch.is_grad_enabled() or needs_dispatch(named["q"], upstream.out_grad, upstream.lse_grad):
-        return tuple(ops.backward(*ops.backward_schema.flat(named | upstream._asdict())))
-    return _backward(ops, named, upstream)
+    return tuple(ops.backward(*ops.backward_schema.flat(named | upstream._asdict())))
 
 
 def _mode_of(named: Arguments) -> Mode:
@@ -150,15 +122,12 @@ def _leaves(ops: _Ops, named: Arguments) -> list[Any]:
 
 
 def _run_backward(ops: _Ops, *flat: Any) -> tuple[Tensor, ...]:
-    return _backward(ops, ops.backward_schema.named(flat), Upstream(*flat[:5]))
-
-
-def _backward(ops: _Ops, named: Arguments, upstream: Upstream) -> tuple[Tensor, ...]:
+    named = ops.backward_schema.named(flat)
     (q, k, v, mask, sinks, slopes, *captured), given = _leaves(ops, named), from_arguments(named)
     of_captured = named.get("of_captured", ())
     # The call may have been traced without gradients.
     check_differentiable(*given[1:], mask is not None, bool(of_captured))
-    upstream = upstream._replace(lse=upstream.lse.contiguous())
+    upstream = Upstream(*flat[:5])._replace(lse=named["lse"].contiguous())
     # An exported graph is told no mode, so invariance may come from this thread. The family never does.
     with in_mode(_mode_of(named)._replace(family=named["family"])):
         call = checked_call(*given)

@@ -18,6 +18,7 @@ from anyhead._kernels.common.backward.statistics import row_places
 from anyhead._kernels.common.block_range import key_blocks
 from anyhead._kernels.common.mods.inlining import inlined
 from anyhead._kernels.common.score_options import capped
+from anyhead._runtime.compat import with_functions
 
 _LEAST_BOUND = tl.constexpr(2.0**-100)
 ROUNDED_AT_ONCE = tl.constexpr(1024)
@@ -67,6 +68,7 @@ def _bound_of(bounds, read):
 
 @triton.jit
 def bwd_portable_dcaptured(inputs, statistics, to, grid, adds: tl.constexpr, traits: tl.constexpr):
+    inputs = with_functions(inputs)
     tile = find_dq_tile(inputs.seqs, grid, tl.program_id(0), traits)
     seq, batch, head, _, first_token = tile
     token = first_token + tl.arange(0, traits.block_q)

@@ -20,12 +20,14 @@ from anyhead._kernels.common.heads import slice_start, store_head, zero_chunks
 from anyhead._kernels.common.scheduler.tiles import find_key_tile, tile_coords
 from anyhead._kernels.common.score_options import through_score_options
 from anyhead._kernels.common.softmax import probabilities, row_max_with
+from anyhead._runtime.compat import with_functions
 
 
 @triton.jit
 def bwd_portable_dkv(
     inputs, statistics, k_grad, v_grad, grid, traits: tl.constexpr, of_k: tl.constexpr, of_v: tl.constexpr
 ):
+    inputs = with_functions(inputs)
     dkv_of_tile(inputs, statistics, k_grad, v_grad, grid, tl.program_id(0), traits, of_k, of_v)
 
 

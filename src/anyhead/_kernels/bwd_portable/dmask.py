@@ -16,6 +16,7 @@ from anyhead._kernels.common.block_range import is_at_edge, key_blocks
 from anyhead._kernels.common.score_options import read_dense_mask
 from anyhead._kernels.common.sequences import sequence_of
 from anyhead._kernels.common.softmax import probabilities, row_max_with
+from anyhead._runtime.compat import with_functions
 
 
 @triton.jit
@@ -60,6 +61,7 @@ def further_correction(statistics, places, ok, head, excess):
 @triton.jit
 def bwd_portable_dmask(inputs, statistics, mask_grad, batches, heads, tokens, traits: tl.constexpr):
     """`mask_grad` is contiguous: (batches, heads, tokens, all the keys)."""
+    inputs = with_functions(inputs)
     seqs = inputs.seqs
     index, block = divided(tl.program_id(0), tl.cdiv(seqs.kv_len, traits.block_k))
     batch_head, run = divided(index, tl.cdiv(tokens, traits.block_q))

@@ -33,6 +33,7 @@ from anyhead._kernels.common.scheduler.tiles import find_query_tile, tile_coords
 from anyhead._kernels.common.score_options import through_score_options
 from anyhead._kernels.common.sequences import visible_keys
 from anyhead._kernels.common.softmax import LOG2_E, init_row_max, probabilities, row_max_with, update_row_max
+from anyhead._runtime.compat import with_functions
 
 _FEW_KEYS, _FEW_QUERIES = tl.constexpr(32), tl.constexpr(16)
 
@@ -61,6 +62,7 @@ def find_dq_tile(seqs, grid, index, traits: tl.constexpr):
 
 @triton.jit
 def bwd_portable_dq(inputs, statistics, q_grad, grid, tolerance, traits: tl.constexpr):
+    inputs = with_functions(inputs)
     dq_of_tile(
         inputs,
         statistics,

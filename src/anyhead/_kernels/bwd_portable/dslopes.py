@@ -8,11 +8,13 @@ from anyhead._kernels.bwd_portable.dq import find_dq_tile
 from anyhead._kernels.common.arithmetic import sum_rows
 from anyhead._kernels.common.backward.statistics import row_places
 from anyhead._kernels.common.block_range import key_blocks
+from anyhead._runtime.compat import with_functions
 
 
 @triton.jit
 def bwd_portable_dslopes(inputs, statistics, slopes_grad, grid, traits: tl.constexpr):
     """A delta's error would grow with the distances, so it corrects each once more."""
+    inputs = with_functions(inputs)
     seq, batch, head, _, first_token = find_dq_tile(inputs.seqs, grid, tl.program_id(0), traits)
     token = first_token + tl.arange(0, traits.block_q)
     places, ok = row_places(inputs.seqs, batch, seq, token, head), token < seq.q_len

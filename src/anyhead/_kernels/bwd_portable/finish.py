@@ -16,6 +16,7 @@ from anyhead._kernels.common.backward.single_pass import (
 from anyhead._kernels.common.backward.statistics import faults_in
 from anyhead._kernels.common.heads import chunk_columns, store_head
 from anyhead._kernels.common.scheduler.tiles import find_key_tile, tile_coords, tiles_per_batch
+from anyhead._runtime.compat import with_functions
 
 
 @triton.jit
@@ -69,6 +70,7 @@ def bwd_round_dq(inputs, single, q_grad, grid, traits: tl.constexpr):
 @triton.jit
 def bwd_finish_dq(inputs, statistics, single, q_grad, grid, tolerance, traits: tl.constexpr):
     """Of the listed tiles, which a few programs share."""
+    inputs = with_functions(inputs)
     for place in tl.range(tl.program_id(0), tl.load(single.redone), tl.num_programs(0), num_stages=1):
         tile = find_dq_tile(inputs.seqs, grid, tl.load(single.redone + 1 + place), traits)
         for attempt in tl.range(2, num_stages=1):
@@ -79,6 +81,7 @@ def bwd_finish_dq(inputs, statistics, single, q_grad, grid, tolerance, traits: t
 @triton.jit
 def bwd_finish_dkv(inputs, statistics, single, k_grad, v_grad, grid, traits: tl.constexpr):
     """Of the exact heads. Most calls have none, so a few programs share all the tiles."""
+    inputs = with_functions(inputs)
     if tl.load(single.any_exact) != 0:
         for index in tl.range(
             tl.program_id(0), tiles_per_batch(grid) * grid.batches, tl.num_programs(0), num_stages=1

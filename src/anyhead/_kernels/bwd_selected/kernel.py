@@ -30,6 +30,7 @@ from anyhead._kernels.common.softmax import (
     row_max_with,
     update_row_max,
 )
+from anyhead._runtime.compat import with_functions
 
 
 class SelectedWork(NamedTuple):
@@ -118,6 +119,7 @@ def _largest_in(x, head: tl.constexpr):
 @triton.jit
 def bwd_selected_rows(inputs, statistics, selection, sums, grid, traits: tl.constexpr):
     """The gradient of a row's lse is kept as its correction, since it may be lost in the delta's rounding."""
+    inputs = with_functions(inputs)
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
     work, seqs = _find_work(inputs, selection, grid, traits), inputs.seqs
@@ -194,6 +196,7 @@ def _add_to_queries(to, ds, k, is_first, head: tl.constexpr, traits: tl.constexp
 
 @triton.jit
 def bwd_selected(inputs, statistics, selection, sums, q_grad, slopes_grad, grid, traits: tl.constexpr):
+    inputs = with_functions(inputs)
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
     work, seqs = _find_work(inputs, selection, grid, traits), inputs.seqs

@@ -32,6 +32,7 @@ from anyhead._kernels.bwd_sm90.queries import consume_queries
 from anyhead._kernels.common.backward.passes import Pair
 from anyhead._kernels.common.pipeline.tma import make_tma_pipeline
 from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, present
+from anyhead._runtime.compat import with_functions
 from anyhead._runtime.gluon import gl, jit
 
 
@@ -48,6 +49,7 @@ def _consume(smem, passed, params, warpgroup, traits: gl.constexpr):
 @jit
 def bwd_sm90(a0, a1, a2, b0, b1, b2, c0, c1, c2, d0, d1, d2, mask, params, traits: gl.constexpr):
     """It takes TMA descriptors: for the chunks of two held tensors and two that stream, and for the mask."""
+    params = with_functions(params)
     held = Pair(present(a0, a1, a2), present(b0, b1, b2))
     streamed, masks = Pair(present(c0, c1, c2), present(d0, d1, d2)), present(mask, None, None)
     count: gl.constexpr = traits.held_stages * traits.warpgroups

@@ -93,21 +93,6 @@ def summary_rows(mask, seq, token, head):
 
 
 @triton.jit
-def next_block(mask, seq, token, head, block, end, lane):
-    """The first block from this one on that is not empty, and whether it is partial.
-
-    The tile's rows share one row of the summary. `lane` counts the blocks that are read at once.
-    """
-    rows, none = summary_rows(mask, seq, token, head), 2 * lane.shape[0]
-    found = none + block * 0
-    while found == none:
-        kind = tl.load(rows + (block + lane) * mask.summary.column_stride, block + lane < end, other=PARTIAL)
-        found = tl.min(tl.where(kind == EMPTY, none, 2 * lane + (kind == PARTIAL)), 0)
-        block += found >> 1
-    return block, (found & 1 == 1) & (block < end)
-
-
-@triton.jit
 def shared_kinds(context, block, traits: tl.constexpr):
     """Of these blocks, for all the tokens and heads between a first and a last one."""
     mask, seq, tokens, heads, end = context

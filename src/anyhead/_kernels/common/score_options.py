@@ -72,6 +72,12 @@ def scoring_of(call: Call, with_derivative: bool = False) -> Scoring:
 
 
 @triton.jit
+def _check_held(function, arguments):
+    if function is None:
+        tl.static_assert(arguments is None, "a function was lost; pass its tuple through `with_functions`")
+
+
+@triton.jit
 def capped(scores, scale, scoring):
     """From unscaled scores to what a score_mod takes."""
     if scoring.softcap is None:
@@ -91,6 +97,7 @@ def apply_score_options(
     or alike in all threads. `read_mask(mask, at)` gives the mask's entries. In a `transposed` block the
     rows are keys: `at.key` has those, and `at.origin + at.step` the queries.
     """
+    _check_held(scoring.mod, scoring.captured)
     if biased:
         tl.static_assert(not transposed, "a transposed block takes only a window")
         scores = capped(scores, scale, scoring)
@@ -128,6 +135,7 @@ def through_score_options(ds, scores, scoring, at):
 
     Only a score_mod's derivative needs `at`. It may be NaN where a score is hidden.
     """
+    _check_held(scoring.mod, scoring.captured)
     if scoring.derivative is not None:
         derivative = inlined(scoring.derivative, capped(scores, scoring.scale, scoring), at, scoring.captured)
         ds = tl.where(ds == 0, 0.0, ds * derivative)
@@ -141,6 +149,7 @@ def through_score_options(ds, scores, scoring, at):
 def load_entries(mask, at, key_ok):
     """`at.token` must lie within the mask, and so must `at.key` wherever `key_ok` holds."""
     if mask.mod is None:
+        _check_held(mask.mod, mask.blocks)
         return entries_in(mask_rows(mask, at.seq, at.token, at.head), mask, at.key, key_ok)
     else:
         return block_mask_entries(mask, at)

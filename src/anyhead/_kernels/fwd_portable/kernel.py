@@ -27,7 +27,13 @@ from anyhead._kernels.common.pack_gqa import (
 )
 from anyhead._kernels.common.pdl import pdl_launch_dependents
 from anyhead._kernels.common.scheduler.split_kv import MAX_BALANCED
-from anyhead._kernels.common.score_options import Coords, apply_score_options, load_entries, read_dense_mask
+from anyhead._kernels.common.score_options import (
+    Coords,
+    already_read,
+    apply_score_options,
+    load_entries,
+    read_dense_mask,
+)
 from anyhead._kernels.common.softmax import (
     init_row_max,
     max_logit_of,
@@ -51,6 +57,7 @@ class FwdPortableTraits:
     pdl: bool
     biased: bool
     masked: bool  # Triton 3.6 cannot compare a tuple that holds None with None
+    has_entries: bool  # the mask is a dense one
     drops: bool
     invariant: bool
     max_offset: float
@@ -141,16 +148,18 @@ def _mainloop(
         if inputs.v.row_scales is not None:
             v_scales = row_scales_of(inputs.v, seq, tile.kv_head, origin, step, stored)
 
-        scores, k = _multiply_qk(inputs, tile, q, k_rows, stored, k_scales, traits, load_k)
         if scattered:
             at = Coords(
                 seq, rows.token, rows.head, key, block * 0, tl.where(stored, key, -1)[None, :], origin
             )
         else:
             at = Coords(seq, rows.token, rows.head, key, origin, step[None, :], origin)
+        # Triton gives the softmax the layout of the later of the two, so a dense mask comes before Q·K.
+        source = read_mask((inputs.mask, key_ok), at) if traits.has_entries else (inputs.mask, key_ok)
+        scores, k = _multiply_qk(inputs, tile, q, k_rows, stored, k_scales, traits, load_k)
         scores = apply_score_options(
             scores, tile.scale, scoring, at, traits.biased,
-            (inputs.mask, key_ok), traits.masked and is_partial, read_mask,
+            source, traits.masked and is_partial, already_read if traits.has_entries else read_mask,
             scattered or is_at_edge(blocks, block),
         )  # fmt: skip
         row_max, rescale = update_row_max(scores, row_max, tile.scale, not traits.biased, traits.max_offset)

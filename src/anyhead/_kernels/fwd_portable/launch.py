@@ -77,6 +77,7 @@ def _traits(call: Call, plan: Plan, config: PortableConfig) -> FwdPortableTraits
         narrow_steps=block_span < 2**31 and not call.gathered,
         biased=call.biased or k.scale is not None,
         masked=call.masked,
+        has_entries=call.mask is not None,
         drops=call.dropout is not None,
         split_fp32=plan.multiply is Multiply.SPLIT_FP32,
         pdl=plan.pdl,

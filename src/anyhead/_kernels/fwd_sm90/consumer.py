@@ -23,7 +23,7 @@ from anyhead._kernels.fwd_sm90.scores import (
     step_probabilities,
     with_rare_options,
     with_usual_options,
-    without_last_keys,
+    within_window,
 )
 from anyhead._kernels.fwd_sm90.work_descriptor import (
     AT_EDGE,
@@ -33,7 +33,6 @@ from anyhead._kernels.fwd_sm90.work_descriptor import (
     MASKED,
     NEGATED,
     NO_FIXUP,
-    PAST_END,
     PROMOTE,
     blank_descriptor,
     flags_of,
@@ -41,6 +40,7 @@ from anyhead._kernels.fwd_sm90.work_descriptor import (
     tile_of,
 )
 from anyhead._runtime.gluon import fence_async_shared, gl, jit, warpgroup_mma_wait
+from anyhead._runtime.ptx.barriers import spare_next_barrier
 from anyhead._runtime.ptx.one_copy import opaque_number
 
 
@@ -74,6 +74,8 @@ def _multiply(p, acc_o, smem, stage, visits, params, descriptor, flags, warpgrou
     if traits.biased or (traits.mask_is_usual and flags & MASKED):
         scores = with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup, traits)
     acc_o = await_pv(pending_o, traits)  # P·V reads the registers that the next P will take
+    if len(smem.mask) == 0:  # only the products read the stage after the ping-pong, where the warps met
+        spare_next_barrier()
     consumer_release(smem.pipeline, stage)
     return scores, acc_o
 
@@ -97,7 +99,8 @@ def _sit_out(smem, step, like, warpgroup, traits: gl.constexpr):
 def consume(smem, params, result, number, traits: gl.constexpr):
     warpgroup = opaque_number(number, traits.warpgroups)
     dtype: gl.constexpr = smem.k[0].dtype
-    rare_options: gl.constexpr = AT_EDGE | LACKS_PAGES | NEGATED | (0 if traits.mask_is_usual else MASKED)
+    rare_options: gl.constexpr = LACKS_PAGES | NEGATED | (0 if traits.mask_is_usual else MASKED)
+    unusual: gl.constexpr = FIRST | DONE | PROMOTE | rare_options
     acc_o, scores = zero_accumulator(traits), zeros(traits.block_k)
     row_max = init_row_max(gl.zeros_like(row_numbers(traits.block_k), dtype=gl.float32))
     p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
@@ -114,6 +117,7 @@ def consume(smem, params, result, number, traits: gl.constexpr):
         earlier, is_usual = descriptor, gl.to_tensor(True)
         while is_usual:
             row_sums += added
+            spare_next_barrier()
             stage = consumer_wait(smem.pipeline, step)
             if traits.by_row and traits.raw_stages == 0:  # the producer does not wait for its copies
                 fence_async_shared()
@@ -123,7 +127,11 @@ def consume(smem, params, result, number, traits: gl.constexpr):
             scores, acc_o = _multiply(
                 p, acc_o, smem, stage, visits, params, descriptor, flags, warpgroup, traits
             )
-            is_usual = flags & (FIRST | DONE | PROMOTE | rare_options | -PAST_END) == 0
+            is_usual = flags & (unusual | AT_EDGE) == 0
+            if not is_usual:
+                is_usual = flags & unusual == 0
+                if is_usual:
+                    scores = within_window(scores, params, descriptor, anchored(warpgroup), traits)
             is_usual &= traits.is_lazy
             if is_usual:
                 p, added = step_probabilities(scores, row_max, seeds, params, descriptor, dtype, traits)
@@ -133,8 +141,8 @@ def consume(smem, params, result, number, traits: gl.constexpr):
         place = gl.program_id(0) * traits.warpgroups + own
         if flags & rare_options:
             scores = with_rare_options(scores, smem, params, descriptor, flags, own, traits)
-        if flags >= PAST_END:
-            scores = without_last_keys(scores, flags // PAST_END, traits)
+        if flags & AT_EDGE != 0 and flags & unusual != 0:
+            scores = within_window(scores, params, descriptor, own, traits)
         if traits.promote_every > 0 and flags & (FIRST | DONE | PROMOTE):
             if traits.invariant:
                 acc_o, row_sums, row_max = with_earlier_segments(

@@ -23,6 +23,7 @@ from anyhead._kernels.common.sm90.tma_loads import chunk_buffers, matrices, pres
 from anyhead._kernels.fwd_sm90.consumer import consume
 from anyhead._kernels.fwd_sm90.layout import FwdSm90Storage, Sources
 from anyhead._kernels.fwd_sm90.producer import produce
+from anyhead._runtime.compat import with_functions
 from anyhead._runtime.gluon import fence_async_shared, gl, jit
 
 
@@ -56,6 +57,7 @@ def fwd_sm90(
     load_k: gl.constexpr, load_v: gl.constexpr, traits: gl.constexpr,
 ):  # fmt: skip
     """It takes `tma_rows`' two descriptors, then one for each chunk of Q, K and V, and the mask's."""
+    params = with_functions(params)
     sources = Sources(
         present(q0, q1, q2),
         present(k0, k1, k2),

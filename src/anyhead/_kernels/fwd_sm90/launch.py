@@ -27,7 +27,7 @@ from anyhead._kernels.fwd_sm90.layout import Fixups, FwdSm90Params, FwdSm90Trait
 from anyhead._kernels.fwd_sm90.row_storage import own_shared_bytes
 from anyhead._kernels.small.dequantize import buffer_for, dequantizing
 from anyhead._kernels.small.list_work import listing
-from anyhead._kernels.small.summarize_mask import has_many_rows, with_summary
+from anyhead._kernels.small.summarize_mask import has_many_rows, with_entries, with_summary
 from anyhead._runtime import tma
 from anyhead._runtime.compiler import Launch, pdl_options
 from anyhead._runtime.ptx.sm90 import REWRITTEN
@@ -59,7 +59,10 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     call = _addressable(call, plan)
     traits, device = _traits(call, plan, config), call.q.device
     tokens_per_tile = config.warpgroups * (64 // plan.pack)
-    mask, steps = with_summary(call, tokens_per_tile, config.block_k, has_many_rows(call), plan.pdl)
+    if traits.by_squares:
+        mask, steps = with_entries(call, config.block_k, False, plan.pdl)
+    else:
+        mask, steps = with_summary(call, tokens_per_tile, config.block_k, has_many_rows(call), plan.pdl)
     keys = min(plan.scratch_keys or call.k.length, call.k.length)
     buffers = [buffer_for(call, x, keys) if plan.scratch_keys else x.data for x in (call.k, call.v)]
     sources = _descriptors(call, plan, traits, *buffers)

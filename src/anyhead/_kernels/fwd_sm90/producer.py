@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp, given
-from anyhead._kernels.common.block_range import BlockRange, is_at_edge, next_block
+from anyhead._kernels.common.block_range import BlockRange, is_at_edge, summary_rows, walk_from, walk_on
+from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
 from anyhead._kernels.common.lanes import lanes
 from anyhead._kernels.common.page_tables import lacks_pages, tables_of
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
@@ -16,8 +17,8 @@ from anyhead._kernels.common.scheduler.persistent import (
     work_item,
 )
 from anyhead._kernels.common.scheduler.work_list import first_item, next_item
-from anyhead._kernels.common.sequences import Sequence, is_sized_in_memory, visible_keys
-from anyhead._kernels.common.sm90.squares import warpgroup_lanes, with_square_kinds
+from anyhead._kernels.common.sequences import Sequence, is_sized_in_memory
+from anyhead._kernels.common.sm90.squares import square_kinds, warpgroup_lanes, with_square_kinds
 from anyhead._kernels.fwd_sm90.layout import tokens_of
 from anyhead._kernels.fwd_sm90.row_steps import (
     begin_rows,
@@ -62,13 +63,24 @@ class ProducerState(NamedTuple):
 
 
 @jit
-def _next_block(mask, tile, block, end, traits: gl.constexpr):
-    if traits.masked:
-        return next_block(
-            mask, tile.seq, tile.first_token, tile.head, block, end, lanes(traits.producer_warps)
-        )
+def _kinds(context, block, traits: gl.constexpr):
+    params, tile, end = context
+    mask, seq = params.mask, tile.seq
+    if traits.by_squares:  # the BlockMask's own kinds spare the summary's launch
+        least, most = block * 0 + PARTIAL, block * 0 + EMPTY
+        for warpgroup in gl.static_range(gl.constexpr(traits.warpgroups)):
+            token = gl.minimum(tile.first_token + tokens_of(warpgroup, params, traits), seq.q_len - 1)
+            kind = square_kinds(mask, seq, token, tile.head, block * traits.block_k)
+            least, most = gl.minimum(least, kind), gl.maximum(most, kind)
+        return gl.where(block < end, gl.where(least == most, most, PARTIAL), EMPTY)
     else:
-        return block, gl.to_tensor(False)
+        row = summary_rows(mask, seq, tile.first_token, tile.head)
+        return gl.load(row + block * mask.summary.column_stride, block < end, other=EMPTY)
+
+
+@jit
+def _walk_on(walk, params, tile, end, traits: gl.constexpr):
+    return walk_on(walk, _kinds, (params, tile, end), end, lanes(traits.producer_warps), traits)
 
 
 @jit
@@ -104,13 +116,14 @@ def _load_tile(
     traits: gl.constexpr,
 ):
     step, visits, values, q_read = state
-    block, masked = _next_block(params.mask, tile, blocks.first, blocks.end, traits)
+    walk, block = walk_from(blocks.first), blocks.first
+    if traits.masked:
+        walk = _walk_on(walk, params, tile, blocks.end, traits)
+        block = gl.maximum(walk.block, block)
     # A tile that sees nothing still needs its results, so it gets one block with no keys.
     seq = Sequence(*tile.seq[:4], gl.where(block < blocks.end, tile.seq.kv_len, 0), tile.seq.offset)  # type: ignore[call-arg]
-    end = gl.maximum(blocks.end, block + 1)
-    # PAST_END is cheaper than AT_EDGE, and is enough where the window reaches the sequence's end.
-    sees_the_end = visible_keys(seq, tile.first_token, params.scoring)[1] == seq.kv_len
-    blocks = BlockRange(block, end, blocks.inner_first, gl.where(sees_the_end, end, blocks.inner_end))
+    visible_end, end = blocks.end, gl.maximum(blocks.end, block + 1)
+    blocks = BlockRange(block, end, blocks.inner_first, gl.where(seq.kv_len == 0, 0, blocks.inner_end))
     kv_head, first_step = tile.head // params.seqs.group, step
     segment = block // max(traits.promote_every, 1)
     descriptor, of_tile = _described(tile, seq, kv_head, blocks, params, traits)
@@ -120,6 +133,7 @@ def _load_tile(
     if step == 0:
         pdl_wait(True)
     while block < end:
+        masked = walk.is_partial if traits.masked else gl.to_tensor(False)
         past_end = clamp((block + 1) * traits.block_k - seq.kv_len, 0, traits.block_k)
         flags = (
             (step == first_step) * FIRST
@@ -161,7 +175,11 @@ def _load_tile(
                 load_queries(sources, smem, full, params, tile, step, visits, q_read, traits)
             values = next_values
         step += 1
-        block, masked = _next_block(params.mask, tile, block + 1, end, traits)
+        if traits.masked:
+            walk = _walk_on(walk, params, tile, visible_end, traits)
+            block = gl.maximum(walk.block, block + 1)
+        else:
+            block += 1
     if not traits.by_row:
         visits, q_read = visits + 1, (q_read[1], step - 1)
     return ProducerState(step, visits, values, q_read)

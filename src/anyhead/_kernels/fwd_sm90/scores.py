@@ -3,13 +3,13 @@
 from anyhead._kernels.common.dropout import is_kept, row_seeds
 from anyhead._kernels.common.lazy_softmax import packed_probabilities
 from anyhead._kernels.common.score_options import Coords, apply_score_options, read_dense_mask
+from anyhead._kernels.common.sequences import visible_keys
 from anyhead._kernels.common.sm90.pages import without_missing_pages
 from anyhead._kernels.common.sm90.squares import masked_square
 from anyhead._kernels.common.sm90.tma_loads import matrices
-from anyhead._kernels.common.sm90.wgmma import column_parts, product_layout, row_numbers
+from anyhead._kernels.common.sm90.wgmma import between_columns, column_parts, product_layout, row_numbers
 from anyhead._kernels.fwd_sm90.layout import token_and_head
 from anyhead._kernels.fwd_sm90.work_descriptor import (
-    AT_EDGE,
     LACKS_PAGES,
     MASKED,
     NEGATED,
@@ -62,7 +62,7 @@ def with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup
 
 @jit
 def with_rare_options(scores, smem, params, descriptor, flags, warpgroup, traits: gl.constexpr):
-    """Any other mask, the window's edges, and pages that are missing."""
+    """Any other mask, a negative scale, and pages that are missing."""
     at = _coords(descriptor, params, warpgroup, traits)
     if traits.k_scaled and flags & NEGATED:
         scores = -scores
@@ -72,15 +72,24 @@ def with_rare_options(scores, smem, params, descriptor, flags, warpgroup, traits
             scores = without_missing_pages(scores, pages, at.seq, block_of(descriptor))
     has_mask: gl.constexpr = traits.masked and not traits.mask_is_usual
     return apply_score_options(
-        scores, None, params.scoring, at, False,
-        params.mask, has_mask and flags & MASKED, read_dense_mask, flags & AT_EDGE,
-    )  # fmt: skip
+        scores,
+        None,
+        params.scoring,
+        at,
+        False,
+        params.mask,
+        has_mask and flags & MASKED,
+        read_dense_mask,
+        False,
+    )
 
 
 @jit
-def without_last_keys(scores, count, traits: gl.constexpr):
-    own, step = column_parts(traits.block_k)
-    return gl.where((step < traits.block_k - count - own)[None, :], scores, float("-inf"))
+def within_window(scores, params, descriptor, warpgroup, traits: gl.constexpr):
+    """And within the sequence."""
+    at = _coords(descriptor, params, warpgroup, traits)
+    start, end = visible_keys(at.seq, at.token, params.scoring)
+    return between_columns(scores, start - at.first_key, end - at.first_key)
 
 
 @jit

@@ -13,7 +13,7 @@ from anyhead._runtime.gluon import gl, jit
 # A step's flags. Most steps have none.
 FIRST = gl.constexpr(1)  # of a tile; the step's V ends the tile before
 DONE = gl.constexpr(2)  # no tile follows, so the step's K is a dummy
-AT_EDGE = gl.constexpr(4)  # some of the keys lie outside some query's window
+AT_EDGE = gl.constexpr(4)  # some of the keys lie outside some query's window, or past the sequence's end
 MASKED = gl.constexpr(8)  # the mask's block is partial
 PROMOTE = gl.constexpr(16)  # the accumulator is promoted after the step's V
 LACKS_PAGES = gl.constexpr(32)  # some of the block's pages may be missing

@@ -10,14 +10,14 @@ from anyhead._runtime.compat import compiles_for_nvidia
 
 def for_dividing_by(divisor: int) -> tuple[int, int]:
     """The multiplier, as an int32, and the shift that `quotient` takes."""
-    shift = (divisor - 1).bit_length()
-    return 2 ** (31 + shift) // divisor + 1 - 2**32, shift
+    shift = divisor.bit_length() - 1
+    return (2 ** (32 + shift) - 1) // divisor - 2**32, shift
 
 
 @triton.jit
 def quotient(x, multiplier, shift):
     """Of an int32 that is not negative. A division would take some twenty instructions."""
-    high = tl.umulhi(x.to(tl.uint32) << 1, multiplier.to(tl.uint32, bitcast=True))
+    high = tl.umulhi(x.to(tl.uint32) + 1, multiplier.to(tl.uint32, bitcast=True))
     return (high >> shift.to(tl.uint32)).to(tl.int32)
 
 

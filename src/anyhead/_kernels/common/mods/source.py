@@ -166,9 +166,11 @@ class Inliner:
         is_narrow = self._type(x) == self._type(y) == "tl.int32"
         if node.op in ("floor_divide", "remainder") and second.op == "number" and is_narrow:
             if (divisor := self._ranges[y].low) > 0:
-                given = (self._argument((y, i), n) for i, n in enumerate(operations.for_dividing_by(divisor)))
+                # They go by value, so that `i // width` and `i % width` share their quotient.
+                numbers = enumerate((*operations.for_dividing_by(divisor), -divisor))
+                *given, negated = (self._argument(("divisor", divisor, i), n) for i, n in numbers)
                 whole = f"{'quotient' if is_natural else 'signed_quotient'}(v{x}, {', '.join(given)})"
-                return whole if node.op == "floor_divide" else f"v{x} - {whole} * v{y}"
+                return whole if node.op == "floor_divide" else f"v{x} + {whole} * {negated}"
         return None
 
     def _within_reach(self, node: Node) -> str | None:

@@ -6,7 +6,7 @@ needs only the mask's function.
 
 from anyhead._kernels.common.arguments import rows_in
 from anyhead._kernels.common.arithmetic import anchored, clamp
-from anyhead._kernels.common.block_summary import EMPTY, FULL, PARTIAL
+from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
 from anyhead._kernels.common.lanes import from_lane
 from anyhead._kernels.common.mods.inlining import inlined
 from anyhead._kernels.common.mods.operations import quotient
@@ -23,12 +23,18 @@ def warpgroup_lanes(descriptor, warpgroups: gl.constexpr):
 
 
 @jit
-def with_square_kinds(descriptor, mask, seq, token, head, key):
-    """The token or the key follows from `warpgroup_lanes`. Both are their square's first."""
+def square_kinds(mask, seq, token, head, key):
+    """By each square's first token and key, of which one is a vector. One that does not exist is empty."""
     rows = rows_in(mask.entries, mask, seq, quotient(seq.offset + token, *mask.blocks.of_position), head)
     exists = (token < seq.q_len) & (key < seq.kv_len)
-    kinds = gl.load(rows + quotient(key, *mask.blocks.of_key), exists, other=FULL).to(gl.int32)
-    return gl.where(gl.arange(0, 32, descriptor.type.layout) >= _FIRST_LANE, kinds, descriptor)
+    return gl.load(rows + quotient(key, *mask.blocks.of_key), exists, other=EMPTY).to(gl.int32)
+
+
+@jit
+def with_square_kinds(descriptor, mask, seq, token, head, key):
+    """The token or the key follows from `warpgroup_lanes`."""
+    is_for_kinds = gl.arange(0, 32, descriptor.type.layout) >= _FIRST_LANE
+    return gl.where(is_for_kinds, square_kinds(mask, seq, token, head, key), descriptor)
 
 
 @jit

@@ -1,6 +1,6 @@
 """How a warpgroup holds a product in its registers, and how it starts one."""
 
-from anyhead._kernels.common.arithmetic import unpaired
+from anyhead._kernels.common.arithmetic import clamp, unpaired
 from anyhead._kernels.common.layouts import own_and_constant
 from anyhead._runtime.gluon import constexpr_function, gl, jit, warpgroup_mma
 
@@ -32,6 +32,40 @@ def row_numbers(columns: gl.constexpr):
 @jit
 def column_parts(columns: gl.constexpr):
     return own_and_constant(gl.arange(0, columns, gl.SliceLayout(0, product_layout(columns))))
+
+
+@jit
+def _bits_before(column, columns: gl.constexpr):
+    """One for each of the thread's own columns that lie before this one."""
+    lane = gl.inline_asm_elementwise("mov.b32 $0, %laneid;", "=r", [], gl.int32, True, 1)
+    past = clamp(column - (lane & 3) * 2, 0, columns)
+    count = (past >> 3) * 2 + gl.minimum(past & 7, 2)
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
+
+
+@constexpr_function
+def _hiding(count: int) -> str:
+    """The operands are a thread's results, its scores, and the bits of each one's row."""
+    lines = []
+    for row in (0, 2):
+        for bit in range(count // 2):
+            at = bit // 2 * 4 + row + bit % 2
+            lines.append(
+                f"and.b32 bit, ${2 * count + row}, {1 << bit}; setp.ne.b32 inside, bit, 0; "
+                f"selp.f32 ${at}, ${count + at}, 0fFF800000, inside;"
+            )
+    return f"{{ .reg .b32 bit; .reg .pred inside; {' '.join(lines)} }}"
+
+
+@jit
+def between_columns(scores, start, end):
+    """Hides the others in each row. One instruction tests seven bits, where a comparison tests one column."""
+    count: gl.constexpr = scores.shape[1] // 2
+    bits = _bits_before(end, scores.shape[1]) & ~_bits_before(start, scores.shape[1])
+    operands: gl.constexpr = "=&f," * count + "f," * count + "r," * (count - 1) + "r"
+    return gl.inline_asm_elementwise(
+        _hiding(count), operands, [scores, bits[:, None]], gl.float32, True, count
+    )
 
 
 @jit
