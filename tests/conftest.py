@@ -14,7 +14,7 @@ from machine import HAS_GPU, INTERPRETED, device_for, has_capability, on_family
 from routes import INTERPRETED_ROUTES, ROUTES
 
 import anyhead
-from anyhead._planning import fwd_decode, fwd_sm80, fwd_sm90_loads, planner, sm80
+from anyhead._planning import fwd_decode, fwd_short, fwd_sm80, fwd_sm90_loads, planner, sm80
 
 # tile shares mma's kernel, so in the slow interpreter it gets only test_families.py.
 EVERY_TEST_ALSO_ON = [] if INTERPRETED else ["tile"]
@@ -120,6 +120,9 @@ def route(request, monkeypatch):
     if route.kernel in ("fwd_decode", "fwd_sm80") and not has_capability(LEAST_CAPABILITY[route.family]):
         pytest.skip("needs a later NVIDIA card")
     choose_sm80(monkeypatch, route.kernel == "fwd_sm80")
+    if route.kernel == "fwd_short":
+        monkeypatch.setattr(fwd_short, "_FEWEST_TILES", 1)
+        monkeypatch.setattr(fwd_short, "_LONGEST", 256)
     if route.uses_scratch:
         for planning in (fwd_sm90_loads, fwd_sm80):
             monkeypatch.setattr(planning, "_pays_for_scratch", lambda problem: True)

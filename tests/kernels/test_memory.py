@@ -48,6 +48,16 @@ def test_gradients_in_each_of_hoppers_forms(hopper, dim, kv_len):
     check_gradients(q, k, v, mask=torch.randn(131, kv_len).to(q), causal=True)
 
 
+@pytest.mark.parametrize("route", ["mma", "sm80", "hopper"], indirect=True)
+@pytest.mark.parametrize("bounds", [[0, 67, 67, 131], [-5, 9, 999, EXTREMES[0]], [30, 9, EXTREMES[1], 20]])
+def test_codes_of_8_bits(route, bounds):
+    q, k, v = qkv(route.device, 131, 131, peak=1)
+    out = anyhead.attention(q, k, v, precision="8bit")
+    assert (out - check(q, k, v)).norm() < 0.05 * out.norm()
+    out = anyhead.varlen_attention(q[0], k[0], v[0], ints(q.device, bounds), precision="8bit")
+    assert bounds[0] > 0 or out[:9].isfinite().all()
+
+
 def test_indices_out_of_range(route):
     q, k, v = route.inputs(160, batch=2)
     if route.family != "cpu":

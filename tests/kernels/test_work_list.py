@@ -45,8 +45,8 @@ def check_batch(route, q_lens, kv_lens, **options):
     (k, v), bounds = route.store(k, v), list(accumulate(q_lens, initial=1))
     given = (q, k, v, ints(q.device, bounds))
     hints = {"kv_lens": ints(q.device, kv_lens), "max_q_len": route.q_len, "max_kv_len": CAPACITY}
-    plan = plan_of(*given, **hints, **options)
-    assert plan.kernel == route.kernel and plan.listing
+    route.assert_reached(*given, **hints, **options)
+    assert plan_of(*given, **hints, **options).listing
     out, lse = anyhead.varlen_attention(*given, return_lse=True, **hints, **options)
     assert not out[0].any() and not out[-2:].any()
     for i, (a, b) in enumerate(pairwise(bounds)):

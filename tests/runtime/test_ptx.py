@@ -14,10 +14,12 @@ import anyhead
 triton = pytest.importorskip("triton")
 
 from anyhead._runtime.ptx import hook  # noqa: E402
+from anyhead._runtime.ptx.barriers import without_spared_barriers  # noqa: E402
 from anyhead._runtime.ptx.fences import without_repeated_fences  # noqa: E402
 from anyhead._runtime.ptx.narrowing import narrowed  # noqa: E402
 from anyhead._runtime.ptx.one_copy import with_one_copy  # noqa: E402
 from anyhead._runtime.ptx.operand_copies import without_operand_copies  # noqa: E402
+from anyhead._runtime.ptx.selects import with_joined_selects  # noqa: E402
 from anyhead._runtime.ptx.sm90 import REWRITTEN  # noqa: E402
 from anyhead._runtime.ptx.tma_bursts import in_bursts  # noqa: E402
 
@@ -240,3 +242,32 @@ def test_the_kernel_gives_the_same_bits_when_it_is_left_alone(cuda, calls, famil
     monkeypatch.setattr(hook, "rewritten", lambda ptx, _: left_alone.append(ptx) or ptx)
     monkeypatch.setattr(hook, "_hash_of", lambda _: uuid4().hex)
     assert torch.equal(attend(q, k, v), changed) and left_alone
+
+
+SELECTS = """
+    .reg .pred %p<9>;
+    selp.f32 %r2, %r1, 0fFF800000, %p1;
+    selp.f32 %r3, %r2, 0fFF800000, %p2;
+    ex2.approx.f32 %r4, %r3;
+"""
+
+
+def test_selects_in_a_row_become_one():
+    joined = with_joined_selects(SELECTS)
+    assert re.findall(r"selp[^;]+", joined) == ["selp.f32 %r3, %r2, 0fFF800000, %joined"]
+    assert "mov.b32 %r2, %r1; mov.pred %pending0, %p1;" in joined
+    assert "and.pred %joined, %pending0, %p2;" in joined
+
+
+@pytest.mark.parametrize("more", ["add.f32 %r5, %r2, %r4;", "mov.b32 %r2, %r4;", ".reg .pred %p<3>;"])
+def test_a_select_stays_if_its_result_has_another_use(more):
+    assert with_joined_selects(SELECTS + more) == SELECTS + more
+
+
+@pytest.mark.parametrize(
+    ("between", "count"),
+    [("add.s32 %r1, %r1, 1;", 1), ("st.shared.b32 [%r1], %r2;", 2), ("$L__BB0_3:", 2), ("@%p1 bra END;", 2)],
+)
+def test_a_barrier_is_spared_only_across_arithmetic(between, count):
+    ptx = f"// the warps need not meet\n{between}\nbar.sync 2, 128;\nbar.sync 2, 128;"
+    assert without_spared_barriers(ptx).count("bar.sync") == count

@@ -120,6 +120,7 @@ def shapes():
         "decoding heads": (call(128, 1, format="q4_0", keys=2**16), "sm_90"),
         "decoding q8_0": (call(64, 1, dtype=torch.bfloat16, format="q8_0", paged=True), "newest-sm_90"),
         "short": (call(32, 49, keys=49, group=64, mask=meta(49, 49)), "sm_80 sm_90 gfx942"),
+        "8 bits": (call(72, causal=True, precision="8bit"), "sm_86 sm_90 newest-sm_86 newest-sm_90"),
         "d9": (call(9), "sm_80"),
         "d40 fp32": (call(40, dtype=torch.float32), "sm_80"),
         "selected": (call(64, 2, group=16, kv_indices=indices), "sm_80"),

@@ -53,6 +53,7 @@ def attention(
     return_lse: bool = False,
     return_max_logit: bool = False,
     out: Tensor | None = None,
+    precision: Literal["8bit"] | None = None,
 ) -> Any:
     """softmax(scale · Q·Kᵀ) · V, fused, at any head size from 1 to 1024.
 
@@ -79,6 +80,7 @@ def attention(
         return_lse: also return each row's log-sum-exp, (batch, q_heads, q_len) in fp32.
         return_max_logit: also return, last, each head's largest logit: (q_heads,) in fp32, with no gradient.
         out: where to write the result, at any strides. It must share no memory with an input.
+        precision: "8bit" multiplies in 8 bits where the GPU can, with about 4% of error and no gradients.
 
     Returns:
         (batch, q_len, q_heads, v_dim) in `q`'s dtype. A row that sees no key is 0, and its lse -inf.
@@ -86,6 +88,7 @@ def attention(
     options = Options(
         scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
         ScoreOptions(softcap, alibi_slopes), return_max_logit=return_max_logit, score_mod=score_mod,
+        precision=precision,
     )  # fmt: skip
     return attend_into(out, q, k, v, options)
 
@@ -130,6 +133,7 @@ def varlen_attention(
     return_lse: bool = False,
     return_max_logit: bool = False,
     out: Tensor | None = None,
+    precision: Literal["8bit"] | None = None,
 ) -> Any:
     """`attention` for packed sequences, with no host sync. Positions count within each sequence.
 
@@ -149,6 +153,6 @@ def varlen_attention(
     options = Options(
         scale, causal, window, q_offset, mask, sinks, kv_lens, kv_indices, dropout, return_lse,
         ScoreOptions(softcap, alibi_slopes), Packing(cu_seqlens_q, cu_seqlens_k, max_q_len, max_kv_len),
-        return_max_logit=return_max_logit, score_mod=score_mod,
+        return_max_logit=return_max_logit, score_mod=score_mod, precision=precision,
     )  # fmt: skip
     return attend_into(out, q, k, v, options)

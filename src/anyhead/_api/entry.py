@@ -151,6 +151,7 @@ def _check_constants(options: Options) -> None:
     )
     numbers = {name: getattr(options.score, name) for name in ScoreOptions._fields if name not in PER_HEAD}
     checks.floats(scale=options.scale, dropout=options.dropout, **numbers)
+    checks.precision(options.precision)
     checks.not_bools(q_offset=options.q_offset)
     for side in window_sides(options.window):
         checks.not_bools(window=side)

@@ -34,7 +34,7 @@ def _serves(problem: Problem, target: Gpu) -> bool:
         and ("f8_e4m3" not in formats or target.capability >= 89)
         and problem.is_decodable
         and problem.steady_rows
-        and not (problem.drops or problem.batch_invariant or problem.has_block_mask)
+        and not (problem.drops or problem.batch_invariant or problem.has_block_mask or problem.eight_bits)
         and _safe_config(problem, target) is not None
     )
 

@@ -16,9 +16,8 @@ _FEWEST_ROWS_FOR_SCRATCH = 256
 
 def _claims(problem: Problem, target: Gpu) -> bool:
     rest = problem.head_dim - problem.v_dim
-    return (
-        problem.v_in_k and problem.v_dim in (256, 512) and problem.head_dim > 256 and rest in range(0, 65, 8)
-    )
+    is_latent = problem.v_in_k and problem.v_dim in (256, 512) and problem.head_dim > 256
+    return is_latent and rest in range(0, 65, 8) and not problem.eight_bits
 
 
 def _loads(problem: Problem) -> Loads:

@@ -10,6 +10,7 @@ from anyhead._planning.fwd_portable_fitting import fitted, sliced
 from anyhead._planning.fwd_portable_tuning import MANY_ROWS, candidates, key_for, storage_of, table_format
 from anyhead._planning.split_kv import with_splits
 from anyhead._spec.chunks import cdiv, padded, power_of_two_above
+from anyhead._spec.codes import CODES_OF_A_STEP
 from anyhead._spec.plan import Multiply, Plan, PortableConfig, TableKey
 from anyhead._spec.problem import Problem
 from anyhead._spec.target import Amd, Gpu, Nvidia
@@ -50,6 +51,8 @@ def planned_key(family: str, problem: Problem) -> TableKey:
 
 def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     problem = problem.in_any_batch() if problem.batch_invariant else problem
+    if problem.eight_bits:  # its estimates take a head in numbers
+        problem = problem.in_codes(has_v=False)._replace(head_dim=padded(problem.head_dim, CODES_OF_A_STEP))
     key = key_for(family, problem)
     config, tuning = pick(key, _safe_config(family, problem))
     assert isinstance(config, PortableConfig)

@@ -20,7 +20,7 @@ def serves(problem: Problem, target: Gpu) -> bool:
     return (
         problem.is_uniform
         and is_plain
-        and not (has_scales or problem.drops or problem.batch_invariant)
+        and not (has_scales or problem.drops or problem.batch_invariant or problem.eight_bits)
         and problem.dtype.itemsize == 2
         and _FEWEST_QUERIES <= problem.q_len <= _LONGEST
         and problem.capacity <= _LONGEST

@@ -42,6 +42,7 @@ _SCALAR_TILES = (
 
 def takes(family: str, problem: Problem, target: Gpu) -> bool:
     """Few rows of a narrow head would leave most of a tile empty."""
+    problem = problem.in_codes(has_v=False) if problem.eight_bits else problem
     return (
         sm80.serves(problem, target, is_scalar=family == "tile")
         and not fwd_portable.refusal(family, problem, target)
@@ -69,6 +70,7 @@ def _pays_for_scratch(problem: Problem) -> bool:
 
 
 def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
+    problem = problem.in_codes(has_v=False) if problem.eight_bits else problem
     if uses_scratch := _uses_scratch(family, problem):
         plain = FORMAT_OF_DTYPE[problem.dtype]
         problem = problem._replace(k_format=plain, v_format=plain)
@@ -89,7 +91,9 @@ def _plan(family: str, problem: Problem, target: Gpu, reason: str, pick: Pick) -
 
 
 def _is_plain(problem: Problem) -> bool:
-    has_options = problem.biased or problem.mask_itemsize or problem.drops or problem.gathered
+    has_options = (
+        problem.biased or problem.mask_itemsize or problem.drops or problem.gathered or problem.eight_bits
+    )
     return not (has_options or problem.has_k_scale)
 
 

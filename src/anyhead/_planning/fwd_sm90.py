@@ -35,6 +35,10 @@ from anyhead._spec.target import Gpu
 
 
 def _refusal(problem: Problem, target: Gpu) -> str | None:
+    if problem.eight_bits:
+        if problem.head_dim > sm90.WIDEST_HEAD:
+            return sm90.size_refusal(problem)
+        problem = problem.in_codes(has_v=True)
     return sm90.refusal(problem, target) or sm90.size_refusal(problem) or fwd_sm90_loads.refusal(problem)
 
 
@@ -54,6 +58,7 @@ def _drawback(problem: Problem, target: Gpu) -> str | None:
 
 def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     """A table has a row for each count of warpgroups. The lengths then decide between those."""
+    problem = problem.in_codes(has_v=True) if problem.eight_bits else problem
     loads = loads_for(problem)
     is_tuned = not (loads.is_by_row or problem.batch_invariant)  # a table knows of neither
     choices = [
@@ -65,7 +70,7 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     lists = is_listed(problem, target)
     if lists and mostly_decodes(problem) and not loads.is_by_row:
         config, tuning = deepest(config, problem, target), SAFE_RULE
-    if (k_width := tma_edges(problem.head_dim)[-1]) != problem.head_dim:
+    if (k_width := tma_edges(problem.head_dim)[-1]) != problem.head_dim and not problem.eight_bits:
         reason += f"; Q·K computes head size {problem.head_dim} as {k_width}"
     with_mask = with_room_for_mask(config, problem, target)
     return Plan(

@@ -16,6 +16,7 @@ _FIXUP = 850
 _COMBINE = 600
 _FEWEST_KEYS_OF_A_SPLIT = 256
 _ROWS_AS_SLOW_AS_MEMORY = 200
+_SHORT_FUNCTION = 5  # operations for each score
 _FEW_SEQUENCES = 30  # up to here, the spare tiles of a packed batch come last
 
 
@@ -29,15 +30,23 @@ def duration(config: Config, problem: Problem, target: Gpu) -> float:
     longest = padded(cdiv(problem.kv_len, splits), config.block_k) + _TILE_START + _COMBINE * (splits > 1)
     # Under a causal mask, short tiles fill the last wave.
     spread = min(problem.q_len, problem.kv_len) if problem.causal and splits == 1 else 0
-    mean = longest - max(spread / 2 - config.block_q, 0)
+    mean = longest - max(spread / 2 - max(tokens_per_tile(config, problem), config.block_k), 0)
     keys = max(waves * mean + (ceil(waves) - waves) * (longest - spread), longest)
     # A narrow head is mostly softmax, which only more warpgroups hide.
     slowness = {2: 1.2 if problem.head_dim <= 80 else 1.1, 3: 1.05, 4: 1}[config.warpgroups]
     if config.warpgroups == 4 and (problem.windowed or problem.full_mask):
         slowness = 1.2  # such large tiles take in many hidden keys
+    if problem.has_block_mask and not problem.biased:
+        slowness *= _slowness_of_a_function(config, problem)
     if problem.full_mask and not with_room_for_mask(config, problem, target):
         slowness *= 2
     return (keys - saved_by_stream_k(config, problem, target)) * config.warpgroups * slowness
+
+
+def _slowness_of_a_function(config: FwdSm90Config, problem: Problem) -> float:
+    """Each step works out its rows' terms anew, and a long function needs the registers of two warpgroups."""
+    is_cramped = problem.mask_operations > _SHORT_FUNCTION and config.warpgroups > 2
+    return 1.25 if is_cramped or config.block_k < 128 else 1
 
 
 def _waves(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
@@ -53,7 +62,12 @@ def _waves(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
 
 def is_listed(problem: Problem, target: Gpu) -> bool:
     """Where the host cannot tell how long the tiles are; or may not split them but at fixed keys."""
-    if is_in_segments(problem) or not problem.tokens or problem.batch > MAX_LISTED_BATCH:
+    if (
+        is_in_segments(problem)
+        or problem.eight_bits
+        or not problem.tokens
+        or problem.batch > MAX_LISTED_BATCH
+    ):
         return False
     if problem.packed and problem.has_lengths and problem.batch > 1:
         return True
@@ -78,7 +92,7 @@ def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu) 
 
 def splits_for(config: FwdSm90Config, problem: Problem, target: Gpu) -> int:
     waves = _waves(config, problem, target)
-    if not 0 < waves <= 1 / 2 or problem.batch_invariant or is_listed(problem, target):
+    if not 0 < waves <= 1 / 2 or problem.batch_invariant or problem.eight_bits or is_listed(problem, target):
         return 1
     keys = (
         min(problem.kv_len, scratch_keys(problem)) if loads_for(problem) is Loads.SCRATCH else problem.kv_len

@@ -61,4 +61,5 @@ def scratch_keys(problem: Problem) -> int:
 
 def serves_a_cache(problem: Problem) -> bool:
     """Such calls have tiles with few rows, whose keys the heads of a group must read together."""
-    return problem.has_lengths or problem.paged or problem.is_converted or problem.batch_invariant
+    is_cached = problem.has_lengths or problem.paged or problem.is_converted or problem.batch_invariant
+    return is_cached and not problem.eight_bits

@@ -19,6 +19,7 @@ _FREE_REGISTERS = {
     "masked": {2: 160, 3: 112, 4: 84},
     "biased": {2: 120, 3: 88, 4: 0},
 }
+_FREE_BESIDE_A_FUNCTION = {2: 160, 3: 132}
 
 
 def fitting_configs(problem: Problem, target: Gpu) -> Iterator[FwdSm90Config]:
@@ -26,12 +27,14 @@ def fitting_configs(problem: Problem, target: Gpu) -> Iterator[FwdSm90Config]:
     if loads_for(problem).is_by_row:
         yield _by_row(problem, target)[0]
         return
-    for warpgroups, free in _FREE_REGISTERS[kind_of_scores(problem)].items():
-        is_free = warpgroups == 2 and not (is_brief(problem, target) or problem.batch_invariant)
+    kind = kind_of_scores(problem)
+    is_function = kind == "masked" and problem.has_block_mask  # which holds no entries
+    for warpgroups, free in (_FREE_BESIDE_A_FUNCTION if is_function else _FREE_REGISTERS[kind]).items():
+        is_free = warpgroups <= 3 and not (is_brief(problem, target) or problem.batch_invariant)
         blocks = (128, 64) if is_free else (64,)
         for block_k, q_stages in product(blocks, (2, 1)):
             config = FwdSm90Config(block_k, warpgroups, 4, q_stages)
-            registers = problem.v_dim // 2 + block_k * 3 // 4  # P has 16 bits
+            registers = problem.v_dim // 2 + block_k // 2 + block_k // (8 if problem.eight_bits else 4)
             is_last_resort = (warpgroups, block_k) == (2, 64)
             if (registers <= free or is_last_resort) and (fitted := _fitted(config, problem, target)):
                 yield fitted
@@ -76,6 +79,7 @@ def _fitted(
 ) -> FwdSm90Config | None:
     """With as many of its stages as shared memory holds, if that is at least two."""
     k_width, v_width = tma_edges(problem.head_dim)[-1], tma_value_edges(problem.v_dim)[-1]
+    v_width //= 2 if problem.eight_bits else 1
     room = target.shared_bytes - _BARRIER_BYTES - other_bytes - 2 * config.q_stages * config.block_q * k_width
     stages = room // (config.block_k * (2 * (k_width + v_width) + config.block_q * mask_itemsize))
     return replace(config, stages=min(stages, config.stages)) if stages >= 2 else None
@@ -113,9 +117,11 @@ def widest_pack(problem: Problem) -> int:
 
 
 def pack_for(config: FwdSm90Config, problem: Problem) -> int:
-    """Heads share tiles where one head's queries would leave a part of them empty."""
+    """Heads share tiles where one head's queries would leave a part of them empty, or hidden."""
     if problem.packed and problem.has_lengths:  # some of the sequences may decode
         return widest_pack(problem)
+    if (problem.causal or problem.windowed) and not (problem.full_mask or problem.has_block_mask):
+        return widest_pack(problem) if serves_a_cache(problem) else min(widest_pack(problem), 8)
     spare = padded(problem.q_len, config.block_q) - problem.q_len
     return widest_pack(problem) if spare * (2 if problem.full_mask else 16) > problem.q_len else 1
 

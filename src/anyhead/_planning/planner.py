@@ -1,5 +1,6 @@
 """Chooses a kernel. What is supported and what runs are decided here, by the same code."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -9,7 +10,7 @@ from anyhead._planning.entries import SAFE_RULE, ForwardKernel, Pick
 from anyhead._planning.tables import table
 from anyhead._spec.plan import BackwardPlan, Config, Plan, TableKey
 from anyhead._spec.problem import Problem
-from anyhead._spec.target import Cpu, Gpu, Target
+from anyhead._spec.target import Cpu, Gpu, Nvidia, Target
 
 FAMILIES = (*registry.GPU_FAMILIES, "cpu")
 INTERPRETABLE = ("mma", "tile")
@@ -18,6 +19,24 @@ generation = 0  # of the tables: a plan made in an earlier one is stale
 
 @lru_cache(maxsize=4096)
 def plan(problem: Problem, target: Target, forced: str | None = None) -> Plan:
+    if not problem.eight_bits:
+        return _plan(problem, target, forced)
+    if _has_int8(target, forced) and not _precision_refusal(problem):
+        found = _plan(problem, target, forced)
+        products = "Q·K is in int8" + " and P·V in fp8" * (found.family == "hopper")
+        return replace(found, reason=f"{found.reason}; {products}", eight_bits=True)
+    found, bits = _plan(problem._replace(eight_bits=False), target, forced), 8 * problem.dtype.itemsize
+    lack = f"{found.family} has no 8-bit products on {target.name}, so it computes in {bits} bits"
+    return replace(found, reason=f"{found.reason}; {lack}")
+
+
+def _has_int8(target: Target, forced: str | None) -> bool:
+    """From sm_100 to sm_110, 16-bit products have the faster instruction."""
+    is_suited = isinstance(target, Nvidia) and target.capability >= 80 and not 100 <= target.capability < 120
+    return is_suited and forced in (None, "hopper", "mma")
+
+
+def _plan(problem: Problem, target: Target, forced: str | None) -> Plan:
     if forced is not None and (objection := refusal(forced, problem, target)):
         raise ValueError(f"use_kernel({forced!r}) cannot serve this call: {objection}; use another family")
     asked = "use_kernel asked for it" if forced else ""
@@ -33,6 +52,8 @@ def plan(problem: Problem, target: Target, forced: str | None = None) -> Plan:
             break
         objections.append(objection)
     reason = asked or "; ".join(objections) or kernel.merit
+    if problem.eight_bits:  # no table knows of them
+        return kernel.plan(problem, target, reason, lambda key, safe: (safe, SAFE_RULE))
     chosen = kernel.plan(problem, target, reason, _from_tables(kernel, target))
     may_give_way = kernel.is_default and chosen.tuning == SAFE_RULE
     if may_give_way and table.has_own_row(target, family, fwd_portable.planned_key(family, problem)):

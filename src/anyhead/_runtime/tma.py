@@ -56,6 +56,19 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
     return _per_chunk(base, shape, [batch_stride, head_stride, token_stride, token_stride, 1], block_k, edges)
 
 
+def for_transposed(blocks: Tensor, edges: tuple[int, ...]) -> list[TensorDescriptor | None]:
+    """Of e4m3. Axes: block, column, key."""
+    base, (_, *shape), (_, *strides) = (
+        _Address(blocks, element=torch.float8_e4m3fn),
+        blocks.shape,
+        blocks.stride(),
+    )
+    chunks = [
+        _per_chunk(base, shape, strides, end - start, (0, shape[2]))[0] for start, end in pairwise(edges)
+    ]
+    return chunks + [None] * (MAX_TMA_CHUNKS - len(chunks))
+
+
 def for_runs(pages: Tensor, run: int, edges: tuple[int, ...]) -> list[TensorDescriptor | None]:
     """As `for_keys`, with a page as a batch entry. A block is one run of keys, at most one swizzle wide."""
     widths = (min(end - start, 64) for start, end in pairwise(edges))

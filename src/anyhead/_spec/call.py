@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyhead._spec.codes import Codes
 from anyhead._spec.dropout import Dropout
 from anyhead._spec.formats import Format, least_granule
 from anyhead._spec.mods.parsing import Mod, parsed
@@ -129,6 +130,8 @@ class Call:
     return_lse: bool = False
     return_max_logit: bool = False  # lse then has a leading axis of 2; the rows' largest logits come second
     batch_invariant: bool = False
+    eight_bits: bool = False  # the caller allows such products
+    codes: Codes | None = None  # once Q and K are those codes
     out: Tensor | None = None  # the caller's, with four axes
     lost: Tensor | None = None  # (batch,) bool: the sequences whose results a GPU kernel makes NaN
 

@@ -30,6 +30,7 @@ class Options(NamedTuple):
     out: Tensor | None = None
     return_max_logit: bool = False
     score_mod: Callable[..., Any] | None = None
+    precision: str | None = None
     mods: Mods | None = None  # once they are traced, in place of `score_mod` and of a `mask` of blocks
 
 
@@ -40,6 +41,7 @@ KEYWORDS = (
     "out",
     "return_max_logit",
     "score_mod",
+    "precision",
     *PACKING_KEYWORDS,
 )
 

@@ -113,6 +113,7 @@ class Plan:
     raw_stages: int = 0  # of rows that wait to be converted
     producer_warps: int = 1
     skips_idle: bool = False  # a warpgroup with no rows in a tile sits it out
+    eight_bits: bool = False  # Q·K is in int8, and on `fwd_sm90` P·V in e4m3
     listing: Listing | None = None  # if set, the device orders and splits the work, by the true lengths
 
     @property

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 
 from anyhead._spec.call import UNBOUNDED, Call, Source, is_aligned
-from anyhead._spec.formats import Format, least_granule
+from anyhead._spec.chunks import padded
+from anyhead._spec.codes import CODES_OF_A_STEP, dtype_beside_codes
+from anyhead._spec.formats import FORMAT_OF_DTYPE, Format, least_granule
 from anyhead._spec.mods.traced import Mods
 from anyhead._spec.plan import LEAST_PAGE
 
@@ -43,6 +45,7 @@ class Problem(NamedTuple):
     selects_per_query: bool
     mask_itemsize: int  # 0 without a mask
     has_block_mask: bool
+    mask_operations: int  # of its function, for each score
     entry_bytes: int  # that the mask and the mods read for each score
     full_mask: bool  # with aligned rows, and an entry for each query and key
     mask_per_head: bool
@@ -56,6 +59,7 @@ class Problem(NamedTuple):
     uneven: bool  # tiles differ in their amount of work
     evenly_packed: bool  # and yet only by a little, since nothing but packing sets them apart
     batch_invariant: bool
+    eight_bits: bool
 
     @property
     def rows(self) -> int:
@@ -70,6 +74,16 @@ class Problem(NamedTuple):
     def is_decodable(self) -> bool:
         """Whether a thread can decode the rows from a copy in shared memory."""
         return self.granule >= max(least_granule(self.k_format), least_granule(self.v_format))
+
+    def in_codes(self, has_v: bool) -> "Problem":
+        """As a kernel finds it in scratch space. The head size counts words of 16 bits."""
+        dtype = dtype_beside_codes(self.dtype)
+        plain = FORMAT_OF_DTYPE[dtype]
+        return self._replace(
+            head_dim=padded(self.head_dim, CODES_OF_A_STEP) // 2, dtype=dtype, k_format=plain, v_in_k=False,
+            v_format=plain if has_v else self.v_format, aligned=self.aligned or has_v, aligned_queries=True,
+            straddles_sectors=False, suits_scratch=False,
+        )  # fmt: skip
 
     def at_any_length(self) -> "Problem":
         """A key for caching what the lengths do not bear on."""
@@ -131,6 +145,7 @@ def describe(call: Call) -> Problem:
         selects_per_query=call.selects_per_query,
         mask_itemsize=mask_itemsize,
         has_block_mask=blocks is not None,
+        mask_operations=0 if call.mask_mod is None else call.mask_mod.operations,
         entry_bytes=mask_itemsize + (0 if call.mods is None else _bytes_read_by_mods(call, call.mods)),
         full_mask=call.mask is not None and min(call.mask.shape[2:]) > 1 and is_aligned(call.mask),
         mask_per_head=mask is not None and mask.shape[1] > 1,
@@ -144,6 +159,7 @@ def describe(call: Call) -> Problem:
         uneven=hides_keys or packing is not None,
         evenly_packed=not hides_keys and _has_alike_sequences(call),
         batch_invariant=call.batch_invariant,
+        eight_bits=call.eight_bits,
     )
 
 

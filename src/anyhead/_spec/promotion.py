@@ -11,6 +11,7 @@ from anyhead._spec.call import Call
 from anyhead._spec.plan import Plan
 
 _TERMS = {torch.float16: 2**15, torch.bfloat16: 2**17, torch.float32: 2**13}
+_TERMS[torch.float8_e4m3fn] = 2**11  # these products are added with only 14 bits
 
 
 def promotion_interval(terms: int, block: int, dtype: torch.dtype) -> int:

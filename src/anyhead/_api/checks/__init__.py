@@ -88,6 +88,13 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def precision(value: Any) -> bool:
+    """Whether it asks for 8 bits."""
+    if value is not None and not (isinstance(value, str) and value == "8bit"):
+        raise ValueError(f"precision={value!r} is unknown; pass '8bit', or None for that of q's dtype")
+    return value is not None
+
+
 def not_bools(**numbers: Any) -> None:
     """For a torch op, which would take True for 1. The other checks run inside it."""
     for name, value in numbers.items():

@@ -46,12 +46,32 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         return_lse=checks.flag("return_lse", options.return_lse),
         return_max_logit=checks.flag("return_max_logit", options.return_max_logit),
         batch_invariant=current_mode().batch_invariant,
+        eight_bits=checks.precision(options.precision),
         out=options.out if options.out is None or packing is None else options.out[None],
         mods=options.mods,
     )
     if call.mods is not None:
         check_mods(call, call.mods)
+    if call.eight_bits:
+        _check_eight_bits(call)
     return call
+
+
+def _check_eight_bits(call: Call) -> None:
+    conflicts = {
+        f"{name} is paged or quantised": x.table is not None or x.format.dtype not in checks.FLOATS
+        for name, x in (("k", call.k), ("v", call.v))
+    }
+    conflicts |= {
+        "kv_indices is given": call.kv_indices is not None,
+        "dropout is given": call.dropout is not None,
+        "return_max_logit=True": call.return_max_logit,
+        "batch_invariant() holds": call.batch_invariant,
+    }
+    for conflict in filter(conflicts.get, conflicts):
+        raise ValueError(
+            f"precision='8bit', but {conflict}, which needs 16-bit products; leave one of them out"
+        )
 
 
 def window_sides(window: Any) -> Window:

@@ -61,6 +61,11 @@ def needs_gradients(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Option
 def check_differentiable(
     k: KeysOrValues, v: KeysOrValues, options: Options, of_mask: bool, of_captured: bool
 ) -> None:
+    if checks.precision(options.precision):
+        raise NotImplementedError(
+            "precision='8bit' has no gradients, but an input requires one; "
+            "call it under torch.no_grad(), or leave precision out"
+        )
     fix = "call it under torch.no_grad(), or pass plain tensors"
     for name, x in (("k", k), ("v", v)):
         if isinstance(x, (Paged, Quantized)) or (isinstance(x, Tensor) and x.dtype in FP8_DTYPES):

@@ -32,7 +32,7 @@ class _Seen(NamedTuple):
     replay: "Replay"
     layouts: list[tuple[int, torch.Size, tuple[int, ...], torch.dtype]]  # of each new result, with its place
     zeroed: list[int]  # the places of those that begin as zeros
-    count: int  # of the results, if they are a tuple; else 0
+    tuple_size: int  # 0 for a single result
     apart: list[tuple[int, int, int, int]]  # an input that is written, one that is read, and their spans
 
 
@@ -40,7 +40,7 @@ _seen: dict[tuple[Any, ...], _Seen | Literal[False]] = {}
 
 
 def replayed(function: Callable[..., Results], *arguments: Any) -> Results:
-    """`function(*arguments)`, which gives a result or a tuple of them, and whose first argument is the queries.
+    """`function(*arguments)`, which gives one result or a tuple, and whose first argument is the queries.
 
     Outside its kernels the function must change nothing, read no tensor's contents, and make only views that
     begin where their tensors do. It is replayed if it launched once, and copied neither an argument nor a
@@ -69,18 +69,18 @@ def replayed_untraced(function: Callable[..., Results], arguments: tuple[Any, ..
     if seen is False:  # the attention call within it may still be replayed
         return function(*arguments)
 
-    replay, layouts, zeroed, count, apart = seen
+    replay, layouts, zeroed, tuple_size, apart = seen
     for written, read, written_span, read_span in apart:
         if -read_span < addresses[read] - addresses[written] < written_span:  # the checks take a closer look
             return function(*arguments)
-    results: list[Any] = [None] * (count or 1)
+    results: list[Any] = [None] * (tuple_size or 1)
     for index, shape, strides, dtype in layouts:
         results[index] = result = torch.empty_strided(shape, strides, dtype=dtype, device=replay.device)
         addresses.append(result.data_ptr())
     for index in zeroed:
         results[index].zero_()
     replay(addresses)
-    return cast(Results, tuple(results) if count else results[0])
+    return cast(Results, tuple(results) if tuple_size else results[0])
 
 
 def _record(
@@ -105,8 +105,8 @@ def _record(
         if replay and _memory_of(results.values()) == _memory_of(allocated):
             layouts = [(index, x.shape, x.stride(), x.dtype) for index, x in results.items()]
             zeroed = [index for index, x in results.items() if _memory_of([x])[0] in _memory_of(zeros)]
-            count = len(given) if isinstance(given, tuple) else 0
-            _seen[key] = _Seen(replay, layouts, zeroed, count, _pairs(arguments, written))
+            tuple_size = len(given) if isinstance(given, tuple) else 0
+            _seen[key] = _Seen(replay, layouts, zeroed, tuple_size, _pairs(arguments, written))
     return given
 
 

@@ -42,6 +42,7 @@ class Schema:
         later |= {
             x: "Tensor" if x in PER_HEAD else "float" for x in ScoreOptions._fields if x not in self.names
         }
+        later["precision"] = "str"
         self.names += later
         self.text = leading + "".join(f", {kind}? {name}=None" for name, kind in later.items())
 
@@ -72,7 +73,7 @@ def to_arguments(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) 
         named.update(zip((*_LISTS, *CAPTURED), (*blocks[:4], *mods.captured, *[None] * unused), strict=True))
         named |= {"score_mod": mods.score_mod, "mask_mod": mods.mask_mod, "block_sizes": list(blocks[4:])}
         named |= {"ints": list(mods.ints), "floats": list(mods.floats)}
-    return named | {name: getattr(options, name) for name in (*_AS_THEY_ARE, "return_max_logit")}
+    return named | {name: getattr(options, name) for name in (*_AS_THEY_ARE, "return_max_logit", "precision")}
 
 
 def pair_in(named: Arguments) -> PairParts:
@@ -98,6 +99,7 @@ def from_arguments(named: Arguments) -> tuple[Tensor, KeysOrValues, KeysOrValues
         if named["cu_seqlens_q"] is None
         else Packing(*(named[name] for name in PACKING_KEYWORDS)),
         return_max_logit=bool(named.get("return_max_logit")),
+        precision=named["precision"],
         mods=_mods_in(named) if "score_mod" in named else None,
         **{name: named[name] for name in _AS_THEY_ARE},
     )

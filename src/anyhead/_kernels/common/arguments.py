@@ -25,6 +25,7 @@ SHIFTS = {"q8_0": 7, "iq4_nl": 7, "q5_1": 5, "q5_0": 4, "q4_1": 4, "q4_0": 3, "q
 
 
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+DTYPES[torch.float8_e4m3fn] = tl.float8e4nv
 
 
 @triton.constexpr_function
@@ -104,7 +105,7 @@ def optional(vector: Tensor | None, dtype: torch.dtype, device: torch.device) ->
 
 
 def strided(tensor: Tensor, use_alignment: bool = True) -> Strided:
-    if tensor.itemsize == 1:
+    if tensor.itemsize == 1 and tensor.dtype != torch.int8:
         tensor = tensor.view(torch.uint8)
     batch, token, head, column = used_strides(tensor)
     stride = stride_type(16 // tensor.itemsize) if use_alignment and is_aligned(tensor) else Stride

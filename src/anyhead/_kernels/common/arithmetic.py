@@ -20,6 +20,14 @@ def convert(x, dtype: tl.constexpr):
 
 @triton.jit
 def dot(a, b, acc, split_fp32: tl.constexpr):
+    if a.dtype == tl.int8:
+        return tl.dot(a, b, acc, out_dtype=tl.int32)
+    else:
+        return _dot_of_floats(a, b, acc, split_fp32)
+
+
+@triton.jit
+def _dot_of_floats(a, b, acc, split_fp32: tl.constexpr):
     if INTERPRETED:  # it cannot multiply bf16
         a, b = a.to(tl.float32), b.to(tl.float32)
     if split_fp32:  # tensor cores truncate as they add, and that error must not build up in acc
@@ -132,3 +140,18 @@ def rounded_pairs(x, dtype: tl.constexpr, from_sm80: tl.constexpr = True):
     """Rounds and packs at once. Across a branch, the compiler would keep each half in a whole register."""
     pair = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
     return tl.inline_asm_elementwise(_rounding(dtype, from_sm80), "=r,r,r", pair, tl.int32, False, 1)
+
+
+_TO_E4M3 = tl.constexpr("""{
+    .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}""")
+
+
+@triton.jit
+def rounded_quads(x):
+    """To e4m3, with a thread's four numbers among each 16 columns of a product in one word."""
+    first, second = tl.split(x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 4, 2))
+    numbers = tl.split(first) + tl.split(second)
+    words = tl.inline_asm_elementwise(_TO_E4M3, "=r,f,f,f,f", numbers, tl.int32, False, 1)
+    return words.reshape(x.shape[0], x.shape[1] // 4)

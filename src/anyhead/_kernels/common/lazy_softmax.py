@@ -5,13 +5,17 @@ maximum taken, and the block's P computed again.
 """
 
 from anyhead._kernels.common.arguments import max_offset_for
-from anyhead._kernels.common.arithmetic import rounded_pairs
+from anyhead._kernels.common.arithmetic import rounded_pairs, rounded_quads
 from anyhead._kernels.common.softmax import probabilities
 from anyhead._runtime.gluon import constexpr_function, gl, jit
+
+LARGEST_E4M3 = gl.constexpr(448.0)
 
 
 def lazy_max_offset(dtype: gl.dtype, is_long: bool) -> float:
     """Room above the maximum spares rescales. More keys need more of fp16's range below it."""
+    if dtype == gl.float8e4nv:  # eight equal terms must stay within its range
+        return 5.5
     return max_offset_for(dtype, 8.0 if is_long else 5.0)
 
 
@@ -22,10 +26,15 @@ def lane_sums(p):
 
 
 @jit
+def packed(p, dtype: gl.constexpr):
+    return rounded_quads(p) if dtype == gl.float8e4nv else rounded_pairs(p, dtype)
+
+
+@jit
 def packed_probabilities(scores, row_max, dtype: gl.constexpr, biased: gl.constexpr, is_kept=None):
-    """P in pairs of 16 bits, and each thread's part of its row sums. Those count what dropout drops."""
+    """P in words of 32 bits, and each thread's part of its row sums. Those count what dropout drops."""
     p = probabilities(scores, row_max, not biased)
-    return rounded_pairs(p if is_kept is None else gl.where(is_kept, p, 0.0), dtype), lane_sums(p)
+    return packed(p if is_kept is None else gl.where(is_kept, p, 0.0), dtype), lane_sums(p)
 
 
 @constexpr_function

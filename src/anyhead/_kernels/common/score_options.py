@@ -29,6 +29,7 @@ class Scoring(NamedTuple):
     mod: Value  # these three are None without a score_mod
     derivative: Value  # None too if it is 1, or not needed
     captured: Value
+    codes: Value  # None unless Q and K are 8-bit codes
 
 
 class Coords(NamedTuple):
@@ -68,6 +69,7 @@ def scoring_of(call: Call, with_derivative: bool = False) -> Scoring:
         mod=function,
         derivative=derivative,
         captured=captured,
+        codes=call.codes,
     )
 
 

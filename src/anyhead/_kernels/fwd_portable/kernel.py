@@ -14,6 +14,7 @@ from anyhead._kernels.common.arguments import Head, Value
 from anyhead._kernels.common.arithmetic import convert, dot, sum_rows
 from anyhead._kernels.common.block_range import LOOKAHEAD, is_at_edge, narrowed, next_alike_run, next_run
 from anyhead._kernels.common.dropout import is_kept, row_seeds
+from anyhead._kernels.common.eight_bits import KEYS_OF_A_BLOCK, factors_of_tile
 from anyhead._kernels.common.heads import chunk_columns, load_head, slice_start, zero_chunks
 from anyhead._kernels.common.kv_cache import find_key_list, key_rows, listed_keys, row_scales_of
 from anyhead._kernels.common.loaders import plain
@@ -49,6 +50,8 @@ class FwdPortableTraits:
     k: Head
     v: Head
     dtype: tl.dtype
+    qk_dtype: tl.dtype
+    eight_bits: bool
     block_q: int
     block_k: int
     v_in_k: bool
@@ -74,6 +77,7 @@ class PortableInputs(NamedTuple):
     rows: Value
     dropout: Value
     seeds: Value
+    factors: Value  # of 8-bit codes
 
 
 @triton.jit
@@ -91,19 +95,26 @@ def _multiply_qk(inputs, tile, q, k_rows, key_ok, scales, traits: tl.constexpr, 
     """Q·K, and K's chunks."""
     q_head: tl.constexpr = traits.q  # Triton 3.6 passes a nested constant on only once it is named
     k_head: tl.constexpr = traits.k
-    scores = tl.full([traits.block_q, traits.block_k], 0, tl.float32)
+    scores = tl.full([traits.block_q, traits.block_k], 0, tl.int32 if traits.eight_bits else tl.float32)
     k = ()
     if traits.k.edges[-1] >= traits.k.dim:
-        k = load_head(inputs.k.rows, k_rows, key_ok, 0, k_head, load_k, traits.dtype, scales)
+        k = load_head(inputs.k.rows, k_rows, key_ok, 0, k_head, load_k, traits.qk_dtype, scales)
         for i in tl.static_range(len(k)):
             scores = dot(q[i], k[i].T, scores, traits.split_fp32)
     else:
         q_rows = query_rows(inputs.q, tile, inputs.rows)
         for start in range(0, traits.k.dim, traits.k.edges[-1]):
-            q_slice = load_head(inputs.q, q_rows, inputs.rows.ok, start, q_head, plain, traits.dtype)
-            k_slice = load_head(inputs.k.rows, k_rows, key_ok, start, k_head, load_k, traits.dtype, scales)
+            q_slice = load_head(inputs.q, q_rows, inputs.rows.ok, start, q_head, plain, traits.qk_dtype)
+            k_slice = load_head(inputs.k.rows, k_rows, key_ok, start, k_head, load_k, traits.qk_dtype, scales)
             scores = dot(q_slice[0], k_slice[0].T, scores, traits.split_fp32)
     return scores, k
+
+
+@triton.jit
+def _scores_from(products, factors, key, key_ok):
+    of_queries, shifts, of_keys = factors
+    scales = tl.load(of_keys + key // KEYS_OF_A_BLOCK * 4 + (key >> 1 & 3), key_ok, other=1.0)
+    return products.to(tl.float32) * of_queries[:, None] * scales[None, :] + shifts[:, None]
 
 
 @triton.jit
@@ -157,6 +168,8 @@ def _mainloop(
         # Triton gives the softmax the layout of the later of the two, so a dense mask comes before Q·K.
         source = read_mask((inputs.mask, key_ok), at) if traits.has_entries else (inputs.mask, key_ok)
         scores, k = _multiply_qk(inputs, tile, q, k_rows, stored, k_scales, traits, load_k)
+        if traits.eight_bits:
+            scores = _scores_from(scores, inputs.factors, key, key_ok)
         scores = apply_score_options(
             scores, tile.scale, scoring, at, traits.biased,
             source, traits.masked and is_partial, already_read if traits.has_entries else read_mask,
@@ -244,7 +257,7 @@ def fwd_portable(
         traits.block_q, traits.block_k, traits.pdl, has_ptx=traits.pdl,
     )  # fmt: skip
     rows = rows_of(tile, seqs, grid, tl.arange(0, traits.block_q))
-    q_chunks = load_head(q, query_rows(q, tile, rows), rows.ok, 0, q_head, plain, traits.dtype)
+    q_chunks = load_head(q, query_rows(q, tile, rows), rows.ok, 0, q_head, plain, traits.qk_dtype)
     blocks = blocks_to_visit(tile, selection, scoring, traits.block_k)
     key_list = None
     if selection is not None:
@@ -258,7 +271,8 @@ def fwd_portable(
     zeros = tl.full([traits.block_q], 0, tl.float32)
     state = (acc_o, init_row_max(zeros), zeros)
     seeds = row_seeds(dropout, seqs, tile.batch, tile.seq, rows.token, rows.head) if traits.drops else None
-    inputs = PortableInputs(q, k, v, scoring, mask, key_list, rows, dropout, seeds)
+    factors = factors_of_tile(scoring.codes, seqs, tile, rows) if traits.eight_bits else None
+    inputs = PortableInputs(q, k, v, scoring, mask, key_list, rows, dropout, seeds, factors)
     if traits.promote_every > 0:
         state = _mainloop_promoting(state, inputs, tile, q_chunks, blocks, traits, load_k, load_v)
     else:

@@ -1,14 +1,17 @@
 """Turns a call and its plan into the launches of `fwd_portable`."""
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from anyhead._kernels.common import pack_gqa_launch
 from anyhead._kernels.common.arguments import DTYPES, Head, max_offset_for
+from anyhead._kernels.common.eight_bits import KEYS_OF_A_BLOCK
 from anyhead._kernels.common.loaders import LOADERS
 from anyhead._kernels.common.portable_options import compiler_options
 from anyhead._kernels.common.score_options import scoring_of
 from anyhead._kernels.fwd_portable.kernel import FwdPortableTraits, fwd_portable
+from anyhead._kernels.small.quantize_operands import quantized
 from anyhead._kernels.small.summarize_mask import has_many_rows
 from anyhead._runtime import compat
 from anyhead._runtime.compiler import Launch
@@ -26,6 +29,9 @@ _FEWER_FENCES = with_rewriters(compat.TRITON_SOURCE, (without_repeated_fences,))
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
     assert isinstance(config, PortableConfig)
+    quantizing: list[Launch] = []
+    if plan.eight_bits:
+        call, _, quantizing = quantized(call, KEYS_OF_A_BLOCK.value, False, plan.pdl)
     traits = _traits(call, plan, config)
     programs, grid, output, listing, after = pack_gqa_launch.tiling(
         call, plan, out, lse, cdiv(call.v.dim, traits.v.edges[-1])
@@ -51,6 +57,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     )
     options += _FEWER_FENCES if plan.drops_fences else ()
     return [
+        *quantizing,
         *before,
         *listing,
         Launch(fwd_portable, programs, given, options + compiler_options(call, plan.multiply)),
@@ -71,6 +78,8 @@ def _traits(call: Call, plan: Plan, config: PortableConfig) -> FwdPortableTraits
         k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
         v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
         dtype=DTYPES[dtype],
+        qk_dtype=tl.int8 if plan.eight_bits else DTYPES[dtype],
+        eight_bits=plan.eight_bits,
         block_q=config.block_q,
         block_k=config.block_k,
         v_in_k=v_in_k,

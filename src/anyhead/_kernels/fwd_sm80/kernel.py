@@ -16,6 +16,7 @@ from anyhead._kernels.common.arguments import mask_rows
 from anyhead._kernels.common.arithmetic import anchored
 from anyhead._kernels.common.block_range import Walk, is_at_edge, shared_kinds, walk_from, walk_on
 from anyhead._kernels.common.dropout import row_seeds
+from anyhead._kernels.common.eight_bits import factors_of_tile
 from anyhead._kernels.common.kv_cache import find_key_list
 from anyhead._kernels.common.lanes import lane_layout, lanes
 from anyhead._kernels.common.layouts import along_rows, per_row, range_along
@@ -164,7 +165,10 @@ def fwd_sm80(
     seeds = row_seeds(dropout, seqs, tile.batch, tile.seq, rows.token, rows.head) if traits.drops else None
     smem, team = own_shared_start(traits.own_shared), own_team(traits)
     entries = mask_rows(mask, tile.seq, rows.token, rows.head) if traits.reads_mask_early else None
-    inputs = Sm80Inputs(k, v, tables, scoring, mask, entries, key_list, rows, dropout, seeds, smem, team)
+    factors = factors_of_tile(scoring.codes, seqs, tile, rows) if traits.eight_bits else None
+    inputs = Sm80Inputs(
+        k, v, tables, scoring, mask, entries, key_list, rows, dropout, seeds, factors, smem, team
+    )
 
     first = _walk_on(walk_from(blocks.first), mask, tile, seqs.group, blocks.end, traits)
     deferred = begin_block(smem, inputs, tile, first.block, first.block < blocks.end, False, traits, load_k)

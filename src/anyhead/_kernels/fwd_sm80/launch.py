@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anyhead._kernels.common import pack_gqa_launch
 from anyhead._kernels.common.arguments import DTYPES, max_offset_for
+from anyhead._kernels.common.eight_bits import KEYS_OF_A_BLOCK
 from anyhead._kernels.common.kv_cache import cache_of
 from anyhead._kernels.common.lazy_softmax import lazy_max_offset
 from anyhead._kernels.common.loaders import LOADERS
@@ -19,6 +20,7 @@ from anyhead._kernels.fwd_sm80.config import FwdSm80Config
 from anyhead._kernels.fwd_sm80.kernel import fwd_sm80
 from anyhead._kernels.fwd_sm80.layout import FwdSm80Traits
 from anyhead._kernels.small.dequantize import buffer_for, dequantizing
+from anyhead._kernels.small.quantize_operands import quantized
 from anyhead._kernels.small.summarize_mask import has_many_rows
 from anyhead._runtime.compiler import Launch
 from anyhead._runtime.gluon import resident_options
@@ -31,6 +33,7 @@ from anyhead._spec.promotion import forward_interval
 def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[Launch]:
     config = plan.config
     assert isinstance(config, FwdSm80Config)
+    call, quantizing = _in_pairs_of_codes(call, plan) if plan.eight_bits else (call, [])
     read, dequantized = _from_scratch(call) if plan.scratch_keys else (call, [])
     traits = _traits(call, read, plan, config)
     ctas, grid, output, listing, after = pack_gqa_launch.tiling(call, plan, out, lse)
@@ -47,7 +50,14 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         *pack_gqa_launch.spread_options(plan),
         *fusion_options(call),
     )
-    return [*dequantized, *before, *listing, Launch(fwd_sm80, ctas, given, options), *after]
+    return [*quantizing, *dequantized, *before, *listing, Launch(fwd_sm80, ctas, given, options), *after]
+
+
+def _in_pairs_of_codes(call: Call, plan: Plan) -> tuple[Call, list[Launch]]:
+    """Two codes are loaded as one 16-bit number would be."""
+    call, _, quantizing = quantized(call, KEYS_OF_A_BLOCK.value, False, plan.pdl)
+    q, k = (x.view(call.product_dtype) for x in (call.q, call.k.data))
+    return replace(call, q=q, k=replace(call.k, data=k, dim=k.shape[3])), quantizing
 
 
 def _from_scratch(call: Call) -> tuple[Call, list[Launch]]:
@@ -84,6 +94,7 @@ def _traits(call: Call, read: Call, plan: Plan, config: FwdSm80Config) -> FwdSm8
     return FwdSm80Traits(
         warps=Warps(config.warps, config.warp_rows, DTYPES[dtype], before_sm80),
         is_scalar=is_scalar,
+        eight_bits=plan.eight_bits,
         q=replace(k, count=config.block_q, block=1, is_narrow=False, is_deferred=False),
         k=k,
         v=replace(v, pitch=k.pitch) if v_in_k else v,

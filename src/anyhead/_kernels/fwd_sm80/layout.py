@@ -12,6 +12,7 @@ from anyhead._kernels.common.sm80.products import Warps
 class FwdSm80Traits:
     warps: Warps
     is_scalar: bool
+    eight_bits: bool  # Q and K are pairs of codes
     q: Stream  # for scalar products
     k: Stream
     v: Stream
@@ -50,5 +51,6 @@ class Sm80Inputs(NamedTuple):
     rows: Value
     dropout: Value
     seeds: Value
+    factors: Value  # of 8-bit codes
     smem: Value
     team: Value

@@ -1,9 +1,11 @@
 """From a block of K in shared memory to P, as the fragments that P·V takes."""
 
 from anyhead._kernels.common.dropout import is_kept
+from anyhead._kernels.common.eight_bits import KEYS_OF_A_BLOCK
 from anyhead._kernels.common.layouts import own_and_constant, range_along
 from anyhead._kernels.common.lazy_softmax import lane_sums
 from anyhead._kernels.common.page_tables import without_missing_keys
+from anyhead._kernels.common.quads import quad_lanes, scaled_by_quads
 from anyhead._kernels.common.score_options import (
     Coords,
     already_read,
@@ -20,12 +22,24 @@ from anyhead._runtime.gluon import gl, jit
 
 
 @jit
-def _scores(q, k_at, inputs, traits: gl.constexpr):
+def _scores(q, k_at, inputs, block, traits: gl.constexpr):
     warps: gl.constexpr = traits.warps
     start = k_at + inputs.team * (2 * traits.k_columns)
-    multiply: gl.constexpr = multiply_scalars if traits.is_scalar else multiply_rows
-    scores = multiply(q, start, traits.block_k, traits.k_columns, traits.k.pitch, warps)
-    return over_teams(scores, inputs.smem + traits.exchange_start, traits) if traits.teams > 1 else scores
+    if traits.eight_bits:
+        of_queries, shifts, of_keys = inputs.factors
+        lanes = quad_lanes(zeros(traits.block_k, warps))
+        scales = gl.load(of_keys + block * traits.block_k // KEYS_OF_A_BLOCK * 4 + lanes)
+    if traits.is_scalar:
+        scores = multiply_scalars(q, start, traits.block_k, traits.k_columns, traits.k.pitch, warps)
+    else:
+        scores = multiply_rows(
+            q, start, traits.block_k, traits.k_columns, traits.k.pitch, warps, traits.eight_bits
+        )
+    if traits.teams > 1:
+        scores = over_teams(scores, inputs.smem + traits.exchange_start, traits)
+    if traits.eight_bits:
+        scores = scaled_by_quads(scores, of_queries, scales, shifts)
+    return scores
 
 
 @jit
@@ -76,7 +90,7 @@ def _as_fragments(logits, key, row_max, inputs, traits: gl.constexpr):
 @jit
 def usual_probabilities(q, k_at, row_max, inputs, tile, block, traits: gl.constexpr):
     """Of a block that nothing hides, under the row max as it is."""
-    scores = _scores(q, k_at, inputs, traits)
+    scores = _scores(q, k_at, inputs, block, traits)
     at, _ = _coords(inputs, tile, block, traits)
     logits = apply_score_options(
         scores, tile.scale, inputs.scoring, at, traits.biased, None, False, None, False
@@ -97,7 +111,7 @@ def any_probabilities(
     q, k_at, row_max, inputs, tile, block, is_partial, at_edge, lacks_pages, entries, traits: gl.constexpr
 ):
     """Of any block, with the raised row max and the factor that rescales what was summed before."""
-    scores = _scores(q, k_at, inputs, traits)
+    scores = _scores(q, k_at, inputs, block, traits)
     at, ok = _coords(inputs, tile, block, traits)
     read: gl.constexpr = already_read if traits.reads_mask_early else _read_mask
     is_read_now: gl.constexpr = traits.masked and not traits.reads_mask_early

@@ -1,13 +1,8 @@
 """P·V's accumulator. It is kept in parts that add up to V's real width, and multiplied a chunk at a time."""
 
-from anyhead._kernels.common.sm90.wgmma import product_layout, start_accumulating, zero_parts, zeros
+from anyhead._kernels.common.sm90.wgmma import as_product, start_accumulating, zero_parts, zeros
 from anyhead._runtime.gluon import gl, jit, warpgroup_mma_wait
 from anyhead._runtime.ptx.narrowing import ask_to_narrow
-
-
-@jit
-def _as_product(x):
-    return gl.convert_layout(x, product_layout(x.shape[1]), assert_trivial=True)
 
 
 @jit
@@ -20,7 +15,7 @@ def _joined(parts, width: gl.constexpr):
             left, right = parts[0], _joined(parts[1:], width // 2)
         else:
             left, right = _joined(parts, width // 2), zeros(width // 2)
-        return _as_product(gl.join(left, right).permute(0, 2, 1).reshape(64, width))
+        return as_product(gl.join(left, right).permute(0, 2, 1).reshape(64, width))
 
 
 @jit
@@ -28,28 +23,30 @@ def _parted(whole, columns: gl.constexpr):
     """Its first columns, in parts that are powers of two."""
     half: gl.constexpr = whole.shape[1] // 2
     if columns == 2 * half:
-        return (whole,)
+        return (as_product(whole),)
     else:
         left, right = gl.split(whole.reshape(64, 2, half).permute(0, 2, 1))
         if columns <= half:
-            return _parted(_as_product(left), columns)
+            return _parted(as_product(left), columns)
         else:
-            return (_as_product(left),) + _parted(_as_product(right), columns - half)
+            return (as_product(left),) + _parted(as_product(right), columns - half)
 
 
 @jit
 def zero_accumulator(traits: gl.constexpr):
     wide: gl.constexpr = traits.v.edges[-1] - traits.v.edges[-2]
-    ask_to_narrow(traits.block_k // 16, wide, traits.v.dim - traits.v.edges[-2])
+    ask_to_narrow(traits.block_k * traits.itemsize // 32, wide, traits.v.dim - traits.v.edges[-2])
     return zero_parts(gl.constexpr(traits.acc_edges))
 
 
 @jit
-def start_pv(p, v, acc_o):
+def start_pv(p, v, acc_o, traits: gl.constexpr):
     """Each chunk of V but the last is one part."""
     pending = ()
     for i in gl.static_range(len(v)):
-        pending += (start_accumulating(_joined(acc_o[i:], v[i].shape[1]), p, v[i]),)
+        pending += (
+            start_accumulating(_joined(acc_o[i:], traits.v.edges[i + 1] - traits.v.edges[i]), p, v[i]),
+        )
     return pending
 
 
@@ -59,4 +56,4 @@ def await_pv(pending, traits: gl.constexpr):
         return _parted(warpgroup_mma_wait(0, pending), traits.v.dim)
     else:
         first, last = warpgroup_mma_wait(0, pending)
-        return (first,) + _parted(last, traits.v.dim - traits.v.edges[1])
+        return (as_product(first),) + _parted(last, traits.v.dim - traits.v.edges[1])

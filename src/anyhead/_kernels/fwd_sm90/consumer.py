@@ -4,6 +4,7 @@ from anyhead._kernels.common.arithmetic import anchored
 from anyhead._kernels.common.layouts import per_row
 from anyhead._kernels.common.lazy_softmax import exceeds_row_max, packed_probabilities
 from anyhead._kernels.common.pipeline.tma import consumer_release, consumer_wait
+from anyhead._kernels.common.quads import quad_lanes
 from anyhead._kernels.common.sm90.named_barriers import (
     ping_pong_arrive,
     ping_pong_begin,
@@ -12,9 +13,16 @@ from anyhead._kernels.common.sm90.named_barriers import (
 )
 from anyhead._kernels.common.sm90.promotion import promote, with_promoted
 from anyhead._kernels.common.sm90.tma_loads import matrices
-from anyhead._kernels.common.sm90.wgmma import row_numbers, start_product, zeros
+from anyhead._kernels.common.sm90.wgmma import as_product, row_numbers, start_product, zeros
 from anyhead._kernels.common.softmax import init_row_max, update_row_max
 from anyhead._kernels.fwd_sm90.accumulator import await_pv, start_pv, zero_accumulator
+from anyhead._kernels.fwd_sm90.eight_bits import (
+    factors_of_rows,
+    lazy_step,
+    lowered,
+    scales_of_keys,
+    scores_from,
+)
 from anyhead._kernels.fwd_sm90.epilogue import RowState, begin_tile, end_tile
 from anyhead._kernels.fwd_sm90.invariance import where_exceeded, with_earlier_segments
 from anyhead._kernels.fwd_sm90.layout import q_buffer, tokens_of
@@ -63,14 +71,18 @@ def _next_tile(state, result, params, earlier, descriptor, has_begun, warpgroup,
 
 
 @jit
-def _multiply(p, acc_o, smem, stage, visits, params, descriptor, flags, warpgroup, traits: gl.constexpr):
+def _multiply(
+    p, acc_o, smem, stage, visits, params, descriptor, flags, factors, warpgroup, traits: gl.constexpr
+):
     """This block's scores, and the accumulator with the previous block's P·V. It releases the stage."""
     q = matrices(smem.q, q_buffer(visits, warpgroup, traits))
     ping_pong_wait(warpgroup)
     pending_s = start_product(q, matrices(smem.k, stage))
-    pending_o = start_pv(p, matrices(smem.v, stage), acc_o)
+    pending_o = start_pv(p, matrices(smem.v, stage), acc_o, traits)
     ping_pong_arrive(warpgroup, traits.warpgroups)
-    scores = warpgroup_mma_wait(len(pending_o), [pending_s])
+    scores = as_product(warpgroup_mma_wait(len(pending_o), [pending_s]))
+    if traits.eight_bits and traits.biased:
+        scores = scores_from(scores, *factors)
     if traits.biased or (traits.mask_is_usual and flags & MASKED):
         scores = with_usual_options(scores, smem, stage, params, descriptor, flags, warpgroup, traits)
     acc_o = await_pv(pending_o, traits)  # P·V reads the registers that the next P will take
@@ -98,7 +110,7 @@ def _sit_out(smem, step, like, warpgroup, traits: gl.constexpr):
 @jit
 def consume(smem, params, result, number, traits: gl.constexpr):
     warpgroup = opaque_number(number, traits.warpgroups)
-    dtype: gl.constexpr = smem.k[0].dtype
+    dtype: gl.constexpr = smem.v[0].dtype
     rare_options: gl.constexpr = LACKS_PAGES | NEGATED | (0 if traits.mask_is_usual else MASKED)
     unusual: gl.constexpr = FIRST | DONE | PROMOTE | rare_options
     acc_o, scores = zero_accumulator(traits), zeros(traits.block_k)
@@ -106,6 +118,9 @@ def consume(smem, params, result, number, traits: gl.constexpr):
     p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
     row_sums, descriptor = added, blank_descriptor()
     seeds = () if params.dropout is None else seeds_of(descriptor, params, warpgroup, traits)
+    of_rows, of_keys = (), ()  # the factors of 8-bit codes
+    if traits.eight_bits:
+        of_rows, of_keys = (row_max.gain, row_max.shift), gl.zeros_like(quad_lanes(scores), dtype=gl.float32)
     # The second level's factor; or under invariance, its max logit.
     nothing_promoted = gl.full_like(row_max.max_score, float("-inf") if traits.invariant else 0.0)
     promoted, promoted_row_sum = nothing_promoted, gl.zeros_like(row_sums)
@@ -124,8 +139,13 @@ def consume(smem, params, result, number, traits: gl.constexpr):
             earlier, descriptor = descriptor, smem.descriptors.index(stage).load(descriptor.type.layout)
             flags = flags_of(descriptor)
             step, visits = step + 1, visits + (flags & FIRST)
+            if traits.eight_bits:
+                of_keys = scales_of_keys(smem, stage, traits)
+                if flags & FIRST:
+                    of_rows = factors_of_rows(descriptor, params, anchored(warpgroup), traits)
+            factors = (of_rows, of_keys)
             scores, acc_o = _multiply(
-                p, acc_o, smem, stage, visits, params, descriptor, flags, warpgroup, traits
+                p, acc_o, smem, stage, visits, params, descriptor, flags, factors, warpgroup, traits
             )
             is_usual = flags & (unusual | AT_EDGE) == 0
             if not is_usual:
@@ -134,11 +154,16 @@ def consume(smem, params, result, number, traits: gl.constexpr):
                     scores = within_window(scores, params, descriptor, anchored(warpgroup), traits)
             is_usual &= traits.is_lazy
             if is_usual:
-                p, added = step_probabilities(scores, row_max, seeds, params, descriptor, dtype, traits)
-                is_usual = not exceeds_row_max(added, dtype, traits.biased, traits.block_k)
+                if traits.eight_bits:
+                    p, added, is_usual = lazy_step(scores, row_max, of_rows, of_keys, traits)
+                else:
+                    p, added = step_probabilities(scores, row_max, seeds, params, descriptor, dtype, traits)
+                    is_usual = not exceeds_row_max(added, dtype, traits.biased, traits.block_k)
 
         own = anchored(warpgroup)
         place = gl.program_id(0) * traits.warpgroups + own
+        if traits.eight_bits and not traits.biased:
+            scores = scores_from(scores, of_rows, of_keys)
         if flags & rare_options:
             scores = with_rare_options(scores, smem, params, descriptor, flags, own, traits)
         if flags & AT_EDGE != 0 and flags & unusual != 0:
@@ -163,6 +188,8 @@ def consume(smem, params, result, number, traits: gl.constexpr):
         if traits.promote_every > 0 and flags & PROMOTE:
             acc_o, promoted = promote(acc_o, params.promoted, place), gl.full_like(promoted, 1)
             row_sums, promoted_row_sum = gl.zeros_like(row_sums), row_sums
+            if traits.eight_bits:
+                row_max = lowered(row_max, promoted_row_sum, traits)
             if traits.invariant:
                 promoted, row_max = row_max.shift, init_row_max(gl.zeros_like(promoted))
         scale = softmax_scale(tile_of(descriptor), params, traits)

@@ -16,6 +16,7 @@ from anyhead._kernels.common.scheduler.persistent import RAISED
 from anyhead._kernels.common.scheduler.work_list import listed_place
 from anyhead._kernels.common.sm90.wgmma import row_numbers
 from anyhead._kernels.common.softmax import finalize, init_row_max, max_logit_of, row_max_at
+from anyhead._kernels.fwd_sm90.eight_bits import with_values_restored
 from anyhead._kernels.fwd_sm90.layout import UNBOUNDED, token_and_head
 from anyhead._kernels.fwd_sm90.work_descriptor import NO_FIXUP, softmax_scale
 from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
@@ -107,6 +108,8 @@ def end_tile(state, result, params, tile, warpgroup, traits: gl.constexpr):
     row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.max_score.type.layout, assert_trivial=True)
     row_sum = unless_lost(row_sum, result, tile.seq)
     if tile.fixup_out == NO_FIXUP:
+        if traits.eight_bits:
+            acc_o = with_values_restored(acc_o, row_sum, params, tile, traits)
         _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits)
     else:
         _store_fixup(acc_o, row_sum, row_max, params, tile, warpgroup, traits)

@@ -27,6 +27,7 @@ from anyhead._kernels.fwd_sm90.layout import Fixups, FwdSm90Params, FwdSm90Trait
 from anyhead._kernels.fwd_sm90.row_storage import own_shared_bytes
 from anyhead._kernels.small.dequantize import buffer_for, dequantizing
 from anyhead._kernels.small.list_work import listing
+from anyhead._kernels.small.quantize_operands import quantized
 from anyhead._kernels.small.summarize_mask import has_many_rows, with_entries, with_summary
 from anyhead._runtime import tma
 from anyhead._runtime.compiler import Launch, pdl_options
@@ -56,16 +57,19 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     """A long cache that is dequantised to scratch space takes a launch for each segment of its keys."""
     config = plan.config
     assert isinstance(config, FwdSm90Config)
-    call = _addressable(call, plan)
+    if plan.eight_bits:
+        call, values, steps = quantized(call, config.block_k, True, plan.pdl)
+    else:
+        call, steps = _addressable(call, plan), []
     traits, device = _traits(call, plan, config), call.q.device
     tokens_per_tile = config.warpgroups * (64 // plan.pack)
     if traits.by_squares:
-        mask, steps = with_entries(call, config.block_k, False, plan.pdl)
+        mask, summarizing = with_entries(call, config.block_k, False, plan.pdl)
     else:
-        mask, steps = with_summary(call, tokens_per_tile, config.block_k, has_many_rows(call), plan.pdl)
+        mask, summarizing = with_summary(call, tokens_per_tile, config.block_k, has_many_rows(call), plan.pdl)
     keys = min(plan.scratch_keys or call.k.length, call.k.length)
     buffers = [buffer_for(call, x, keys) if plan.scratch_keys else x.data for x in (call.k, call.v)]
-    sources = _descriptors(call, plan, traits, *buffers)
+    sources = _descriptors(call, plan, traits, buffers[0], values if plan.eight_bits else buffers[1])
     grid, result = _grid(call, plan, tokens_per_tile, keys), arguments.result(call, out, lse)
     if plan.listing:
         work = _listed(call, plan, traits, grid, tokens_per_tile, result)
@@ -87,7 +91,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     )
     options = (*_OPTIONS, ("maxnreg", _registers(plan, config)[2]), *fusion_options(call))
     options += (("own_shared", own_shared_bytes(traits)),) if traits.by_row else ()
-    steps += work.before
+    steps += summarizing + work.before
     for first in range(0, call.k.length, keys):
         if plan.scratch_keys:
             steps += [
@@ -127,12 +131,15 @@ def _registers(plan: Plan, config: FwdSm90Config) -> tuple[int, int, int]:
 def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
     assert plan.loads is not None
     registers, producer_registers, _ = _registers(plan, config)
-    promote_every = forward_interval(call, plan, call.product_dtype)
-    is_long, dtype = promote_every > 0 and not call.batch_invariant, DTYPES[call.product_dtype]
+    of_p = torch.float8_e4m3fn if plan.eight_bits else call.product_dtype
+    promote_every = forward_interval(call, plan, of_p)
+    is_long, dtype = promote_every > 0 and not call.batch_invariant, DTYPES[of_p]
+    k_edges = tuple(2 * x for x in tma_edges(call.k.dim // 2)) if plan.eight_bits else tma_edges(call.k.dim)
     run = min(call.run, config.block_k) if plan.loads is Loads.PAGES else 0
     by_squares = call.masks_by_squares(config.block_k) and plan.pack.bit_count() == 1
     return FwdSm90Traits(
-        k=Head(call.k.dim, tma_edges(call.k.dim)),
+        eight_bits=plan.eight_bits,
+        k=Head(call.k.dim, k_edges),
         v=Head(call.v.dim, tma_value_edges(call.v.dim)),
         acc_edges=binary_edges(call.v.dim),
         block_k=config.block_k,
@@ -169,6 +176,11 @@ def _descriptors(call: Call, plan: Plan, traits: FwdSm90Traits, k: Tensor, v: Te
     pairs, blank = ((k[..., : call.k.dim], traits.k.edges), (v[..., : call.v.dim], traits.v.edges)), None
     if traits.by_row:
         keys = values = [None] * MAX_TMA_CHUNKS
+    elif traits.eight_bits:
+        keys, values = (
+            tma.for_keys(k, call.batch, traits.block_k, traits.k.edges),
+            tma.for_transposed(v, traits.v.edges),
+        )
     elif traits.run:
         keys, values = (tma.for_runs(x, traits.run, edges) for x, edges in pairs)
         blank = tma.for_zeros(k, traits.run, min(64, *(edges[-1] - edges[-2] for _, edges in pairs)))

@@ -13,6 +13,7 @@ UNBOUNDED, MAX_LENGTH = gl.constexpr(call.UNBOUNDED), gl.constexpr(call.MAX_LENG
 
 @dataclass(frozen=True)
 class FwdSm90Traits:
+    eight_bits: bool
     k: Head
     v: Head
     acc_edges: tuple[int, ...]  # V's real width, in powers of two
@@ -42,6 +43,10 @@ class FwdSm90Traits:
     raw_stages: int
     raw_run: int  # keys that TMA brings to a raw stage at a time; 0 if the threads copy them
     producer_warps: int
+
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.eight_bits else 2
 
     @property
     def reads_caches(self) -> bool:

@@ -6,6 +6,7 @@ from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp, given
 from anyhead._kernels.common.block_range import BlockRange, is_at_edge, summary_rows, walk_from, walk_on
 from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
+from anyhead._kernels.common.eight_bits import block_number
 from anyhead._kernels.common.lanes import lanes
 from anyhead._kernels.common.page_tables import lacks_pages, tables_of
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
@@ -41,6 +42,7 @@ from anyhead._kernels.fwd_sm90.work_descriptor import (
     AT_EDGE,
     DONE,
     FIRST,
+    KEY_SCALES,
     LACKS_PAGES,
     MASKED,
     NEGATED,
@@ -90,6 +92,13 @@ def _with_kinds(descriptor, params, tile, block, traits: gl.constexpr):
 
 
 @jit
+def _with_scales(descriptor, params, number, exists):
+    quad = gl.arange(0, 32, descriptor.type.layout) - KEY_SCALES
+    scales = gl.load(params.scoring.codes.of_keys + 4 * number.to(gl.int64) + (quad & 3), exists, other=1.0)
+    return gl.where(quad >= 0, scales.to(gl.int32, bitcast=True), descriptor)
+
+
+@jit
 def _described(tile, seq, kv_head, blocks, params, traits: gl.constexpr):
     """The tile's descriptor, and the flags that all its steps have."""
     flags, scale_bits = 0, 0
@@ -130,6 +139,8 @@ def _load_tile(
     # An accumulator from a fix-up holds at most the blocks before this one, and they count towards promotion.
     carried = gl.where(tile.fixup_in != NO_FIXUP, gl.minimum(block, traits.promote_every), 0)
     window = no_window(block * 0, traits) if traits.run > 0 else ()
+    if traits.eight_bits:
+        first_number = block_number(params.scoring.codes, params.seqs, seq, kv_head, 0, traits.block_k)
     if step == 0:
         pdl_wait(True)
     while block < end:
@@ -167,6 +178,9 @@ def _load_tile(
             )  # fmt: skip
         else:
             keys, next_values = find_block(window, params, seq, kv_head, block, flags, traits)
+            if traits.eight_bits:  # V's blocks go by their numbers
+                next_values = (first_number + block,) + next_values[1:]
+                descriptor = _with_scales(descriptor, params, next_values[0], seq.kv_len > 0)
             stage, full = start_step(sources, smem, step, descriptor, flags, keys, values, traits)
             if len(sources.mask) > 0:
                 if masked:

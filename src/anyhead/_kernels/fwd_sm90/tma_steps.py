@@ -64,7 +64,7 @@ def publish(sources, smem, stage, descriptor, flags, kv_bytes: gl.constexpr, tra
     smem.descriptors.index(stage).store(descriptor)
     barrier()  # one thread arrives for them all
     q_rows: gl.constexpr = 64 - 64 % traits.odd_pack if traits.odd_pack > 0 else 64
-    q_bytes: gl.constexpr = 2 * q_rows * traits.warpgroups * traits.k.edges[-1]
+    q_bytes: gl.constexpr = traits.itemsize * q_rows * traits.warpgroups * traits.k.edges[-1]
     for masked in gl.static_range(1 + len(sources.mask)):
         for first in gl.static_range(2):
             full = producer_expect(
@@ -89,10 +89,14 @@ def _load_block(descriptors, blank, found, head: gl.constexpr, buffers, stage, f
 @jit
 def start_step(sources, smem, step, descriptor, flags, keys, values, traits: gl.constexpr):
     stage = producer_acquire(smem.pipeline, step)
-    kv_bytes: gl.constexpr = 2 * traits.block_k * (traits.k.edges[-1] + traits.v.edges[-1])
+    kv_bytes: gl.constexpr = traits.itemsize * traits.block_k * (traits.k.edges[-1] + traits.v.edges[-1])
     full = publish(sources, smem, stage, descriptor, flags, kv_bytes, traits)
     _load_block(sources.k, sources.blank, keys, gl.constexpr(traits.k), smem.k, stage, full)
-    _load_block(sources.v, sources.blank, values, gl.constexpr(traits.v), smem.v, stage, full)
+    if traits.eight_bits:
+        for i in gl.static_range(len(sources.v)):
+            tma_load(sources.v[i], (values[0], traits.v.edges[i], 0), full, smem.v[i].index(stage))
+    else:
+        _load_block(sources.v, sources.blank, values, gl.constexpr(traits.v), smem.v, stage, full)
     return stage, full
 
 

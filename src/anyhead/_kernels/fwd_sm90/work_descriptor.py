@@ -20,6 +20,7 @@ LACKS_PAGES = gl.constexpr(32)  # some of the block's pages may be missing
 NEGATED = gl.constexpr(64)  # K's scale is negative, and the tile's is its magnitude
 PAST_END = gl.constexpr(128)  # times the count of the block's keys that lie past the sequence's end
 
+KEY_SCALES = gl.constexpr(20)  # from this lane on, the four scales of a block of 8-bit keys
 NO_FIXUP = gl.constexpr(0)  # fix-ups count from 1
 
 

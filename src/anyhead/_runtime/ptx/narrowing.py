@@ -30,10 +30,10 @@ def narrowed(ptx: str) -> str:
 
     def with_narrow_accumulator(product: re.Match[str]) -> str:
         acc = ",".join(product["acc"].split(",")[: narrow // 2])
-        return f"m64n{narrow}k16{product['types']} {{{acc}}}{product['operands']}"
+        return f"m64n{narrow}{product['types']} {{{acc}}}{product['operands']}"
 
-    # Only P·V takes its first operand from registers and ends in 1, which transposes the second.
+    # Only P·V takes its first operand from registers, and ends in 1.
     acc = rf"(?P<acc>(?:[^,}}]+,){{{wide // 2 - 1}}}[^,}}]+)"
-    pattern = rf"m64n{wide}k16(?P<types>\.f32\S+) \{{{acc}\}}(?P<operands>, \{{[^;]+, 1;)"
+    pattern = rf"m64n{wide}(?P<types>k\d+\.f32\S+) \{{{acc}\}}(?P<operands>, \{{[^;]+, 1;)"
     changed, matches = re.subn(pattern, with_narrow_accumulator, ptx)
     return changed if matches == count * len(requests) else ptx

@@ -33,6 +33,7 @@ class Mod:
     derivative: int | None  # with respect to the score; None if it is 1
     reads: tuple[Read, ...]
     divisors: tuple[int, ...]  # among the call's ints
+    operations: int  # for each score
 
 
 @lru_cache(maxsize=256)
@@ -71,7 +72,8 @@ def parsed(text: str) -> Mod:
         derivative = None if of_score.equals(1) else of_score.at
         reads |= {at: read._replace(derivative=found[at].at) for at, read in reads.items() if at in found}
     nodes = result.at, valid.at, unchecked.at
-    return Mod(graph, *nodes, faults_show, derivative, tuple(reads.values()), tuple(divisors))
+    operations = sum(_fills_block(graph, at) for at in graph.needed_for([result.at]))
+    return Mod(graph, *nodes, faults_show, derivative, tuple(reads.values()), tuple(divisors), operations)
 
 
 def _spoiling(term: Term) -> set[int]:
@@ -91,6 +93,10 @@ def _read(graph: Graph, kind: str, tensor: int, indices: list[Term]) -> tuple[Te
         from_start.append(index := (index + size).where(index.then("lt", 0), index))
         ok, element = ok & index.then("ge", 0) & index.then("lt", size), element * size + index
     term = graph.add("read", kind, ok, *from_start, detail=tensor)
-    inputs = {graph.nodes[at].op for at in graph.needed_for([term.at])}
-    fills_block = "score" in inputs or ("key" in inputs and not inputs.isdisjoint(("query", "head")))
-    return term, Read(tensor, tuple(x.at for x in indices), ok.at, element.at, fills_block, None)
+    indexing = tuple(x.at for x in indices)
+    return term, Read(tensor, indexing, ok.at, element.at, _fills_block(graph, term.at), None)
+
+
+def _fills_block(graph: Graph, node: int) -> bool:
+    inputs = {graph.nodes[at].op for at in graph.needed_for([node])}
+    return "score" in inputs or ("key" in inputs and not inputs.isdisjoint(("query", "head")))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import anyhead
 from anyhead._tools.bench.inputs import make_inputs
-from anyhead._tools.bench.measure import Measurement, measured, pytorch_peers
+from anyhead._tools.bench.measure import Measurement, checked_peers, measured
 from anyhead._tools.bench.rows import Row
 
 
@@ -31,7 +31,7 @@ def measure_step(row: Row, dtype: torch.dtype, device: torch.device) -> Measurem
     news = [tuple(x[:, row.kv_len - 1].clone() for x in pair) for pair in inputs.plain]
     ours = [partial(step, *pair) for pair in zip(inputs.stored, news, strict=True)]
     error, family = inputs.exact().checked_error(ours[0]()), inputs.family()
-    return measured(row, family, ours, error, pytorch_peers(row, inputs), inputs.q)
+    return measured(row, family, ours, error, checked_peers(row, inputs), inputs.q)
 
 
 def measure_mixed(row: Row, dtype: torch.dtype, device: torch.device) -> Measurement:
@@ -46,8 +46,8 @@ def measure_mixed(row: Row, dtype: torch.dtype, device: torch.device) -> Measure
     ours = [partial(anyhead.varlen_attention, q, k, v, starts, **options) for k, v in caches]
     first, second = ours[0]().split([row.batch, row.prompt])
     error = max(old.exact().checked_error(first[:, None]), new.exact().checked_error(second[None]))
-    decoders, left_out = pytorch_peers(decoding, old)
-    prefillers = pytorch_peers(prompt, new)[0]
+    decoders, left_out = checked_peers(decoding, old)
+    prefillers = checked_peers(prompt, new)[0]
     peers: dict[str, Any] = {
         name: [partial(_both, call, prefillers[backend][0]) for call in calls]
         for name, calls in decoders.items()

@@ -16,7 +16,7 @@ from anyhead._spec.problem import describe
 from anyhead._spec.target import Gpu
 from anyhead._tools.bench.accuracy import Exact
 from anyhead._tools.bench.inputs import Inputs, make_inputs
-from anyhead._tools.bench.peers import peers_for
+from anyhead._tools.bench.peers import REFUSALS, peers_for
 from anyhead._tools.bench.rows import Row
 from anyhead._tools.bench.timing import beside_peers, ceilings, microseconds
 
@@ -47,13 +47,13 @@ Rivals = tuple[dict[str, Calls], dict[str, str]]  # those to time, and why the o
 
 
 def measure(row: Row, dtype: torch.dtype, device: torch.device, against: str | None = None) -> Measurement:
-    """`against` names anyhead itself as the peer, "untuned" or "invariant", in place of PyTorch's kernels."""
+    """`against` names anyhead itself as the peer, "untuned" or "invariant", in place of other libraries."""
     inputs = make_inputs(row, dtype, device)
     out = inputs.attend(*inputs.stored[0])
     exact = inputs.exact()
     error = exact.checked_error(out)
     if against is None:
-        rivals = pytorch_peers(row, inputs)
+        rivals = checked_peers(row, inputs)
     else:
         rivals = {"untuned": _untuned, "invariant": _invariant}[against](inputs, exact)
     ours: Calls = [partial(inputs.attend, *kv) for kv in inputs.stored]
@@ -71,7 +71,7 @@ def measured(row: Row, family: str, ours: Calls, error: float, rivals: Rivals, q
     )
 
 
-def pytorch_peers(row: Row, inputs: Inputs) -> Rivals:
+def checked_peers(row: Row, inputs: Inputs) -> Rivals:
     keys = slice(row.window or row.kv_len)  # of uneven lengths they get the mean
     q, plain = inputs.q, [(k[:, keys], v[:, keys]) for k, v in inputs.plain]
     exact_for = cache(lambda causal: Exact(q, *plain[0], Options(causal=causal, mask=inputs.mask)))
@@ -81,7 +81,7 @@ def pytorch_peers(row: Row, inputs: Inputs) -> Rivals:
         try:
             with warnings.catch_warnings(action="ignore"):  # a backend lists its objections before it refuses
                 error = exact_for(peer.causal).error_of(peer.attend(q, *plain[0]))
-        except RuntimeError as refusal:
+        except REFUSALS as refusal:
             left_out[peer.name] = str(refusal).partition("\n")[0]
             continue
         if error <= exact_for(peer.causal).limit:

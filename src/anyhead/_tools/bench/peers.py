@@ -1,7 +1,9 @@
-"""PyTorch's ways to do the same work, each in its best case."""
+"""PyTorch's and FlashAttention-3's ways to do the same work, each in its best case."""
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +20,9 @@ _GPU_BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 _CPU_BACKENDS = {"SDPA": SDPBackend.FLASH_ATTENTION}
+_FA3_BUILDS = ("flash_attn_interface", "fa3_fwd_interface")  # the second has no backward pass
 _MAX_STORED_SCORES = 2**28
+REFUSALS = (RuntimeError, ImportError)
 
 
 class Peer(NamedTuple):
@@ -43,7 +47,25 @@ def peers_for(row: Row, mask: Tensor | None, dtype: torch.dtype, device: torch.d
         peers.append(Peer("cuBLAS" if device.type == "cuda" else "BLAS", partial(_folded, _two_products)))
     if mask is not None and device.type == "cuda" and not row.dropout:
         peers.append(Peer("Flex", _flex(row, mask)))
+    build = next(filter(find_spec, _FA3_BUILDS[: 1 if row.backward else 2]), None)
+    if build and mask is None and device.type == "cuda" and not row.dropout:
+        peers.append(Peer("FA3", _fa3(build, row, causal), causal))
     return peers
+
+
+def _fa3(build: str, row: Row, causal: bool) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """It chooses its own splits. Of a latent head, it takes the part that is also V separately."""
+    options = {"causal": causal, "softmax_scale": row.head_dim**-0.5, "num_splits": int(row.backward)}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        function = import_module(build).flash_attn_func
+        if row.v_in_k:
+            out = function(q[..., row.v_dim :], k[..., row.v_dim :], v, qv=q[..., : row.v_dim], **options)
+        else:
+            out = function(q, k, v, **options)
+        return out if isinstance(out, Tensor) else out[0]  # early releases give lse too
+
+    return attend
 
 
 def _flex(row: Row, mask: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:

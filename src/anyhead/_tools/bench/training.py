@@ -11,7 +11,7 @@ from torch import Tensor
 from anyhead._tools.bench.accuracy import LIMITS, WrongResult
 from anyhead._tools.bench.inputs import Inputs, make_inputs
 from anyhead._tools.bench.measure import Calls, Measurement
-from anyhead._tools.bench.peers import peers_for
+from anyhead._tools.bench.peers import REFUSALS, peers_for
 from anyhead._tools.bench.rows import Row
 from anyhead._tools.bench.timing import beside_peers, ceilings, microseconds
 
@@ -78,7 +78,7 @@ def measure_training(row: Row, dtype: torch.dtype, device: torch.device) -> Meas
                 peer_error = step.error_of(peer.attend)
                 timed = partial(peer.attend, dropout_p=row.dropout) if row.dropout else peer.attend
                 step.calls(timed)[0]()
-        except RuntimeError as refusal:
+        except REFUSALS as refusal:
             left_out[peer.name] = str(refusal).partition("\n")[0]
             continue
         if peer_error <= limit:

@@ -142,12 +142,14 @@ def _right_operand(
 
 
 @constexpr_function
-def _multiplying(halves: int, warps: Warps) -> str:
+def _multiplying(halves: int, warps: Warps, is_int8: bool) -> str:
     kind = "f16" if warps.dtype == gl.float16 else "bf16"
     result, acc = "{$0, $1, $2, $3}", "{$4, $5, $6, $7}"
 
     def product(depth: int, left: str, right: str, added: str) -> str:
         shape = f"m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
+        if is_int8:  # two codes lie where one number would
+            shape = f"m16n8k{2 * depth}.row.col.s32.s8.s8.s32"
         return f"mma.sync.aligned.{shape} {result}, {{{left}}}, {{{right}}}, {added};"
 
     if halves == 2 and not warps.before_sm80:
@@ -168,9 +170,10 @@ def _add_unit(acc, left, right, halves: gl.constexpr, warps: gl.constexpr):
         gl.convert_layout(left, gl.SliceLayout(1, layout), assert_trivial=True)[:, None, :],
         right[None, :, :],
     ]
-    registers: gl.constexpr = "=f,=f,=f,=f,f,f,f,f,r,r,r,r,r,r,r,r"
+    is_int8: gl.constexpr = acc.dtype == gl.int32
+    registers: gl.constexpr = ("=r,=r,=r,=r,r,r,r,r" if is_int8 else "=f,=f,=f,=f,f,f,f,f") + ",r" * 8
     squares = gl.inline_asm_elementwise(
-        _multiplying(halves, warps), registers, operands, gl.float32, False, 4
+        _multiplying(halves, warps, is_int8), registers, operands, acc.dtype, False, 4
     )
     added = squares.reshape(rows // 8, columns // 8, 8, 8).permute(0, 2, 1, 3).reshape(rows, columns)
     return gl.convert_layout(added, acc.type.layout, assert_trivial=True)
@@ -178,14 +181,15 @@ def _add_unit(acc, left, right, halves: gl.constexpr, warps: gl.constexpr):
 
 @jit
 def multiply_rows(
-    left, start, count: gl.constexpr, depth: gl.constexpr, pitch: gl.constexpr, warps: gl.constexpr
-):
+    left, start, count: gl.constexpr, depth: gl.constexpr, pitch: gl.constexpr, warps: gl.constexpr,
+    is_int8: gl.constexpr = False,
+):  # fmt: skip
     """left · rowsᵀ, for the `count` rows at this address. `left` is from `held_rows`."""
-    product = zeros(count, warps)
+    product = zeros(count, warps).to(gl.int32 if is_int8 else gl.float32)
     for unit in gl.static_range(len(left)):
         right = _right_operand(start + 32 * unit, count, min(depth // 8 - 2 * unit, 2), pitch, False, warps)
         product = _add_unit(product, _fetched(left[unit], warps), right, min(depth // 8 - 2 * unit, 2), warps)
-    return product
+    return product.to(gl.float32)
 
 
 @jit

@@ -6,8 +6,8 @@ from anyhead._runtime.gluon import constexpr_function, gl, jit, warpgroup_mma
 
 
 @constexpr_function
-def product_layout(columns: int):
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+def product_layout(columns: int, depth: int = 16):
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, depth])
 
 
 @jit
@@ -71,15 +71,35 @@ def between_columns(scores, start, end):
 @jit
 def start_product(left, right):
     """left · rightᵀ, over the chunks of a head. Both are in shared memory."""
-    product = zeros(right[0].shape[0])
+    columns: gl.constexpr = right[0].shape[0]
+    if right[0].dtype == gl.int8:
+        product = gl.zeros([64, columns], gl.int32, product_layout(columns, 32))
+    else:
+        product = zeros(columns)
     for i in gl.static_range(len(right)):
         product = warpgroup_mma(left[i], right[i].permute([1, 0]), product, use_acc=i > 0, is_async=True)
     return product
 
 
 @jit
-def start_accumulating(acc, pairs, right):
-    """acc + left · right. `left` is in registers, as pairs of 16 bits, and must not change until it ends."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
-    left = gl.convert_layout(unpaired(pairs, right.dtype), layout, assert_trivial=True)
-    return warpgroup_mma(left, right, acc, is_async=True)
+def as_product(x):
+    """In fp32, and laid out as all other products are."""
+    return gl.convert_layout(x.to(gl.float32), product_layout(x.shape[1]), assert_trivial=True)
+
+
+@jit
+def start_accumulating(acc, words, right):
+    """acc + left · right. `left` is packed in registers, and must not change until it ends.
+
+    In 8 bits, `right` is given transposed.
+    """
+    if right.dtype == gl.float8e4nv:
+        acc = gl.convert_layout(acc, product_layout(acc.shape[1], 32), assert_trivial=True)
+        fourfold = gl.join(gl.join(words, words), gl.join(words, words)).reshape(64, 4 * words.shape[1])
+        spread = gl.convert_layout(fourfold, gl.DotOperandLayout(0, acc.type.layout, 4), assert_trivial=True)
+        left = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [spread], right.dtype, True, 4)
+        return warpgroup_mma(left, right.permute([1, 0]), acc, is_async=True)
+    else:
+        layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+        left = gl.convert_layout(unpaired(words, right.dtype), layout, assert_trivial=True)
+        return warpgroup_mma(left, right, acc, is_async=True)
