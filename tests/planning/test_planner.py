@@ -137,3 +137,10 @@ def test_rows_that_are_copied_first_are_not_planned_for_tma():
     with anyhead.batch_invariant():
         plan = plan_of(q, cache, cache, target="sm_90")
     assert plan.kernel == "fwd_sm90" and not plan.stored_by_tma
+
+
+@pytest.mark.parametrize(
+    ("options", "pack"), [({}, 1), ({"causal": True}, 4), ({"window": (500, 0)}, 4)], ids=str
+)
+def test_heads_share_a_tile_whose_keys_would_be_partly_hidden(options, pack):
+    assert plan_of(*meta(128, 6144, 6144, heads=32, kv_heads=8), target="sm_90", **options).pack == pack

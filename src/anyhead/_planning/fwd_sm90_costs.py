@@ -44,9 +44,10 @@ def duration(config: Config, problem: Problem, target: Gpu) -> float:
 
 
 def _slowness_of_a_function(config: FwdSm90Config, problem: Problem) -> float:
-    """Each step works out its rows' terms anew, and a long function needs the registers of two warpgroups."""
-    is_cramped = problem.mask_operations > _SHORT_FUNCTION and config.warpgroups > 2
-    return 1.25 if is_cramped or config.block_k < 128 else 1
+    """Each step works out its rows' terms anew, and a long function needs registers to spare."""
+    if config.block_k < 128:  # heads that share a tile share those terms
+        return 1.25 if pack_for(config, problem) == 1 else 1
+    return 1.25 if problem.mask_operations > _SHORT_FUNCTION and config.warpgroups > 2 else 1
 
 
 def _waves(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:

@@ -37,7 +37,9 @@ def fitting_configs(problem: Problem, target: Gpu) -> Iterator[FwdSm90Config]:
             registers = problem.v_dim // 2 + block_k // 2 + block_k // (8 if problem.eight_bits else 4)
             is_last_resort = (warpgroups, block_k) == (2, 64)
             if (registers <= free or is_last_resort) and (fitted := _fitted(config, problem, target)):
-                yield fitted
+                # Short steps need a third stage more than a second buffer for Q.
+                deeper = _fitted(replace(config, q_stages=1), problem, target) or fitted
+                yield deeper if is_last_resort and fitted.stages == 2 < deeper.stages else fitted
                 break
 
 
@@ -120,7 +122,7 @@ def pack_for(config: FwdSm90Config, problem: Problem) -> int:
     """Heads share tiles where one head's queries would leave a part of them empty, or hidden."""
     if problem.packed and problem.has_lengths:  # some of the sequences may decode
         return widest_pack(problem)
-    if (problem.causal or problem.windowed) and not (problem.full_mask or problem.has_block_mask):
+    if (problem.causal or problem.windowed or problem.has_block_mask) and not problem.full_mask:
         return widest_pack(problem) if serves_a_cache(problem) else min(widest_pack(problem), 8)
     spare = padded(problem.q_len, config.block_q) - problem.q_len
     return widest_pack(problem) if spare * (2 if problem.full_mask else 16) > problem.q_len else 1
