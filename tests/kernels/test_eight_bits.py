@@ -106,6 +106,12 @@ def test_a_large_bias_in_a_few_channels(route):
     check(q, k, v)
 
 
+@pytest.mark.parametrize("factor", [1e-25, 1e25])
+def test_the_range_of_bf16(route, factor):
+    q, k, v = inputs(route, dtype=torch.bfloat16)
+    check(q / factor, k * factor, v * factor)
+
+
 def test_a_rising_row_max(route):
     q, k, v = inputs(route)
     check(q, growing(k), v)

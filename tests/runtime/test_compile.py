@@ -44,7 +44,7 @@ EVERY_TARGET = [
 ]
 ONE_OF_EACH_KIND = ["sm_90", "sm_70 sm_75 sm_80 sm_110 gfx906 gfx1030 gfx942"]
 ON_HOPPER = {"d40", "d72", "d112 bf16", "d160", "d256", "d72 padding", "d128 bias", "d128 long", "192/128"}
-ON_HOPPER |= {"latent", "latent long", "max logit", "mods", "mods straddling"}
+ON_HOPPER |= {"latent", "latent long", "max logit", "mods", "mods straddling", "8 bits"}
 WITHOUT_PRODUCTS = {"bwd_preprocess", "bwd_round_dq", "bwd_selected_round", "summarize_blocks"}
 WITHOUT_PRODUCTS |= {"bwd_round_captured", "expand_block_lists", "summarize_kinds"}
 

@@ -36,7 +36,7 @@ _SAMPLE = tl.constexpr(256)
 _DEVIATIONS = tl.constexpr(5)  # by which a sample's mean must differ from 0
 _MOST_PARTS = tl.constexpr(128)  # among which programs share a sequence's V
 _PROGRAMS_TO_AIM_FOR = 1024
-_LEAST_SCALE = tl.constexpr(2.0**-60)
+_LEAST_SCALE = tl.constexpr(2.0**-120)
 
 
 @dataclass(frozen=True)
