@@ -144,3 +144,8 @@ def test_rows_that_are_copied_first_are_not_planned_for_tma():
 )
 def test_heads_share_a_tile_whose_keys_would_be_partly_hidden(options, pack):
     assert plan_of(*meta(128, 6144, 6144, heads=32, kv_heads=8), target="sm_90", **options).pack == pack
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_whole_group_shares_the_tiles_of_a_few_queries(causal):
+    assert plan_of(*meta(128, 4, 8192, heads=64, kv_heads=1), target="sm_90", causal=causal).pack == 64

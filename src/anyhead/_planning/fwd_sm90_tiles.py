@@ -122,10 +122,12 @@ def pack_for(config: FwdSm90Config, problem: Problem) -> int:
     """Heads share tiles where one head's queries would leave a part of them empty, or hidden."""
     if problem.packed and problem.has_lengths:  # some of the sequences may decode
         return widest_pack(problem)
+    spare = padded(problem.q_len, config.block_q) - problem.q_len
+    if spare * (2 if problem.full_mask else 16) > problem.q_len:
+        return widest_pack(problem)
     if (problem.causal or problem.windowed or problem.has_block_mask) and not problem.full_mask:
         return widest_pack(problem) if serves_a_cache(problem) else min(widest_pack(problem), 8)
-    spare = padded(problem.q_len, config.block_q) - problem.q_len
-    return widest_pack(problem) if spare * (2 if problem.full_mask else 16) > problem.q_len else 1
+    return 1
 
 
 def tokens_per_tile(config: FwdSm90Config, problem: Problem) -> int:
