@@ -58,11 +58,8 @@ def for_keys(keys: Tensor, batch: int, block_k: int, edges: tuple[int, ...]) -> 
 
 def for_transposed(blocks: Tensor, edges: tuple[int, ...]) -> list[TensorDescriptor | None]:
     """Of e4m3. Axes: block, column, key."""
-    base, (_, *shape), (_, *strides) = (
-        _Address(blocks, element=torch.float8_e4m3fn),
-        blocks.shape,
-        blocks.stride(),
-    )
+    base = _Address(blocks, element=torch.float8_e4m3fn)
+    shape, strides = [*blocks.shape[1:]], [*blocks.stride()[1:]]
     chunks = [
         _per_chunk(base, shape, strides, end - start, (0, shape[2]))[0] for start, end in pairwise(edges)
     ]

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from anyhead._kernels.common.arguments import columns
 from anyhead._kernels.common.arithmetic import convert
-from anyhead._kernels.common.loaders import Units
+from anyhead._kernels.common.loaders import Units, plain
 
 
 @triton.jit
@@ -32,6 +32,13 @@ def load_head(
             chunk = chunk.to(tl.float32) * scales[:, None]
         chunks += (convert(chunk, dtype),)
     return chunks
+
+
+@triton.jit
+def load_tokens(tensor, batch, head, token, ok, width: tl.constexpr, dtype: tl.constexpr = tl.float32):
+    """The chunks of one head of a plain tensor."""
+    rows = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride + token * tensor.token_stride
+    return load_head(tensor, rows, ok, 0, width, plain, dtype)
 
 
 @triton.jit

@@ -11,8 +11,7 @@ import triton.language as tl
 
 from anyhead._kernels.common.arguments import Head, gain_at, result_rows, store_statistics
 from anyhead._kernels.common.arithmetic import convert, divided, dot, given
-from anyhead._kernels.common.heads import chunk_columns, load_head, store_chunks
-from anyhead._kernels.common.loaders import plain
+from anyhead._kernels.common.heads import chunk_columns, load_tokens, store_chunks
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.score_options import Coords, already_read, apply_score_options, read_dense_mask
 from anyhead._kernels.common.sequences import Sequence, visible_keys
@@ -39,12 +38,6 @@ class FwdShortTraits:
 
 
 @triton.jit
-def _chunks(tensor, batch, head, token, ok, width: tl.constexpr, dtype: tl.constexpr):
-    rows = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride + token * tensor.token_stride
-    return load_head(tensor, rows, ok, 0, width, plain, dtype)
-
-
-@triton.jit
 def _coords(seqs, batch, token, head, key):
     offset = seqs.q_offset + seqs.aligns_last * (seqs.kv_len - seqs.q_len)
     seq = Sequence(batch, batch * 0, seqs.q_len, batch * 0, seqs.kv_len, offset)
@@ -64,9 +57,9 @@ def fwd_short(q, k, v, seqs, scoring, mask, result, step, traits: tl.constexpr):
     entries = read_dense_mask(mask, at) if traits.masked else None
     for number in range(tl.cdiv(seqs.count - first, step)):
         batch = first + number * step
-        queries = _chunks(q, batch, head, token, token_ok, k_head, traits.dtype)
-        keys = _chunks(k, batch, kv_head, key, key_ok, k_head, traits.dtype)
-        values = _chunks(v, batch, kv_head, key, key_ok, v_head, traits.dtype)
+        queries = load_tokens(q, batch, head, token, token_ok, k_head, traits.dtype)
+        keys = load_tokens(k, batch, kv_head, key, key_ok, k_head, traits.dtype)
+        values = load_tokens(v, batch, kv_head, key, key_ok, v_head, traits.dtype)
         scores = tl.full([traits.block_q, traits.block_k], 0, tl.float32)
         for i in tl.static_range(len(keys)):
             scores = dot(queries[i], keys[i].T, scores, False)

@@ -15,8 +15,7 @@ from torch import Tensor
 from anyhead._kernels.common.arguments import Head, Value, sequences, strided
 from anyhead._kernels.common.arithmetic import divided
 from anyhead._kernels.common.eight_bits import value_statistics
-from anyhead._kernels.common.heads import chunk_columns, load_head
-from anyhead._kernels.common.loaders import plain
+from anyhead._kernels.common.heads import chunk_columns, load_tokens
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.scheduler.tiles import (
     find_key_tile,
@@ -55,12 +54,6 @@ class Surveyed(NamedTuple):
 
 
 @triton.jit
-def _rows(tensor, batch, head, token, ok, width: tl.constexpr):
-    rows = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride + token * tensor.token_stride
-    return load_head(tensor, rows, ok, 0, width, plain, tl.float32)
-
-
-@triton.jit
 def _finite(x):
     return tl.where(tl.abs(x) < float("inf"), x, 0.0)
 
@@ -74,7 +67,7 @@ def _store_mean(to, end, tensor, seq, head, width: tl.constexpr, block: tl.const
     for start in range(0, count, block):
         number = start + tl.arange(0, block)
         token = seq.kv_start + number.to(tl.int64) * seq.kv_len // count
-        chunks = _rows(tensor, seq.index, head, token, number < count, width)
+        chunks = load_tokens(tensor, seq.index, head, token, number < count, width)
         new_sums, new_squares = (), ()
         for i in tl.static_range(len(chunks)):
             share = _finite(chunks[i]) * (1 / count)
@@ -92,7 +85,7 @@ def _peak_of_part(v, seq, head, part, parts, width: tl.constexpr, block: tl.cons
     peak = tl.zeros([block], tl.float32)
     for start in range(part * block, seq.kv_len, parts * block):
         key = start + tl.arange(0, block)
-        chunks = _rows(v, seq.index, head, seq.kv_start + key, key < seq.kv_len, width)
+        chunks = load_tokens(v, seq.index, head, seq.kv_start + key, key < seq.kv_len, width)
         peak = tl.maximum(peak, _peaks([_finite(x) for x in chunks]))
     return tl.max(peak, 0)
 
@@ -165,7 +158,8 @@ def _quantize_queries(q, to, seqs, codes, surveyed, grid, index, traits: tl.cons
     seq, first = find_query_tile(seqs, batch, tile, 1, traits.block)
     token = seq.q_start + first + tl.arange(0, traits.block)
     ok, row = token < seq.q_start + seq.q_len, (batch * seqs.q_len + token) * seqs.q_heads + head
-    chunks, means = _rows(q, batch, head, token, ok, k_head), _k_means(surveyed, seqs, seq, head, k_head)
+    chunks = load_tokens(q, batch, head, token, ok, k_head)
+    means = _k_means(surveyed, seqs, seq, head, k_head)
     scale, shift = _scale_for(_peaks(chunks)), tl.full([traits.block], 0, tl.float32)
     for i in tl.static_range(len(chunks)):
         shift += tl.sum(chunks[i] * means[i], 1)
@@ -179,7 +173,7 @@ def _quantize_keys(k, to, scales, seqs, seq, surveyed, batch, head, first, trait
     k_head: tl.constexpr = traits.k
     key = first + tl.arange(0, traits.block)
     ok, token = key < seq.kv_len, seq.kv_start + key
-    chunks = _rows(k, batch, head, token, ok, k_head)
+    chunks = load_tokens(k, batch, head, token, ok, k_head)
     means, centred = _k_means(surveyed, seqs, seq, head * seqs.group, k_head), ()
     for i in tl.static_range(len(chunks)):
         centred += (chunks[i] - means[i],)
@@ -197,7 +191,7 @@ def _quantize_values(v, to, seqs, seq, codes, surveyed, batch, head, first, trai
     v_head: tl.constexpr = traits.v
     place, part, column = tl.arange(0, traits.block), tl.arange(0, _MOST_PARTS), chunk_columns(0, v_head)
     key = first + (place & ~14) + (place >> 1 & 6) + (place << 2 & 8)
-    chunks = _rows(v, batch, head, seq.kv_start + key, key < seq.kv_len, v_head)
+    chunks = load_tokens(v, batch, head, seq.kv_start + key, key < seq.kv_len, v_head)
     means = value_statistics(codes, seqs, seq, head * seqs.group, v_head.dim)
     peaks = surveyed.v_peaks + (seq.index * (seqs.q_heads // seqs.group) + head) * surveyed.parts
     peak = tl.max(tl.load(peaks + part, part < surveyed.parts, other=0.0), 0)
