@@ -194,6 +194,7 @@ def test_selected_keys(general_device):
     options = {"mask": blocks_for(q, k), "score_mod": lambda s, b, h, i, j: s * (1 + j % 3) / 3}
     check(q, k, v, kv_indices=indices, **options)
     options["kv_indices"] = indices
+    check_gradients(q, k, v, **options)
     ours = partial(anyhead.attention, dropout=1e-12, return_lse=True, **options)
     assert_gradients_right(
         ours, partial(reference, **options), {"q": q, "k": k, "v": v}, [torch.randn_like(q)]
