@@ -118,6 +118,16 @@ def test_a_rising_row_max(route):
 
 
 @pytest.mark.skipif(INTERPRETED, reason="too slow")
+@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("climb", [0.0, 6.0, -6.0])
+def test_peaked_rows_whose_max_moves_between_promotions(route, dim, climb):
+    """By so many logits in all. At head size 256, Hopper's second level of sums is in scratch space."""
+    q, k, v = inputs(route, 200, 9000, dim, peak=2, dtype=torch.bfloat16)
+    q[..., :8], k[..., :8] = 4, torch.linspace(0, climb * dim**0.5 / 32, 9000).to(k)[:, None, None]
+    check(q, k, v)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow")
 @pytest.mark.parametrize("has_sink", [False, True])
 def test_131072_keys(route, has_sink):
     """With a sink, one key weighs as much as all others, which are each too weak for e4m3 beside it."""

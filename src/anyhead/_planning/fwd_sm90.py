@@ -25,6 +25,7 @@ from anyhead._planning.fwd_sm90_tiles import (
     small_tiles,
     widest_pack,
     with_room_for_mask,
+    with_room_to_promote,
 )
 from anyhead._planning.split_kv import listing_for
 from anyhead._planning.tables import keys
@@ -73,8 +74,9 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     if (k_width := tma_edges(problem.head_dim)[-1]) != problem.head_dim and not problem.eight_bits:
         reason += f"; Q·K computes head size {problem.head_dim} as {k_width}"
     with_mask = with_room_for_mask(config, problem, target)
+    promoting = None if with_mask else with_room_to_promote(config, problem, target)
     return Plan(
-        KERNEL.name, KERNEL.family, with_mask or config, reason, target.name, tuning,
+        KERNEL.name, KERNEL.family, with_mask or promoting or config, reason, target.name, tuning,
         key=_key(problem, target, config.warpgroups),
         pdl=True,
         splits=splits_for(config, problem, target),
@@ -83,6 +85,7 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
         schedules_dynamically=schedules_dynamically(config, problem, target),
         pack=pack_for(config, problem),
         streams_mask=with_mask is not None,
+        promotes_in_shared=promoting is not None,
         loads=loads,
         scratch_keys=scratch_keys(problem) if loads is Loads.SCRATCH else 0,
         stored_by_tma=loads is Loads.CONVERTED and problem.suits_tma,

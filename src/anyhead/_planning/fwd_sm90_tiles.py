@@ -5,11 +5,14 @@ from dataclasses import replace
 from itertools import product
 from math import gcd
 
+import torch
+
 from anyhead._kernels.fwd_sm90.config import FwdSm90Config
 from anyhead._planning.fwd_sm90_loads import loads_for, serves_a_cache
 from anyhead._spec.chunks import cdiv, lines_of, padded, smem_pitch, tma_edges, tma_value_edges
 from anyhead._spec.plan import Loads
 from anyhead._spec.problem import Problem
+from anyhead._spec.promotion import promotion_interval
 from anyhead._spec.target import Gpu
 
 _BARRIER_BYTES = 2048  # barriers, and the arguments that the warpgroups are handed
@@ -93,6 +96,18 @@ def with_room_for_mask(config: FwdSm90Config, problem: Problem, target: Gpu) -> 
         return None
     stages = config.q_stages if problem.mask_itemsize == 1 else 1  # a wide mask needs the room more than Q
     return _fitted(replace(config, q_stages=stages), problem, target, problem.mask_itemsize)
+
+
+def with_room_to_promote(config: FwdSm90Config, problem: Problem, target: Gpu) -> FwdSm90Config | None:
+    """8-bit sums are promoted so often that the L2 cache would bound them."""
+    if not (problem.eight_bits and promotion_interval(problem.kv_len, config.block_k, torch.float8_e4m3fn)):
+        return None
+    second_level = 4 * config.block_q * problem.v_dim
+    fitted = (
+        _fitted(replace(config, q_stages=stages), problem, target, 0, second_level)
+        for stages in (config.q_stages, 1)
+    )
+    return next((config for config in fitted if config and config.stages >= 3), None)
 
 
 def kind_of_scores(problem: Problem) -> str:

@@ -99,6 +99,7 @@ class Plan:
     drops_fences: bool = False  # the portable kernel has warpgroup products, and its PTX is rewritten
     least_shared: int = 0  # reserved, so that programs which start early cannot crowd onto few processors
     splits: int = 1  # programs that share one tile's keys
+    scales_partials: bool = False  # the kernel can store their results in fp16
     whole_tiles: int = 0  # the first tiles, which fill whole waves of programs, are not split
     balances: bool = False  # each sequence's splits follow its entry in `kv_lens`; `splits` bounds their mean
     wave: int = 0  # if it does, the splits of all sequences together that fill the GPU once
@@ -114,6 +115,7 @@ class Plan:
     producer_warps: int = 1
     skips_idle: bool = False  # a warpgroup with no rows in a tile sits it out
     eight_bits: bool = False  # Q·K is in int8, and on `fwd_sm90` P·V in e4m3
+    promotes_in_shared: bool = False  # the second level of its sums lies in shared memory
     listing: Listing | None = None  # if set, the device orders and splits the work, by the true lengths
 
     @property

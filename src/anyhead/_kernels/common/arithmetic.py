@@ -99,6 +99,14 @@ def divided(count, size):
 
 
 @triton.jit
+def unravelled(index, middle_size, inner_size):
+    """Its place along three axes, the outermost first."""
+    rest, inner = divided(index, inner_size)
+    outer, middle = divided(rest, middle_size)
+    return outer, middle, inner
+
+
+@triton.jit
 def reciprocal(x):
     """Of a number from 1 up. A division would spend four more instructions on other ranges."""
     if INTERPRETED or not compat.compiles_for_nvidia():
@@ -149,9 +157,14 @@ _TO_E4M3 = tl.constexpr("""{
 
 
 @triton.jit
-def rounded_quads(x):
-    """To e4m3, with a thread's four numbers among each 16 columns of a product in one word."""
+def in_fours(x):
+    """A thread's four numbers among each 16 columns of a product, each as (rows, columns / 16, threads)."""
     first, second = tl.split(x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 4, 2))
-    numbers = tl.split(first) + tl.split(second)
-    words = tl.inline_asm_elementwise(_TO_E4M3, "=r,f,f,f,f", numbers, tl.int32, False, 1)
+    return tl.split(first) + tl.split(second)
+
+
+@triton.jit
+def rounded_quads(x):
+    """To e4m3, with each four in one word."""
+    words = tl.inline_asm_elementwise(_TO_E4M3, "=r,f,f,f,f", in_fours(x), tl.int32, False, 1)
     return words.reshape(x.shape[0], x.shape[1] // 4)

@@ -4,6 +4,8 @@ The row sums are needed anyway, and they show when a probability has grown too l
 maximum taken, and the block's P computed again.
 """
 
+import math
+
 from anyhead._kernels.common.arguments import max_offset_for
 from anyhead._kernels.common.arithmetic import rounded_pairs, rounded_quads
 from anyhead._kernels.common.softmax import probabilities
@@ -14,8 +16,8 @@ LARGEST_E4M3 = gl.constexpr(448.0)
 
 def lazy_max_offset(dtype: gl.dtype, is_long: bool) -> float:
     """Room above the maximum spares rescales. More keys need more of fp16's range below it."""
-    if dtype == gl.float8e4nv:  # eight equal terms must stay within its range
-        return 5.5
+    if dtype == gl.float8e4nv:  # it holds 48 exactly, and eight such terms are within its range
+        return math.log2(48)
     return max_offset_for(dtype, 8.0 if is_long else 5.0)
 
 

@@ -50,7 +50,6 @@ class FwdPortableTraits:
     k: Head
     v: Head
     dtype: tl.dtype
-    qk_dtype: tl.dtype
     eight_bits: bool
     block_q: int
     block_k: int
@@ -64,6 +63,11 @@ class FwdPortableTraits:
     drops: bool
     invariant: bool
     max_offset: float
+
+    @property
+    def qk_dtype(self) -> tl.dtype:
+        return tl.int8 if self.eight_bits else self.dtype
+
     promote_every: int  # in blocks; 0 for sums in one level
 
 

@@ -1,7 +1,6 @@
 """Turns a call and its plan into the launches of `fwd_portable`."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from anyhead._kernels.common import pack_gqa_launch
@@ -78,7 +77,6 @@ def _traits(call: Call, plan: Plan, config: PortableConfig) -> FwdPortableTraits
         k=Head(k.dim, k_edges, k.format.block, k.format.block_bytes // 2),
         v=Head(v.dim, v_edges, v.format.block, v.format.block_bytes // 2),
         dtype=DTYPES[dtype],
-        qk_dtype=tl.int8 if plan.eight_bits else DTYPES[dtype],
         eight_bits=plan.eight_bits,
         block_q=config.block_q,
         block_k=config.block_k,

@@ -11,17 +11,26 @@ from anyhead._kernels.common.sm90.named_barriers import (
     ping_pong_end,
     ping_pong_wait,
 )
-from anyhead._kernels.common.sm90.promotion import promote, with_promoted
+from anyhead._kernels.common.sm90.promotion import promote, promotion_in_shared, with_promoted
 from anyhead._kernels.common.sm90.tma_loads import matrices
 from anyhead._kernels.common.sm90.wgmma import as_product, row_numbers, start_product, zeros
 from anyhead._kernels.common.softmax import init_row_max, update_row_max
 from anyhead._kernels.fwd_sm90.accumulator import await_pv, start_pv, zero_accumulator
+from anyhead._kernels.fwd_sm90.eight_bit_steps import (
+    as_subnormal,
+    factors_of_bits,
+    from_subnormal,
+    step_from_logits,
+    step_from_products,
+    with_halvings,
+)
 from anyhead._kernels.fwd_sm90.eight_bits import (
     factors_of_rows,
-    lazy_step,
+    is_weak,
     lowered,
     scales_of_keys,
     scores_from,
+    with_headroom,
 )
 from anyhead._kernels.fwd_sm90.epilogue import RowState, begin_tile, end_tile
 from anyhead._kernels.fwd_sm90.invariance import where_exceeded, with_earlier_segments
@@ -80,7 +89,8 @@ def _multiply(
     pending_s = start_product(q, matrices(smem.k, stage))
     pending_o = start_pv(p, matrices(smem.v, stage), acc_o, traits)
     ping_pong_arrive(warpgroup, traits.warpgroups)
-    scores = as_product(warpgroup_mma_wait(len(pending_o), [pending_s]))
+    scores = warpgroup_mma_wait(len(pending_o), [pending_s])
+    scores = as_subnormal(scores) if traits.eight_bits and not traits.biased else as_product(scores)
     if traits.eight_bits and traits.biased:
         scores = scores_from(scores, *factors)
     if traits.biased or (traits.mask_is_usual and flags & MASKED):
@@ -118,9 +128,10 @@ def consume(smem, params, result, number, traits: gl.constexpr):
     p, added = packed_probabilities(scores, row_max, dtype, traits.biased)
     row_sums, descriptor = added, blank_descriptor()
     seeds = () if params.dropout is None else seeds_of(descriptor, params, warpgroup, traits)
-    of_rows, of_keys = (), ()  # the factors of 8-bit codes
+    of_rows, of_keys, of_bits = (), (), ()  # the factors of 8-bit codes
     if traits.eight_bits:
         of_rows, of_keys = (row_max.gain, row_max.shift), gl.zeros_like(quad_lanes(scores), dtype=gl.float32)
+        of_bits = factors_of_bits(of_rows, row_max)
     # The second level's factor; or under invariance, its max logit.
     nothing_promoted = gl.full_like(row_max.max_score, float("-inf") if traits.invariant else 0.0)
     promoted, promoted_row_sum = nothing_promoted, gl.zeros_like(row_sums)
@@ -141,7 +152,7 @@ def consume(smem, params, result, number, traits: gl.constexpr):
             step, visits = step + 1, visits + (flags & FIRST)
             if traits.eight_bits:
                 of_keys = scales_of_keys(smem, stage, traits)
-                if flags & FIRST:
+                if traits.biased and flags & FIRST:
                     of_rows = factors_of_rows(descriptor, params, anchored(warpgroup), traits)
             factors = (of_rows, of_keys)
             scores, acc_o = _multiply(
@@ -154,16 +165,27 @@ def consume(smem, params, result, number, traits: gl.constexpr):
                     scores = within_window(scores, params, descriptor, anchored(warpgroup), traits)
             is_usual &= traits.is_lazy
             if is_usual:
-                if traits.eight_bits:
-                    p, added, is_usual = lazy_step(scores, row_max, of_rows, of_keys, traits)
-                else:
+                if not traits.eight_bits:
                     p, added = step_probabilities(scores, row_max, seeds, params, descriptor, dtype, traits)
                     is_usual = not exceeds_row_max(added, dtype, traits.biased, traits.block_k)
+                elif traits.biased:
+                    p, added, is_usual = step_from_logits(scores, row_max)
+                else:
+                    p, added, acc_o, row_sums, of_bits, is_usual = step_from_products(
+                        scores, acc_o, row_sums, of_bits, of_keys
+                    )
 
         own = anchored(warpgroup)
-        place = gl.program_id(0) * traits.warpgroups + own
+        if traits.promoted_bytes > 0:
+            second_level, place = promotion_in_shared(traits.promoted_bytes), own
+        else:
+            second_level, place = params.promoted, gl.program_id(0) * traits.warpgroups + own
         if traits.eight_bits and not traits.biased:
-            scores = scores_from(scores, of_rows, of_keys)
+            row_max, promoted = with_halvings(row_max, promoted, of_bits)
+            if flags & FIRST:
+                of_rows = factors_of_rows(descriptor, params, own, traits)
+            scores = scores_from(from_subnormal(scores), of_rows, of_keys)
+        weak = is_weak(row_sums, promoted) if traits.eight_bits else None
         if flags & rare_options:
             scores = with_rare_options(scores, smem, params, descriptor, flags, own, traits)
         if flags & AT_EDGE != 0 and flags & unusual != 0:
@@ -172,11 +194,11 @@ def consume(smem, params, result, number, traits: gl.constexpr):
             if traits.invariant:
                 acc_o, row_sums, row_max = with_earlier_segments(
                     RowState(acc_o, row_sums, row_max), promoted, promoted_row_sum,
-                    softmax_scale(tile_of(earlier), params, traits), params.promoted, place, traits,
+                    softmax_scale(tile_of(earlier), params, traits), second_level, place, traits,
                 )  # fmt: skip
                 promoted_row_sum = gl.zeros_like(row_sums)
             else:
-                acc_o = with_promoted(acc_o, promoted, params.promoted, place)
+                acc_o = with_promoted(acc_o, promoted, second_level, place, traits.promoted_bytes > 0)
                 factor = per_row(promoted, row_sums)
                 row_sums += gl.where(factor != 0, promoted_row_sum * factor, 0.0)
             promoted = nothing_promoted
@@ -186,14 +208,16 @@ def consume(smem, params, result, number, traits: gl.constexpr):
                 ended, result, params, earlier, descriptor, step > 1, own, traits
             )
         if traits.promote_every > 0 and flags & PROMOTE:
-            acc_o, promoted = promote(acc_o, params.promoted, place), gl.full_like(promoted, 1)
+            acc_o = promote(acc_o, second_level, place, traits.promoted_bytes > 0)
+            promoted = gl.full_like(promoted, 1)
             row_sums, promoted_row_sum = gl.zeros_like(row_sums), row_sums
             if traits.eight_bits:
-                row_max = lowered(row_max, promoted_row_sum, traits)
+                row_max = lowered(row_max, promoted_row_sum, weak, traits)
             if traits.invariant:
                 promoted, row_max = row_max.shift, init_row_max(gl.zeros_like(promoted))
         scale = softmax_scale(tile_of(descriptor), params, traits)
-        raised, rescale = update_row_max(scores, row_max, scale, not traits.biased, traits.max_offset)
+        covered = with_headroom(scores, scale, traits) if traits.eight_bits else scores
+        raised, rescale = update_row_max(covered, row_max, scale, not traits.biased, traits.max_offset)
         if traits.invariant:
             if traits.is_lazy and flags & (FIRST | PROMOTE) == 0:
                 raised, rescale = where_exceeded(raised, rescale, scores, row_max, dtype, traits)
@@ -202,6 +226,8 @@ def consume(smem, params, result, number, traits: gl.constexpr):
         if params.dropout is not None and flags & FIRST:
             seeds = seeds_of(descriptor, params, own, traits)
         row_max = raised
+        if traits.eight_bits:
+            of_bits = factors_of_bits(of_rows, row_max)
         p, added = step_probabilities(scores, row_max, seeds, params, descriptor, dtype, traits)
         row_sums = row_sums * per_row(rescale, row_sums)
         acc_o = [part * per_row(rescale, part) for part in acc_o]

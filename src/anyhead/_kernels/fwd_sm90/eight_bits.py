@@ -1,20 +1,20 @@
-"""A consumer's steps with int8 for Q·K and e4m3 for P·V.
+"""A consumer's scales and row max, with int8 for Q·K and e4m3 for P·V. See `eight_bit_steps` too."""
 
-A usual step folds the codes' scales into the exponential. Any other first makes scores of its products.
-"""
+import math
 
+from anyhead._kernels.common.arithmetic import clamp
 from anyhead._kernels.common.eight_bits import query_factors, value_statistics
-from anyhead._kernels.common.layouts import column_pieces, per_row
-from anyhead._kernels.common.lazy_softmax import LARGEST_E4M3, any_above, lane_sums, packed
+from anyhead._kernels.common.layouts import per_row
 from anyhead._kernels.common.quads import quad_lanes, scaled_by_quads
 from anyhead._kernels.common.sm90.wgmma import row_numbers, zeros
-from anyhead._kernels.common.softmax import LN_2, RowMax, probabilities
+from anyhead._kernels.common.softmax import LN_2, RowMax
 from anyhead._kernels.fwd_sm90.layout import token_and_head
 from anyhead._kernels.fwd_sm90.work_descriptor import KEY_SCALES, tile_of
 from anyhead._runtime.gluon import gl, jit
 
-_TESTED_TOGETHER = gl.constexpr(32)  # columns, of which a thread has 8
 _LARGEST_SUM_BITS = gl.constexpr(24.0)
+_WEAK_FIRST_SUM, _WEAK_SUM = gl.constexpr(256.0), gl.constexpr(16.0)
+_ABOVE_THE_WEAKEST, _MOST_HEADROOM = gl.constexpr(2.5), gl.constexpr(math.log(48 / 14))  # in logits
 
 
 @jit
@@ -36,34 +36,34 @@ def scores_from(products, of_rows, of_keys):
 
 
 @jit
-def lazy_step(inputs, row_max, of_rows, of_keys, traits: gl.constexpr):
-    """P, each thread's part of its row sums, and whether they stand. `inputs` are logits or else products.
+def with_headroom(scores, scale, traits: gl.constexpr):
+    """One column, for the row max to cover. It lies higher if all four of a row's threads have a strong key.
 
-    e4m3 has so little room that the test takes sums of fewer terms than a thread's own.
+    No key stands out in such a row, so it can spare e4m3's last bits, and is then seldom rescaled.
     """
-    if traits.biased:
-        p = probabilities(inputs, row_max, False)
-    else:
-        scale, shift = of_rows[0] * row_max.gain, gl.fma(of_rows[1], row_max.gain, -row_max.shift)
-        p = gl.exp2(scaled_by_quads(inputs, scale, of_keys, shift))
-    like = lane_sums(p)
-    sums = [
-        gl.convert_layout(lane_sums(piece), like.type.layout, assert_trivial=True)
-        for piece in column_pieces(p, _TESTED_TOGETHER)
-    ]
-    added, largest = sums[0], sums[0]
-    for i in gl.static_range(1, len(sums)):
-        added, largest = added + sums[i], gl.maximum(largest, sums[i])
-    return packed(p, gl.float8e4nv), added, not any_above(largest, LARGEST_E4M3, 2)
+    own = gl.max(gl.max(scores.reshape(64, scores.shape[1] // 8, 4, 2), 3), 1)
+    top, unit = gl.max(own, 1), 1.0 if traits.biased else 1 / scale
+    top = clamp(gl.min(own, 1) + _ABOVE_THE_WEAKEST * unit, top, top + _MOST_HEADROOM * unit)
+    return per_row(top, scores)
 
 
 @jit
-def lowered(row_max, row_sums, traits: gl.constexpr):
-    """After a promotion the row max may fall, as far as the sums have room. Weak keys then keep bits."""
+def is_weak(row_sums, promoted):
+    """Whether a row's keys since the last promotion have had only e4m3's last bits.
+
+    The first run of keys also holds the one that set the row max, so its limit is higher.
+    """
+    row_sum = gl.convert_layout(gl.sum(row_sums, 1), promoted.type.layout, assert_trivial=True)
+    return row_sum < gl.where(promoted == 0, _WEAK_FIRST_SUM, _WEAK_SUM)
+
+
+@jit
+def lowered(row_max, row_sums, weak, traits: gl.constexpr):
+    """After a promotion the row max of `weak` rows may fall, as far as the sums have room."""
     row_sum = gl.convert_layout(gl.sum(row_sums, 1), row_max.shift.type.layout, assert_trivial=True)
     bits = gl.minimum(gl.maximum(_LARGEST_SUM_BITS - gl.log2(row_sum), 0.0), _LARGEST_SUM_BITS)
     drop = bits * LN_2 if traits.biased else bits / row_max.gain
-    return RowMax(row_max.max_score - drop, row_max.gain, row_max.shift)
+    return RowMax(row_max.max_score - gl.where(weak, drop, 0.0), row_max.gain, row_max.shift)
 
 
 @jit

@@ -14,27 +14,18 @@ from anyhead._kernels.common.arithmetic import given
 from anyhead._kernels.common.layouts import per_row
 from anyhead._kernels.common.scheduler.persistent import RAISED
 from anyhead._kernels.common.scheduler.work_list import listed_place
-from anyhead._kernels.common.sm90.wgmma import row_numbers
+from anyhead._kernels.common.sm90.wgmma import for_wide_stores, row_numbers
 from anyhead._kernels.common.softmax import finalize, init_row_max, max_logit_of, row_max_at
 from anyhead._kernels.fwd_sm90.eight_bits import with_values_restored
 from anyhead._kernels.fwd_sm90.layout import UNBOUNDED, token_and_head
 from anyhead._kernels.fwd_sm90.work_descriptor import NO_FIXUP, softmax_scale
-from anyhead._runtime.gluon import barrier, constexpr_function, gl, jit
+from anyhead._runtime.gluon import barrier, gl, jit
 
 
 class RowState(NamedTuple):
     acc_o: Value  # in parts
     row_sums: Value  # a part in each of a row's four threads
     row_max: Value
-
-
-@constexpr_function
-def _adjacent(count: int, width: int):
-    """A product's layout, but with 4 or 8 adjacent columns in each thread in place of 2."""
-    lanes = [8, 4] if count == 4 else [8, 16]
-    registers = [[0, 2**bit] for bit in range(width.bit_length() - 1) if 2**bit not in lanes] + [[8, 0]]
-    threads = [[0, lanes[0]], [0, lanes[1]], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, width])
 
 
 @jit
@@ -154,11 +145,7 @@ def _store(acc_o, row_sum, row_max, result, params, tile, warpgroup, traits: gl.
     tokens, heads = token_and_head(tile, warpgroup, row_numbers(traits.block_k), params, traits)
     factor *= gain_at(result, heads, tokens < seq.q_len)
     for i in gl.static_range(len(acc_o)):
-        out = (acc_o[i] * per_row(factor, acc_o[i])).to(result.out.data.dtype.element_ty)
-        if out.shape[1] >= 16:  # wide stores; in two steps, since Triton shuffles only for a single swap
-            out = gl.convert_layout(out, _adjacent(4, out.shape[1]))
-        if out.shape[1] >= 32:
-            out = gl.convert_layout(out, _adjacent(8, out.shape[1]))
+        out = for_wide_stores((acc_o[i] * per_row(factor, acc_o[i])).to(result.out.data.dtype.element_ty))
         number = gl.arange(0, 64, gl.SliceLayout(1, out.type.layout))[:, None]
         row, ok = _output_row(tile, warpgroup, number, params, traits)
         token, head = token_and_head(tile, warpgroup, number, params, traits)

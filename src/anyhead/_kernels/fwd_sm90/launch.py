@@ -75,9 +75,8 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         work = _listed(call, plan, traits, grid, tokens_per_tile, result)
     else:
         work = _scheduled(call, plan, traits, grid, keys < call.k.length, result)
-    promoted = promotion_buffer(
-        work.ctas * config.warpgroups if traits.promote_every else 0, call.v.dim, device
-    )
+    promotes_to_scratch = traits.promote_every > 0 and not traits.promoted_bytes
+    promoted = promotion_buffer(work.ctas * config.warpgroups * promotes_to_scratch, call.v.dim, device)
     own_scratch = tuple(x for x in (*work.scratch, promoted) if x.numel())
     caches = tuple(cache_of(x, use_alignment=False) for x in (call.k, call.v)) if traits.reads_caches else ()
     loaders = [STAGED_LOADERS[x.format.name] if traits.stored else None for x in (call.k, call.v)]
@@ -90,7 +89,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         grid,
     )
     options = (*_OPTIONS, ("maxnreg", _registers(plan, config)[2]), *fusion_options(call))
-    options += (("own_shared", own_shared_bytes(traits)),) if traits.by_row else ()
+    options += (("own_shared", own_shared_bytes(traits) if traits.by_row else traits.promoted_bytes),)
     steps += summarizing + work.before
     for first in range(0, call.k.length, keys):
         if plan.scratch_keys:
@@ -155,6 +154,7 @@ def _traits(call: Call, plan: Plan, config: FwdSm90Config) -> FwdSm90Traits:
         is_lazy=not call.return_max_logit,
         max_offset=max_offset_for(dtype) if call.return_max_logit else lazy_max_offset(dtype, is_long),
         promote_every=INVARIANT_SEGMENT // config.block_k if call.batch_invariant else promote_every,
+        promoted_bytes=4 * config.block_q * call.v.dim if plan.promotes_in_shared and promote_every else 0,
         invariant=call.batch_invariant,
         odd_pack=plan.pack if plan.pack.bit_count() > 1 else 0,
         k_scaled=call.k.scale is not None,
@@ -198,6 +198,7 @@ def _grid(call: Call, plan: Plan, tokens_per_tile: int, keys: int) -> TileGrid:
         return grid._replace(section=1)
     # Heads that run side by side also share a mask's rows.
     keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
+    keys *= 2 if call.group == 1 else 1  # Q and the result then take as much of the cache as K and V
     return in_sections(grid, 2 * keys * (call.k.dim + call.v.dim), call.group // plan.pack)
 
 

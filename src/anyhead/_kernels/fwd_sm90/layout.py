@@ -30,6 +30,7 @@ class FwdSm90Traits:
     is_lazy: bool
     max_offset: float
     promote_every: int  # in blocks; 0 for sums in one level
+    promoted_bytes: int  # of shared memory, if the second level lies there
     invariant: bool  # each row raises its own max, and each promotion ends a segment of the keys
     odd_pack: int  # heads that share a tile, if they are no power of two; else 0
     k_scaled: bool

@@ -161,7 +161,10 @@ def _load_tile(
             segment = block // traits.promote_every
         elif traits.promote_every > 0:
             summed = carried + step - first_step
-            flags += ((summed > 0) & (summed % traits.promote_every == 0)) * PROMOTE
+            is_due = (summed > 0) & (summed % traits.promote_every == 0)
+            if traits.eight_bits:  # a short rest is not worth it
+                is_due &= 2 * (end - block) > traits.promote_every
+            flags += is_due * PROMOTE
         descriptor = for_step(descriptor, flags, block)
         if traits.by_squares and masked:
             descriptor = _with_kinds(descriptor, params, tile, block, traits)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anyhead._kernels.common.arguments import Strided, Value, as_bytes, columns, strided
-from anyhead._kernels.common.arithmetic import clamp, convert, divided, flag
+from anyhead._kernels.common.arithmetic import clamp, convert, divided, flag, unravelled
 from anyhead._kernels.common.kv_cache import Cache, cache_of, scale_of
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.small.encoders import ENCODERS, divide, fp8_bytes
@@ -166,15 +166,8 @@ def _position(side, tables, start, token, traits: tl.constexpr):
 
 
 @triton.jit
-def _coordinates(side, index):
-    flat_token, part = divided(index, side.parts)
-    batch, token = divided(flat_token, side.tokens)
-    return batch, token, part
-
-
-@triton.jit
 def _write_to_cache(side, slots, appending, tables, index, traits: tl.constexpr, encoder: tl.constexpr):
-    batch, token, part = _coordinates(side, index)
+    batch, token, part = unravelled(index, side.tokens, side.parts)
     if slots is None:
         leads = (token + part == 0) & (index == tl.program_id(0))
         place = _appended(side, appending, tables, batch, token, leads, traits)
@@ -199,7 +192,7 @@ def write_cache_rows(
         if index < v.programs:
             _write_to_cache(v, slots, appending, tables, index, v_traits, encode_v)
         elif q_traits is not None:
-            batch, token, part = _coordinates(q, index - v.programs)
+            batch, token, part = unravelled(index - v.programs, q.tokens, q.parts)
             position = _position(q, tables, tl.load(appending.lengths + batch), token, q_traits)
             _write(q, tables, batch, token, part, (batch, token, position), q_traits, None)
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from anyhead._kernels.common.arguments import Head, Value, sequences, strided
-from anyhead._kernels.common.arithmetic import divided
+from anyhead._kernels.common.arithmetic import divided, unravelled
 from anyhead._kernels.common.eight_bits import value_statistics
 from anyhead._kernels.common.heads import chunk_columns, load_tokens
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
@@ -35,6 +35,7 @@ _SAMPLE = tl.constexpr(256)
 _DEVIATIONS = tl.constexpr(5)  # by which a sample's mean must differ from 0
 _MOST_PARTS = tl.constexpr(128)  # among which programs share a sequence's V
 _PROGRAMS_TO_AIM_FOR = 1024
+_SURVEYED_AT_ONCE = 32  # tokens; more would leave registers for too few programs
 _LEAST_SCALE = tl.constexpr(2.0**-120)
 
 
@@ -62,7 +63,7 @@ def _finite(x):
 def _store_mean(to, end, tensor, seq, head, width: tl.constexpr, block: tl.constexpr):
     """0 where chance could explain the sample's. That would add a bias, which many keys do not even out."""
     count, column = tl.minimum(seq.kv_len, _SAMPLE), chunk_columns(0, width)
-    sums = [tl.zeros([block, places.shape[0]], tl.float32) for places in column]
+    sums = [tl.zeros(places.shape, tl.float32) for places in column]
     squares = sums
     for start in range(0, count, block):
         number = start + tl.arange(0, block)
@@ -71,12 +72,12 @@ def _store_mean(to, end, tensor, seq, head, width: tl.constexpr, block: tl.const
         new_sums, new_squares = (), ()
         for i in tl.static_range(len(chunks)):
             share = _finite(chunks[i]) * (1 / count)
-            new_sums += (sums[i] + share,)
-            new_squares += (squares[i] + share * _finite(chunks[i]),)
+            new_sums += (sums[i] + tl.sum(share, 0),)
+            new_squares += (squares[i] + tl.sum(share * _finite(chunks[i]), 0),)
         sums, squares = new_sums, new_squares
     for i in tl.static_range(len(column)):
-        mean = tl.sum(sums[i], 0)
-        is_clear = count * mean * mean > _DEVIATIONS * _DEVIATIONS * (tl.sum(squares[i], 0) - mean * mean)
+        mean = sums[i]
+        is_clear = count * mean * mean > _DEVIATIONS * _DEVIATIONS * (squares[i] - mean * mean)
         tl.store(to + column[i], tl.where(is_clear, mean, 0.0), column[i] < end)
 
 
@@ -86,7 +87,8 @@ def _peak_of_part(v, seq, head, part, parts, width: tl.constexpr, block: tl.cons
     for start in range(part * block, seq.kv_len, parts * block):
         key = start + tl.arange(0, block)
         chunks = load_tokens(v, seq.index, head, seq.kv_start + key, key < seq.kv_len, width)
-        peak = tl.maximum(peak, _peaks([_finite(x) for x in chunks]))
+        for i in tl.static_range(len(chunks)):
+            peak = tl.maximum(peak, tl.max(tl.abs(_finite(chunks[i])), 1))
     return tl.max(peak, 0)
 
 
@@ -102,11 +104,11 @@ def survey_operands(k, v, seqs, codes, surveyed, traits: tl.constexpr):
     owner, head = divided(index, seqs.q_heads // seqs.group)
     seq, width = sequence_of(seqs, owner), k_head.edges[-1]
     if role == 0:
-        _store_mean(surveyed.k_means + index.to(tl.int64) * width, width, k, seq, head, k_head, 16)
+        _store_mean(surveyed.k_means + index.to(tl.int64) * width, width, k, seq, head, k_head, block)
     elif traits.has_v:
         if role == 1:
             means = value_statistics(codes, seqs, seq, head * seqs.group, v_head.dim)
-            _store_mean(means, v_head.dim, v, seq, head, v_head, 16)
+            _store_mean(means, v_head.dim, v, seq, head, v_head, block)
         else:
             peak = _peak_of_part(v, seq, head, role - 2, surveyed.parts, v_head, block)
             tl.store(surveyed.v_peaks + index * surveyed.parts + role - 2, peak)
@@ -144,17 +146,9 @@ def _k_means(surveyed, seqs, seq, head, width: tl.constexpr):
 
 
 @triton.jit
-def _place_in(grid, index):
-    """The batch entry, the head and the tile. Neighbouring programs read the same tokens."""
-    rest, head = divided(index, grid.heads)
-    batch, tile = divided(rest, grid.tiles)
-    return batch, head, tile
-
-
-@triton.jit
 def _quantize_queries(q, to, seqs, codes, surveyed, grid, index, traits: tl.constexpr):
     k_head: tl.constexpr = traits.k
-    batch, head, tile = _place_in(grid, index)
+    batch, tile, head = unravelled(index, grid.tiles, grid.heads)
     seq, first = find_query_tile(seqs, batch, tile, 1, traits.block)
     token = seq.q_start + first + tl.arange(0, traits.block)
     ok, row = token < seq.q_start + seq.q_len, (batch * seqs.q_len + token) * seqs.q_heads + head
@@ -206,20 +200,25 @@ def _quantize_values(v, to, seqs, seq, codes, surveyed, batch, head, first, trai
 
 @triton.jit
 def quantize_operands(given, to, seqs, codes, surveyed, queries, keys, traits: tl.constexpr):
-    """The first programs each have a block of keys, and the others one of queries."""
+    """The first programs each have a block of V, the next one of K, and the others one of queries.
+
+    Neighbouring programs read the same tokens. V goes backwards, since its end is still in the L2 cache.
+    """
     pdl_launch_dependents(traits.pdl)
     pdl_wait(traits.pdl)
-    index, key_tiles = tl.program_id(0), keys.tiles * keys.heads * keys.batches
+    key_tiles = keys.tiles * keys.heads * keys.batches
+    index = tl.program_id(0) - (key_tiles if traits.has_v else 0)
     if index >= key_tiles:
         _quantize_queries(given[0], to[0], seqs, codes, surveyed, queries, index - key_tiles, traits)
     else:
-        batch, head, tile = _place_in(keys, index)
+        tile, batch, head = unravelled(tl.where(index < 0, -1 - index, index), keys.batches, keys.heads)
         seq, first = find_key_tile(seqs, batch, tile, traits.block)
         number = ((batch * keys.heads + head) * keys.tiles + tile).to(tl.int64)
         if first < seq.kv_len:
-            scales = codes.of_keys + 4 * number
-            _quantize_keys(given[1], to[1], scales, seqs, seq, surveyed, batch, head, first, traits)
-            if traits.has_v:
+            if index >= 0:
+                scales = codes.of_keys + 4 * number
+                _quantize_keys(given[1], to[1], scales, seqs, seq, surveyed, batch, head, first, traits)
+            elif traits.has_v:
                 block = to[2] + number * (traits.v.dim * traits.block)
                 _quantize_values(given[2], block, seqs, seq, codes, surveyed, batch, head, first, traits)
 
@@ -245,11 +244,11 @@ def quantized(call: Call, block: int, has_v: bool, pdl: bool) -> tuple[Call, Ten
     warps = 4 if block * max(width, call.v.dim * has_v) <= 8192 else 8
     options = (("num_warps", warps), *pdl_options(pdl))
     scratch = tuple(x for x in (of_q, of_k, of_v, *codes, *surveyed) if isinstance(x, Tensor) and x.numel())
-    surveying = (*given[1:], seqs, codes, surveyed, traits)
+    surveying = (*given[1:], seqs, codes, surveyed, replace(traits, block=_SURVEYED_AT_ONCE))
     quantizing = (given, (of_q, of_k, of_v), seqs, codes, surveyed, queries, keys, traits)
     launches = [
         Launch(survey_operands, heads * (parts + 2 * has_v), surveying, options, scratch),
-        Launch(quantize_operands, blocks + tile_count(queries), quantizing, options),
+        Launch(quantize_operands, blocks * (1 + has_v) + tile_count(queries), quantizing, options),
     ]
     dtype = dtype_beside_codes(call.product_dtype)
     in_scratch = Source(of_k, FORMAT_OF_DTYPE[dtype], width)

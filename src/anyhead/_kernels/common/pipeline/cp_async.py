@@ -80,11 +80,16 @@ def _awaiting(pending: int) -> str:
 
 
 @jit
-def make_cp_async_pipeline(own_shared: gl.constexpr):
+def own_shared_start(own_shared: gl.constexpr):
     locate: gl.constexpr = (
         "{ .reg .b32 at; mov.u32 at, global_smem; mov.u32 $0, %dynamic_smem_size; add.u32 $0, $0, at; }"
     )
-    return CpAsyncPipeline(gl.inline_asm_elementwise(locate, "=r", [], gl.int32, True, 1) - own_shared)
+    return gl.inline_asm_elementwise(locate, "=r", [], gl.int32, True, 1) - own_shared
+
+
+@jit
+def make_cp_async_pipeline(own_shared: gl.constexpr):
+    return CpAsyncPipeline(own_shared_start(own_shared))
 
 
 @jit

@@ -103,3 +103,22 @@ def start_accumulating(acc, words, right):
         layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
         left = gl.convert_layout(unpaired(words, right.dtype), layout, assert_trivial=True)
         return warpgroup_mma(left, right, acc, is_async=True)
+
+
+@constexpr_function
+def _adjacent(count: int, width: int):
+    """A product's layout, but with 4 or 8 adjacent columns in each thread in place of 2."""
+    lanes = [8, 4] if count == 4 else [8, 16]
+    registers = [[0, 2**bit] for bit in range(width.bit_length() - 1) if 2**bit not in lanes] + [[8, 0]]
+    threads = [[0, lanes[0]], [0, lanes[1]], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, width])
+
+
+@jit
+def for_wide_stores(product):
+    """In two steps, since Triton shuffles only for a single swap."""
+    if product.shape[1] >= 16:
+        product = gl.convert_layout(product, _adjacent(4, product.shape[1]))
+    if product.shape[1] >= 32:
+        product = gl.convert_layout(product, _adjacent(8, product.shape[1]))
+    return product
