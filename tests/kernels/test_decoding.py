@@ -17,7 +17,7 @@ from inputs import (
     stored_as,
 )
 from machine import has_capability
-from reference import assert_replays_alike, assert_right, check
+from reference import assert_replays_alike, assert_right, check, reference
 
 import anyhead
 
@@ -181,3 +181,15 @@ def test_a_group_shares_hoppers_tiles(hopper, q_len, group, dim):
 def test_the_last_waves_tiles_are_split(general_device):
     q, k, v = qkv(general_device, 1, 1100, 32, batch=5 if general_device == "cpu" else 270, kv_heads=1)
     check(q, k, v)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(576, 512), (320, 256)])
+@pytest.mark.parametrize("factor", [1e-25, 1.0, 1e25])
+def test_latent_partial_results_in_fp16_keep_the_range_of_bf16(hopper, dim, v_dim, factor):
+    q, k, _ = qkv(hopper, 5, 3000, dim, heads=20, kv_heads=1, dtype=torch.bfloat16)
+    k[..., v_dim // 2 : v_dim] *= 1e-9  # each half of a row has its own scale
+    q, k = q / factor, k * factor
+    assert plan_of(q, k, k[..., :v_dim]).splits > 1
+    out, (exact, _) = anyhead.attention(q, k, k[..., :v_dim]), reference(q, k, k[..., :v_dim])
+    for found, wanted in zip(out.double().chunk(2, -1), exact.chunk(2, -1), strict=True):
+        assert (found - wanted).norm() < 2**-8 * wanted.norm()  # P and the result are each rounded to 8 bits

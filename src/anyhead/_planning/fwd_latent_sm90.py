@@ -55,7 +55,8 @@ def _drawback(problem: Problem, target: Gpu) -> str | None:
 def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
     unsplit = Plan(
         KERNEL.name, KERNEL.family, _CONFIG, reason, target.name, SAFE_RULE,
-        pdl=True, loads=_loads(problem), scratch_keys=problem.capacity if problem.is_converted else 0,
+        pdl=True, scales_partials=True,
+        loads=_loads(problem), scratch_keys=problem.capacity if problem.is_converted else 0,
     )  # fmt: skip
     return with_splits(unsplit, problem, target, 1)
 

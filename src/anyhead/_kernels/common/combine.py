@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Result, columns, gain_at, null, result_rows, store_statistics
-from anyhead._kernels.common.arithmetic import convert, divided, flag, given
+from anyhead._kernels.common.arithmetic import convert, divided, flag, given, unravelled
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.portable_options import fusion_options
 from anyhead._kernels.common.scheduler.split_kv import Partials, place_of
@@ -22,11 +22,15 @@ from anyhead._spec.call import Call
 from anyhead._spec.chunks import cdiv
 from anyhead._spec.plan import Plan
 
+SCALED_STATS = tl.constexpr(4)  # beside an `acc_o` in fp16, `stats` also has a scale for each half of a row
+
 
 @triton.jit
-def _load_splits(partials, places, count, column, v_dim, start, block_splits: tl.constexpr):
+def _load_splits(partials, places, count, column, half, v_dim, start, block_splits: tl.constexpr):
+    is_scaled: tl.constexpr = partials.acc_o.dtype.element_ty == tl.float16
+    width: tl.constexpr = SCALED_STATS if is_scaled else 2
     split = start + tl.arange(0, block_splits)[None, :]
-    used, stats = split < count[:, None], (partials.stats + places * 2)[:, None] + split * 2
+    used, stats = split < count[:, None], (partials.stats + places * width)[:, None] + split * width
     # Offsets from a row's first split fit 32 bits. Wider ones take several instructions for each load.
     offsets = split[:, :, None] * v_dim.to(tl.int32) + column[None, None, :]
     pointers = (partials.acc_o + places * v_dim)[:, None, None] + offsets
@@ -34,25 +38,19 @@ def _load_splits(partials, places, count, column, v_dim, start, block_splits: tl
         tl.load(pointers, used[:, :, None] & (column < v_dim)[None, None, :], other=0.0),
         tl.load(stats, used, other=float("-inf")),
         tl.load(stats + 1, used, other=0.0),
+        tl.load(stats + 2 + half, used, other=0.0) if is_scaled else tl.full(used.shape, 1, tl.float32),
     )
-
-
-@triton.jit
-def _coordinates(row, q_len, q_heads):
-    query, head = divided(row, q_heads)
-    batch, token = divided(query, q_len)
-    return batch, token, head
 
 
 @triton.jit
 def _store_rows(out, max_score, row_sum, result, row, ok, column, slab, q_len, q_heads, v_dim):
     factor = 1 / tl.where(row_sum == 0, 1.0, row_sum)
     if given(result.sinks) | given(result.lse):
-        batch, token, head = _coordinates(row, q_len, q_heads)
+        batch, token, head = unravelled(row, q_len, q_heads)
         factor, lse = finalize(max_score, row_sum, result.sinks, head)
         lse_place = (batch * q_heads + head) * q_len + token
         store_statistics(result, result.lse + lse_place, lse, max_score, row_sum, ok & flag(slab == 0))
-    batch, token, head = _coordinates(row, q_len, q_heads)
+    batch, token, head = unravelled(row, q_len, q_heads)
     starts = result_rows(result.out, row, batch, token, head, v_dim)
     out = convert(out * (factor * gain_at(result, head, ok))[:, None], starts.dtype.element_ty)
     pointers = starts[:, None] + columns(result.out, column)[None, :]
@@ -81,15 +79,17 @@ def combine_splits(
     max_score, row_sum = tl.full([block_rows], LOWEST, tl.float32), tl.full([block_rows], 0, tl.float32)
     out = tl.full([block_rows, block_columns], 0, tl.float32)
     # Loads that cross the loop's edge all start at once. Within the loop, the assembler makes some wait.
-    acc_o, max_scores, row_sums = _load_splits(partials, places, count, column, v_dim, 0, block_splits)
+    half = (2 * slab * block_columns >= v_dim).to(tl.int32)
+    loaded = _load_splits(partials, places, count, column, half, v_dim, 0, block_splits)
     for start in tl.range(0, most, block_splits, num_stages=1):
+        acc_o, max_scores, row_sums, scales = loaded
         top = tl.maximum(max_score, tl.max(max_scores, 1))
         rescale, factors, max_score = tl.exp(max_score - top), tl.exp(max_scores - top[:, None]), top
         row_sum = row_sum * rescale + tl.sum(row_sums * factors, 1)
-        out = out * rescale[:, None] + tl.sum(acc_o * factors[:, :, None], 1)
+        out = out * rescale[:, None] + tl.sum(acc_o.to(tl.float32) * (factors * scales)[:, :, None], 1)
         if start + block_splits < most:
-            acc_o, max_scores, row_sums = _load_splits(
-                partials, places, count, column, v_dim, start + block_splits, block_splits
+            loaded = _load_splits(
+                partials, places, count, column, half, v_dim, start + block_splits, block_splits
             )
 
     _store_rows(out, max_score, row_sum, result, row, row < rows, column, slab, q_len, q_heads, v_dim)
@@ -150,9 +150,14 @@ def with_combine(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Par
         if plan.balances
         else null(torch.int32, device)
     )
+    is_scaled = plan.scales_partials and result.out.data.dtype == torch.bfloat16  # fp16 has three more bits
     partials = Partials(
-        torch.empty(1, rows, plan.splits, v_dim, dtype=torch.float32, device=device),
-        torch.empty(rows, plan.splits, 2, dtype=torch.float32, device=device),
+        torch.empty(
+            1, rows, plan.splits, v_dim, dtype=torch.float16 if is_scaled else torch.float32, device=device
+        ),
+        torch.empty(
+            rows, plan.splits, SCALED_STATS.value if is_scaled else 2, dtype=torch.float32, device=device
+        ),
         plan.splits,
         plan.whole_tiles,
         runs,
@@ -160,8 +165,11 @@ def with_combine(call: Call, plan: Plan, result: Result, rows: int) -> tuple[Par
         plan.wave,
     )
     tile = next((tile for tile in _TILES if plan.splits + 2 * plan.balances <= tile[1]), _TILES[-1])
+    if is_scaled:  # as many bytes, but within one half of a row
+        tile = (*tile[:2], min(2 * tile[2], v_dim // 2))
     block_rows, _, block_columns = tile
-    width = (stride_type(4) if v_dim % 4 == 0 else Stride)(v_dim)
+    per_line = 16 // partials.acc_o.itemsize
+    width = (stride_type(per_line) if v_dim % per_line == 0 else Stride)(v_dim)
     combine = Launch(
         combine_splits,
         cdiv(rows, block_rows) * cdiv(v_dim, block_columns),

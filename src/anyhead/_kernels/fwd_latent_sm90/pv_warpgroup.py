@@ -1,11 +1,15 @@
 """A warpgroup that holds half of the columns of P·V. It refills its half of each stage."""
 
+from anyhead._kernels.common.arguments import unless_lost
+from anyhead._kernels.common.combine import SCALED_STATS
+from anyhead._kernels.common.layouts import range_along
 from anyhead._kernels.common.pack_gqa import rows_of, store_rows
 from anyhead._kernels.common.pdl import pdl_launch_dependents
 from anyhead._kernels.common.pipeline.tma import consumer_wait
+from anyhead._kernels.common.scheduler.split_kv import place_of
 from anyhead._kernels.common.sm90.named_barriers import named_arrive, named_sync
 from anyhead._kernels.common.sm90.promotion import promote, with_promoted
-from anyhead._kernels.common.sm90.wgmma import row_numbers, zeros
+from anyhead._kernels.common.sm90.wgmma import for_wide_stores, row_numbers, zeros
 from anyhead._kernels.fwd_latent_sm90.storage import (
     P_EMPTY,
     P_FULL,
@@ -26,6 +30,32 @@ def _refill_rest(smem, work, block, half, traits: gl.constexpr):
         found = find_block(work, block, traits)
         named_sync(REST_EMPTY, 2)
         load_rest(smem, work, block, found, traits)
+
+
+@jit
+def _partial_places(work, number):
+    """Of the split's results for these rows, and which of those exist."""
+    seqs, split, rows = work.seqs, work.tile.split, rows_of(work.tile, work.seqs, work.grid, number)
+    row = (work.tile.seq.q_start + rows.token) * seqs.q_heads + rows.head
+    return place_of(split.first, split.count, seqs.q_len * seqs.q_heads, row) + split.number, rows.ok
+
+
+@jit
+def _store_scaled(acc_o, max_score, row_sum, work, output, half, traits: gl.constexpr):
+    """A partial result in fp16. A power of two takes each row's largest number to the top of that range."""
+    partials = output.partials
+    exponent = gl.max(gl.abs(acc_o), 1).to(gl.int32, bitcast=True) >> 23
+    exponent = gl.maximum(exponent - 14, 1)
+    scale, inverse = [(x << 23).to(gl.float32, bitcast=True) for x in (exponent, 254 - exponent)]
+    places, ok = _partial_places(work, row_numbers(acc_o.shape[1]))
+    stats = partials.stats + places * SCALED_STATS
+    gl.store(stats, max_score, ok & (half == 0))
+    gl.store(stats + 1, unless_lost(row_sum, output.result, work.tile.seq), ok & (half == 0))
+    gl.store(stats + 2 + half, scale, ok)
+    scaled = for_wide_stores((acc_o * inverse[:, None]).to(gl.float16))
+    places, ok = _partial_places(work, range_along(scaled, 0))
+    starts = partials.acc_o + places * traits.v_dim + half * acc_o.shape[1]
+    gl.store(starts[:, None] + range_along(scaled, 1)[None, :], scaled, ok[:, None])
 
 
 @jit
@@ -62,6 +92,10 @@ def pv_warpgroup(smem, work, output, promoted, half, traits: gl.constexpr):
     max_score, row_sum = [smem.per_row.index(i).load(number.type.layout) for i in (2, 3)]
     column = half * width + gl.arange(0, width, gl.SliceLayout(0, acc_o.type.layout))
     rows = rows_of(work.tile, work.seqs, work.grid, number)
-    store_rows(
-        (acc_o,), (column,), max_score, row_sum, half == 0, work.tile, rows, work.seqs, output, traits.v_dim
-    )
+    if output.partials.acc_o.dtype.element_ty == gl.float16 and work.tile.split.is_partial:
+        _store_scaled(acc_o, max_score, row_sum, work, output, half, traits)
+    else:
+        store_rows(
+            (acc_o,), (column,), max_score, row_sum, half == 0, work.tile, rows, work.seqs, output,
+            traits.v_dim,
+        )  # fmt: skip
