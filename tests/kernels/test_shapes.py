@@ -3,7 +3,7 @@
 import pytest
 import torch
 from inputs import DTYPES, HALVES, amid_nan, qkv
-from reference import check
+from reference import assert_right, check
 
 import anyhead
 
@@ -65,8 +65,9 @@ def test_overlapping_heads(general_device):
 def test_the_cpu_family_ignores_the_default_device():
     q, k, v = qkv("cpu", 5, 7)
     with torch.device("meta"):
-        out = anyhead.attention(q, k, v, causal=True)
-    assert torch.equal(out, check(q, k, v, causal=True))
+        outs = [anyhead.attention(q, k, v, window=(2, 0), softcap=cap) for cap in (None, 3.0)]
+    for out, cap in zip(outs, (None, 3.0), strict=True):
+        assert_right(out, None, q, k, v, window=(2, 0), softcap=cap)
 
 
 def test_strides_of_zero(device):

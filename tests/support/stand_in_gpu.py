@@ -11,6 +11,7 @@ import struct
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -23,7 +24,7 @@ from anyhead._spec.target import TARGETS
 
 H100, STREAM = replace(TARGETS["sm_90"], processors=6), 77  # so few that small calls run on hopper
 launches = []  # (kernel, grid and block, stream, the words of its arguments)
-_kernels = {}
+_kernels, _allocated = {}, {}
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
@@ -43,6 +44,12 @@ def _load(binary, usual=CompiledKernel._init_handles):
         128 if "[128]" in text else int(re.search(r"\.[bfsu](\d+)", text)[1]) // 8 for text in parameters
     ]
     _kernels[binary.function] = (binary.hash, sizes)
+
+
+def _allocate(count, stream):
+    memory = torch.empty(count, dtype=torch.uint8)
+    _allocated[memory.data_ptr()] = memory
+    return memory.data_ptr()
 
 
 def _build_driver(folder):
@@ -77,3 +84,9 @@ def install(folder):
     forward.target_of = launcher.target_of = lambda device: H100
     torch.cuda.device, torch.cuda.current_device = contextlib.nullcontext, lambda: None
     torch.cuda.set_device = lambda device: None
+    launcher._C = SimpleNamespace(
+        _cuda_getDevice=lambda: None,
+        _cuda_getCurrentRawStream=lambda device: STREAM,
+        _cuda_cudaCachingAllocator_raw_alloc=_allocate,
+        _cuda_cudaCachingAllocator_raw_delete=_allocated.pop,
+    )

@@ -192,11 +192,10 @@ def test_bench_times_whole_models_and_the_host(tmp_path):
 @no_gpu
 @pytest.mark.parametrize("row", ["gemma3-tower", "llama-decoding", "host-decode"])
 def test_bench_does_not_time_a_model_that_goes_wrong(row, monkeypatch):
-    def slightly_wrong(call, out, lse, right=cpu.attend):
-        right(call, out, lse)
-        out *= 1.01
+    def slightly_wrong(call, out, lse, right=cpu.result_of):
+        return right(call, out, lse) * 1.01
 
-    monkeypatch.setattr(cpu, "attend", slightly_wrong)
+    monkeypatch.setattr(cpu, "result_of", slightly_wrong)
     assert re.search(f"{row}: .*not timed", run("bench", row).output)
 
 

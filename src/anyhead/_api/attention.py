@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from torch import Tensor
 
 from anyhead._api.checks.operands import KeysOrValues
+from anyhead._api.dispatch.replay import replaying
 from anyhead._api.entry import attend_into
 from anyhead._api.quantized import Quantized
 from anyhead._api.torch_ops.symbolic import fx_leaf
@@ -33,6 +34,7 @@ def attention(
     q: Queries, k: KeysOrValues, v: KeysOrValues, *, return_lse: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
 @fx_leaf  # type: ignore[misc]
+@replaying
 def attention(
     q: Queries,
     k: KeysOrValues,
@@ -109,6 +111,7 @@ def varlen_attention(
     *, return_lse: Literal[True], **options: Any,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @fx_leaf  # type: ignore[misc]
+@replaying
 def varlen_attention(
     q: Queries,
     k: KeysOrValues,

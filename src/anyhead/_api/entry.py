@@ -72,7 +72,7 @@ def attend(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> tup
         return replayed_untraced(run, (q, k, v, options))
     # torch.jit.trace wants one graph with gradients and without. Its backward pass finds `lse` again.
     keeps_lse = is_differentiated and not torch.jit.is_tracing()
-    for_op = options._replace(return_lse=True) if keeps_lse else options
+    for_op = options._replace(return_lse=True, in_any_layout=False) if keeps_lse else options
     out, lse = (eager.attend if is_eager else through_op)(q, k, v, for_op)
     return out, lse if options.return_lse or options.return_max_logit else None
 

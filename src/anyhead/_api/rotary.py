@@ -26,10 +26,16 @@ def checked_rotary(cos: Any, sin: Any, interleaved: Any, x: Tensor, positions: i
 
 def rotated(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     """`positions` broadcasts to the axes of `x` before (heads, dim). One outside the tables gives NaN."""
-    half, wide, known = rotary.cos.shape[1], sum_dtype(x), positions.long().clamp(0, rotary.cos.shape[0] - 1)
+    wide, known = sum_dtype(x), positions.long().clamp(0, rotary.cos.shape[0] - 1)
     cos, sin = (table[known].to(wide)[..., None, :] for table in (rotary.cos, rotary.sin))
     cos = cos.where((known == positions)[..., None, None], torch.nan)
-    pair_axis, pairs = (-1, (half, 2)) if rotary.interleaved else (-2, (2, half))
+    return turned(x, cos, sin, rotary.interleaved).to(x.dtype)
+
+
+def turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """The tables broadcast to the pairs among its first columns."""
+    half = cos.shape[-1]
+    pair_axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
     first, second = x[..., : 2 * half].unflatten(-1, pairs).unbind(pair_axis)
-    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], pair_axis)
-    return torch.cat([turned.flatten(-2), x[..., 2 * half :].to(turned.dtype)], -1).to(x.dtype)
+    pairs_turned = torch.stack([first * cos - second * sin, first * sin + second * cos], pair_axis)
+    return torch.cat([pairs_turned.flatten(-2), x[..., 2 * half :].to(pairs_turned.dtype)], -1)

@@ -6,7 +6,9 @@ Gluon is imported only on request, since the portable kernels must run where a r
 import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from tempfile import NamedTemporaryFile
+from copy import copy
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -27,17 +29,23 @@ TmaEncoding = Any
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 TRITON_SOURCE: SourceType = ASTSource
-STREAM_ARGUMENT = 3  # the stream's place among a launcher's arguments
 
 
 class Loaded(NamedTuple):
     """A binary on a device."""
 
     binary: Binary  # Triton unloads the code when this is collected
-    launcher: Callable[..., None]  # it takes the grid, then `leading`, then the kernel's flat arguments
-    leading: tuple[object, ...]
     tma_encodings: list[TmaEncoding]
     spills: bool
+
+
+class Entry(NamedTuple):
+    """The C function that launches a binary. It takes `leading`, and then the kernel's flat arguments."""
+
+    function: Callable[..., None]
+    leading: list[object]
+    stream_place: int  # among those
+    takes_a_tuple: bool  # of the kernel's arguments
 
 
 class _HeldType(tl.core.base_type):
@@ -178,12 +186,15 @@ def loaded(binary: Binary, signature: dict[int, str]) -> Loaded:
     if encodings:
         binary.metadata = binary.metadata._replace(tensordesc_meta=None)
     binary._init_handles()
-    leading = (None, binary.function, binary.packed_metadata, None, None, None)
-    return Loaded(binary, binary.run, leading, encodings, bool(binary.n_spills))
+    return Loaded(binary, encodings, bool(binary.n_spills))
 
 
-def current_stream(device_index: int) -> int:
-    return triton.runtime.driver.active.get_current_stream(device_index)
+def entry_of(binary: Binary, programs: int) -> Entry:
+    """Triton's Python wrapper takes as long as the function. It shows here once what it would pass."""
+    wrapper, stream, passed = copy(binary.run), object(), list[object]()
+    wrapper.launch = lambda *arguments: passed.extend(arguments)
+    wrapper(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, 0)
+    return Entry(binary.run.launch, passed[:-1], passed.index(stream), passed[-1] == (0,))
 
 
 def tensor_map(descriptor: object, encoding: TmaEncoding) -> object:
@@ -247,10 +258,10 @@ def relabelling_source(capability: int, old: str, new: str, any_dot_size: bool =
             backend.add_stages(stages, backend.parse_options(settings), Language.TRITON)
             module = ASTSource.make_ir(self, target, options, codegen_fns, module_map, context)
             text = str(stages["ttgir"](stages["ttir"](module, {}), {})).replace(old, new)
-            with NamedTemporaryFile("w", encoding="utf-8") as file:
-                file.write(text.replace(f'"cuda:{capability}"', f'"cuda:{target.arch}"'))
-                file.flush()
-                module = ir.parse_mlir_module(file.name, context)
+            with TemporaryDirectory() as folder:
+                file = Path(folder, "relabelled.mlir")
+                file.write_text(text.replace(f'"cuda:{capability}"', f'"cuda:{target.arch}"'), "utf-8")
+                module = ir.parse_mlir_module(str(file), context)
             module.context = context
             return module
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
+from torch import _C, Tensor
 
 from anyhead._runtime import compat
 from anyhead._runtime.compiler import NUMBER_TYPES, Launch, Signature, Variant, compile_variant
+from anyhead._runtime.notice import compiling
 from anyhead._runtime.parallel import compile_all
 from anyhead._runtime.releases import CompilerError
 from anyhead._spec.chunks import padded
@@ -24,8 +25,8 @@ _LOADED: dict[tuple[Variant, torch.device], compat.Loaded] = {}
 class Step(NamedTuple):
     """A launch, with each place among its values that takes an address, and the index of that address."""
 
-    run: Callable[..., None]
-    values: list[object]  # all the arguments of `run`
+    entry: compat.Entry
+    values: list[object]  # its leading arguments, and then the kernel's
     pointers: list[tuple[int, int]]
     descriptors: list[tuple[int, int, Callable[[int], object]]]  # with what encodes the address
 
@@ -40,16 +41,28 @@ class Replay(NamedTuple):
     cleared_bytes: int  # the first of those
 
     def __call__(self, addresses: list[int]) -> None:
-        if self.scratch_bytes:
-            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device)
-            if self.cleared_bytes:
-                scratch[: self.cleared_bytes].zero_()
-            base = scratch.data_ptr()
-            addresses = addresses + [base + start for start in self.scratch_starts]
-        _launch(self.steps, addresses, self.device)
+        steps, device, starts, scratch_bytes, cleared_bytes = self
+        if _C._cuda_getDevice() != device.index:
+            with torch.cuda.device(device):
+                return self(addresses)
+        stream = _C._cuda_getCurrentRawStream(device.index)
+        if cleared_bytes:
+            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+            scratch[:cleared_bytes].zero_()
+            _launch(steps, addresses + [scratch.data_ptr() + start for start in starts], stream)
+        elif scratch_bytes:  # a tensor would cost the host several times as much
+            base = _C._cuda_cudaCachingAllocator_raw_alloc(scratch_bytes, stream)
+            try:
+                _launch(steps, addresses + [base + start for start in starts], stream)
+            finally:
+                _C._cuda_cudaCachingAllocator_raw_delete(base)
+        else:
+            _launch(steps, addresses, stream)
 
 
-def run(launches: list[Launch], device: torch.device, addresses: Sequence[int] = ()) -> Replay | None:
+def run(
+    launches: list[Launch], device: torch.device, addresses: Sequence[int] = (), subject: str = ""
+) -> Replay | None:
     """Gives a replay if the launches touch nothing but these addresses and their own scratch space."""
     if compat.INTERPRETED:
         from anyhead._runtime import interpreter
@@ -57,8 +70,8 @@ def run(launches: list[Launch], device: torch.device, addresses: Sequence[int] =
         interpreter.run(launches)
         return None
     known = [*addresses]
-    steps = [_step(launch, device, known) for launch in launches]
-    _launch(steps, known, device)
+    steps = [_step(launch, device, known, subject) for launch in launches]
+    Replay(steps, device, [], 0, 0)(known)
     cleared = [tensor for launch in launches for tensor in launch.cleared]
     scratch = cleared + [tensor for launch in launches for tensor in launch.scratch]
     edges = [0, *accumulate(padded(tensor.nbytes, _SCRATCH_ALIGNMENT) for tensor in scratch)]
@@ -76,7 +89,7 @@ def load_all(variants: list[Variant], device: torch.device) -> None:
     target = target_of(device)
     assert isinstance(target, Gpu)
     missing = [variant for variant in variants if (variant, device) not in _LOADED]
-    with ThreadPoolExecutor() as meanwhile:
+    with compiling(f"{len(missing)} kernels"), ThreadPoolExecutor() as meanwhile:
         for types in {tuple(flat_signature(variant.signature()).values()) for variant in missing}:
             meanwhile.submit(compat.build_launcher, dict(enumerate(types)))
         compile_all(missing, target)
@@ -90,22 +103,20 @@ def spills(launches: list[Launch], device: torch.device) -> bool:
     return any(_loaded(launch.variant(), device).spills for launch in launches)
 
 
-def _launch(steps: list[Step], addresses: list[int], device: torch.device) -> None:
-    if torch.cuda.current_device() != device.index:
-        with torch.cuda.device(device):
-            return _launch(steps, addresses, device)
-    stream = compat.current_stream(device.index)
-    for run, template, pointers, descriptors in steps:
+def _launch(steps: list[Step], addresses: list[int], stream: int) -> None:
+    for (run, leading, stream_place, takes_a_tuple), template, pointers, descriptors in steps:
         values = template.copy()  # another thread may be replaying the same step
-        values[compat.STREAM_ARGUMENT] = stream
+        values[stream_place] = stream
         for place, index in pointers:
             values[place] = addresses[index]
         for place, index, encode in descriptors:
             values[place] = encode(addresses[index])
+        if takes_a_tuple:
+            values[len(leading) :] = [tuple(values[len(leading) :])]
         run(*values)
 
 
-def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
+def _step(launch: Launch, device: torch.device, known: list[int], subject: str) -> Step:
     """An address that is not known yet joins `known`."""
 
     def index_of(tensor: Tensor) -> int:
@@ -113,8 +124,9 @@ def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
             known.append(address)
         return known.index(address)
 
-    loaded = _loaded(launch.variant(), device)
-    step = Step(loaded.launcher, [launch.programs, 1, 1, *loaded.leading], [], [])
+    loaded = _loaded(launch.variant(), device, subject)
+    entry = compat.entry_of(loaded.binary, launch.programs)
+    step = Step(entry, entry.leading.copy(), [], [])
     pairs = zip(compat.parameters(launch.kernel).values(), launch.arguments, strict=True)
     for value in _flattened([value for is_constexpr, value in pairs if not is_constexpr]):
         if type(value) in NUMBER_TYPES:
@@ -132,9 +144,11 @@ def _step(launch: Launch, device: torch.device, known: list[int]) -> Step:
     return step
 
 
-def _loaded(variant: Variant, device: torch.device) -> compat.Loaded:
-    key = variant, device
-    return _LOADED.get(key) or _LOADED.setdefault(key, _load(variant, device))
+def _loaded(variant: Variant, device: torch.device, subject: str = "") -> compat.Loaded:
+    if loaded := _LOADED.get(key := (variant, device)):
+        return loaded
+    with compiling(variant.kernel.__name__ + subject):
+        return _LOADED.setdefault(key, _load(variant, device))
 
 
 def _load(variant: Variant, device: torch.device) -> compat.Loaded:

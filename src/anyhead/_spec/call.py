@@ -133,6 +133,7 @@ class Call:
     eight_bits: bool = False  # the caller allows such products
     codes: Codes | None = None  # once Q and K are those codes
     out: Tensor | None = None  # the caller's, with four axes
+    in_any_layout: bool = False  # the result may come, where that saves a copy
     lost: Tensor | None = None  # (batch,) bool: the sequences whose results a GPU kernel makes NaN
 
     @property

@@ -31,6 +31,7 @@ class Options(NamedTuple):
     return_max_logit: bool = False
     score_mod: Callable[..., Any] | None = None
     precision: str | None = None
+    in_any_layout: bool = False  # the caller lays the result out by itself
     mods: Mods | None = None  # once they are traced, in place of `score_mod` and of a `mask` of blocks
 
 

@@ -25,7 +25,7 @@ def attend_contiguous(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tens
     folds = batch == 1 or (mask is None and all(x.stride(0) == heads * x.stride(1) for x in (q, k, v)))
     # On a CPU the count of heads bears on the bits, so it must not follow the batch.
     if not folds or heads != k.shape[1] or q.is_cpu:
-        return _attend(q, k, v, options).contiguous()
+        return _attend(q, k, v, options._replace(in_any_layout=True)).contiguous()
     return attend_folded(q, k, v, options)
 
 

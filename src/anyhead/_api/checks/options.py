@@ -49,6 +49,7 @@ def build_call(q: Tensor, k: Source, v: Source, options: Options, packing: Packi
         eight_bits=checks.precision(options.precision),
         out=options.out if options.out is None or packing is None else options.out[None],
         mods=options.mods,
+        in_any_layout=options.in_any_layout,
     )
     if call.mods is not None:
         check_mods(call, call.mods)

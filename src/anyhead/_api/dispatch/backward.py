@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anyhead._api import checks
 from anyhead._api.checks.operands import KeysOrValues
-from anyhead._api.dispatch import forward
+from anyhead._api.dispatch import forward, listening
 from anyhead._api.dispatch.fallback import with_fallback
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._api.dispatch.replay import replayed_untraced
@@ -108,6 +108,9 @@ def differentiate(
 
         with torch.autocast("cpu", enabled=False), call.q.device:
             cpu.differentiate(call, upstream, wanted)
+    if listening.listener:
+        kernel = plan_for(_in_range(call), target).kernel if isinstance(target, Gpu) else "cpu, backward"
+        listening.tell_of(call, kernel)
     return wanted
 
 
@@ -176,7 +179,7 @@ def _launch(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradient
     if record and wanted.q.data_ptr() not in record.addresses:  # the replay is of their allocation too
         first = first._replace(cleared=(*first.cleared, wanted.deltas))
         results, zeros = [wanted.q, wanted.k, wanted.v], [wanted.k, wanted.v] * (call.known_keys is None)
-    forward.launch([first, *rest], call.q.device, results, [], zeros)
+    forward.launch([first, *rest], call.q.device, results, [], zeros, call)
 
 
 def _launches(call: Call, plan: BackwardPlan, upstream: Upstream, wanted: Gradients) -> "list[Launch]":

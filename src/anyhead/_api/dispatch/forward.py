@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anyhead._api.checks.options import sum_dtype
+from anyhead._api.dispatch import listening
 from anyhead._api.dispatch.fallback import as_it_stands, with_fallback
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._planning import planner
@@ -68,11 +69,16 @@ def _execute(
         from anyhead._kernels.cpu import attend as cpu
 
         with torch.autocast("cpu", enabled=False), device:  # whatever the caller's defaults are
-            cpu.attend(call, out, lse)
+            result = cpu.result_of(call, out, lse)
+            is_as_good = call.out is None and (call.in_any_layout or result.stride() == out.stride())
+            if result is not out:  # autograd would not let a view be changed in place
+                out = result.detach() if is_as_good else out.copy_(result)
     else:
         results = [x for x in (out, lse) if x is not None and x is not call.out]
         given = [*overwritten] if call.out is None else [*overwritten, out]
-        launch([*before, *_launches(call, plan, out, lse)], device, results, given)
+        launch([*before, *_launches(call, plan, out, lse)], device, results, given, (), call)
+    if listening.listener:
+        listening.tell_of(call, plan.kernel + " in 8 bits" * plan.eight_bits)
     return out, lse
 
 
@@ -82,13 +88,15 @@ def launch(
     results: list[Tensor],
     given: list[Tensor],
     zeros: Sequence[Tensor] = (),
+    call: Call | None = None,
 ) -> None:
     """Runs launches that fill new `results` and overwrite `given` inputs, and records them for a replay."""
     from anyhead._runtime import launcher
 
     record = recording.get() or Recording([], [])
     addresses = record.addresses + [x.data_ptr() for x in results]
-    record.runs.append(Run(launcher.run(launches, device, addresses), results, given, zeros))
+    subject = f" for head size {call.k.dim} in {str(call.q.dtype).removeprefix('torch.')}" if call else ""
+    record.runs.append(Run(launcher.run(launches, device, addresses, subject), results, given, zeros))
 
 
 def planned_launches(call: Call, target: Target, plan: Plan | None = None) -> "list[Launch]":

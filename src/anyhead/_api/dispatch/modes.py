@@ -18,6 +18,7 @@ class Mode(NamedTuple):
     family: str | None = None
     batch_invariant: bool = False
     spare_processors: int = 0  # that persistent kernels leave to others, such as those of a transfer
+    differentiates_twice: bool = False  # with PyTorch's operations, for the override
 
 
 _USUAL = Mode()
@@ -50,7 +51,7 @@ def mode_for_graph() -> tuple[str | None, bool]:
 def mode_of_op(family: str | None, batch_invariant: bool) -> Mode:
     """What it was told, and what holds as it runs."""
     now = current_mode()
-    return Mode(family or now.family, batch_invariant or now.batch_invariant, now.spare_processors)
+    return Mode(family or now.family, batch_invariant or now.batch_invariant, *now[2:])
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import zip_longest
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from anyhead._api.checks.operands import KeysOrValues
 from anyhead._api.checks.options import sum_dtype
 from anyhead._api.dispatch.backward import check_differentiable, differentiate, sink_gradient, slope_gradient
 from anyhead._api.dispatch.forward import execute
-from anyhead._api.dispatch.modes import MODE_SCHEMA, Mode, in_mode, mode_for_graph, mode_of_op
+from anyhead._api.dispatch.modes import MODE_SCHEMA, Mode, in_mode, mode_for_graph, mode_of_op, untraced_mode
 from anyhead._api.dispatch.replay import replayed
+from anyhead._api.torch_ops import second_derivative
 from anyhead._api.torch_ops.flops import backward_flops, count_as, forward_flops
 from anyhead._api.torch_ops.library import is_stand_in, is_traced, torch_op
 from anyhead._api.torch_ops.schema import (
@@ -55,7 +56,8 @@ class _Ops:
             f"{name}_backward({self.backward_schema.text}) -> ({', '.join(['Tensor'] * len(self.leaves))})",
             partial(_run_backward, self),
             partial(_gradient_shapes, self),
-            _refuse_second_derivative,
+            partial(second_derivative.differentiate, self.backward_schema),
+            partial(second_derivative.save, self.backward_schema),
         )
         count_as(self.forward, lambda *flat: forward_flops(*from_arguments(self.schema.named(flat))))
         count_as(
@@ -155,7 +157,8 @@ def _gradient_shapes(ops: _Ops, *flat: Any) -> tuple[Tensor, ...]:
 def _save(ops: _Ops, ctx: Any, flat: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     named = ops.schema.named(flat)
     if not is_stand_in(named["q"]):  # autograd has threads of its own, which the caller's mode does not reach
-        named |= _mode_of(named)._asdict()
+        named["family"], named["batch_invariant"] = _mode_of(named)[:2]
+    ctx.differentiates_twice = untraced_mode().differentiates_twice
     ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in named.values()))
     ctx.others = [None if isinstance(x, Tensor) else x for x in named.values()]
     if named["seed"] is not None and is_traced(named["seed"]):
@@ -182,15 +185,10 @@ def _differentiate(
     named |= {"of_mask": wanted["mask"], "of_slopes": wanted["alibi_slopes"]}
     if ops is _WITH_MODS:
         named["of_captured"] = [index for index, name in enumerate(CAPTURED) if wanted[name]]
-    found = dict(zip(ops.leaves, _gradients(ops, named, upstream), strict=True))
+    with in_mode(untraced_mode()._replace(differentiates_twice=ctx.differentiates_twice)):
+        found = dict(zip(ops.leaves, _gradients(ops, named, upstream), strict=True))
     return tuple(
         found.get(name) if needed else None for name, needed in zip(ops.schema.names, needs, strict=False)
-    )
-
-
-def _refuse_second_derivative(*unused: Any) -> NoReturn:
-    raise NotImplementedError(
-        "anyhead has no second derivative; detach the gradients, or use PyTorch's math attention there"
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from anyhead._kernels.cpu import fused
 from anyhead._kernels.cpu.block import (
     Queries,
     dropout_factors,
@@ -18,26 +19,41 @@ from anyhead._kernels.cpu.block import (
     read,
     trimmed,
 )
-from anyhead._kernels.cpu.packed import sequences
+from anyhead._kernels.cpu.packed import in_groups, sequences
+from anyhead._kernels.cpu.runs import of_entries, runs, with_padding_as_lengths
 from anyhead._spec.call import Call
 
 _LISTING_ELEMENTS = 2**18
 
 
 def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
+    if (result := result_of(call, out, lse)) is not out:
+        out.copy_(result)
+
+
+def result_of(call: Call, out: Tensor, lse: Tensor | None) -> Tensor:
+    """It fills `out`, or gives the result in other memory."""
     if call.packing is not None:
         _attend_packed(call, out, lse)
     elif call.max_visible:
         _attend_to_visible_keys(call, out, lse)
-    elif _is_plain(call) and (fused := _attend_fused(call)) is not None:
-        out.copy_(fused)
+    elif len(parts := runs(call := with_padding_as_lengths(call))) > 1:
+        for entries in parts:
+            attend(of_entries(call, entries), out[entries], None if lse is None else lse[..., entries, :, :])
+    elif fused.takes(call) and (result := fused.attend(call, out, lse)) is not None:
+        return result
     else:
-        for batches, tokens, queries in query_blocks(call):
-            block_out, *statistics = _attend_block(call, queries)
-            out[batches, tokens] = trimmed(block_out, out[batches, tokens])
-            if lse is not None:
-                for to, found in zip(lse if call.return_max_logit else [lse], statistics, strict=False):
-                    to[batches, :, tokens] = trimmed(found.mT, to[batches, :, tokens])
+        _attend_in_blocks(call, out, lse)
+    return out
+
+
+def _attend_in_blocks(call: Call, out: Tensor, lse: Tensor | None) -> None:
+    for batches, tokens, queries in query_blocks(call):
+        block_out, *statistics = _attend_block(call, queries)
+        out[batches, tokens] = trimmed(block_out, out[batches, tokens])
+        if lse is not None:
+            for to, found in zip(lse if call.return_max_logit else [lse], statistics, strict=False):
+                to[batches, :, tokens] = trimmed(found.mT, to[batches, :, tokens])
 
 
 def _attend_block(call: Call, queries: Queries) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,34 +107,21 @@ def _visible_keys(mask: Tensor) -> Tensor:
     return listed.indices.masked_fill_(listed.values == 0, -1)
 
 
-def _is_plain(call: Call) -> bool:
-    """Whether every query sees every key, in a form that PyTorch's fused CPU kernel takes."""
-    q, k, v = call.q, call.k, call.v
-    options = (call.mask, call.sinks, call.kv_lens, call.kv_indices, call.q_offset, k.table, v.table, v.scale)
-    return (
-        all(option is None for option in (*options, k.scale, call.causal, call.mods))
-        and not call.return_lse  # that kernel's lse has only the precision of its inputs
-        and not (call.biased or call.batch_invariant or call.return_max_logit)
-        and call.dropout is None
-        and call.left >= k.length - 1
-        and call.right >= q.shape[1] - 1
-        and k.dim == v.dim
-        and q.dtype == call.product_dtype == k.data.dtype == v.data.dtype
-        and q.stride(3) == k.data.stride(3) == v.data.stride(3) == 1
-        and 1 not in q.stride()[:3]  # it lays its result out like q, and takes that axis for the columns
-    )
-
-
-def _attend_fused(call: Call) -> Tensor | None:
-    """None if a score may not be finite: the kernel can then give a row of zeros, with such an lse."""
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    q, k, v = (tensor.transpose(1, 2) for tensor in (call.q, call.k.data, call.v.data))
-    out, lse = kernel(q, k, v, scale=call.scale)
-    return out.transpose(1, 2) if lse.all() and lse.isfinite().all() else None
-
-
 def _attend_packed(call: Call, out: Tensor, lse: Tensor | None) -> None:
-    out.zero_()
+    assert call.packing is not None
     call.fill_empty_rows(lse)
-    for sequence, tokens, _ in sequences(call):
+    (alone, groups), starts = in_groups(call), call.packing.q_starts.clamp(0, out.shape[1]).tolist()
+    for tokens in (slice(starts[0]), slice(starts[-1], None), *(slice(*starts[i : i + 2]) for i in alone)):
+        out[:, tokens] = 0
+    for sequence, tokens, _ in sequences(call, alone):
         attend(sequence, out[:, tokens], None if lse is None else lse[..., tokens])
+    for group in groups:
+        own_lse = (
+            None
+            if lse is None
+            else lse.new_empty(*lse.shape[:-3], len(group.tokens), lse.shape[-2], group.tokens.shape[1])
+        )
+        found = result_of(group.call, out.new_empty(*group.tokens.shape, *out.shape[2:]), own_lse)
+        group.scatter(out[0], found)
+        if lse is not None and own_lse is not None:
+            group.scatter(lse.select(-3, 0).movedim(-1, 0), own_lse.movedim((-3, -1), (0, 1)))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyhead._kernels.cpu import fused
 from anyhead._kernels.cpu.block import (
     Queries,
     dropout_factors,
@@ -22,7 +23,8 @@ from anyhead._kernels.cpu.block import (
     trimmed,
 )
 from anyhead._kernels.cpu.mods import through_score_mod
-from anyhead._kernels.cpu.packed import sequences
+from anyhead._kernels.cpu.packed import Group, in_groups, sequences
+from anyhead._kernels.cpu.runs import of_entries, runs, with_padding_as_lengths
 from anyhead._spec.call import Call
 from anyhead._spec.gradients import Gradients, Upstream
 from anyhead._spec.score_options import capped, through_score_options
@@ -64,7 +66,10 @@ def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None
     out, lse, out_grad, lse_grad, is_part = upstream
     if lse_grad is not None:  # for the tokens that see only a sink
         to.deltas[0] = -lse_grad.where(lse != -math.inf, 0)
-    for sequence, tokens, keys in sequences(call):
+    alone, groups = in_groups(call)
+    for group in groups:
+        _add_gradients_of_group(group, upstream, to)
+    for sequence, tokens, keys in sequences(call, alone):
         own_lse_grad = None if lse_grad is None else lse_grad[..., tokens]
         own = Upstream(out[:, tokens], lse[..., tokens], out_grad[:, tokens], own_lse_grad, is_part)
         per_row = to.deltas[..., tokens], None if to.slopes is None else to.slopes[..., tokens]
@@ -73,7 +78,44 @@ def _add_packed_gradients(call: Call, upstream: Upstream, to: Gradients) -> None
         )
 
 
+def _add_gradients_of_group(group: Group, upstream: Upstream, to: Gradients) -> None:
+    call, (out, lse, out_grad, lse_grad, is_part) = group.call, upstream
+    lse, lse_grad = (None if x is None else group.gathered(x[0].T).mT for x in (lse, lse_grad))
+    if group.is_real is not None:
+        lse = lse.where(group.is_real[:, None], -math.inf)
+    q, k, v = (
+        x.new_zeros(*places.shape, *x.shape[2:])
+        for x, places in zip(to[:3], (group.tokens, group.keys, group.keys), strict=True)
+    )
+    own = Gradients(
+        q, k, v, None, lse.new_zeros(2, *lse.shape), None if to.slopes is None else torch.zeros_like(lse), ()
+    )
+    _add_gradients(
+        call, Upstream(group.gathered(out[0]), lse, group.gathered(out_grad[0]), lse_grad, is_part), own
+    )
+    group.scatter(to.q[0], q)
+    group.scatter(to.deltas[0, 0].T, own.deltas[0].mT)
+    if to.slopes is not None and own.slopes is not None:
+        group.scatter(to.slopes[0].T, own.slopes.mT)
+    for sums, found in ((to.k, k), (to.v, v)):
+        sums[0].index_add_(0, group.keys.flatten(), found.flatten(0, 1))
+
+
 def _add_gradients(call: Call, upstream: Upstream, to: Gradients) -> None:
+    call = with_padding_as_lengths(call)
+    if len(parts := runs(call)) > 1:
+        for entries in parts:
+            given: list[Any] = [
+                None if x is None else x[entries] for x in (*upstream[:4], *to[:3], to.slopes)
+            ]
+            mask = to.mask if to.mask is None or len(to.mask) == 1 else to.mask[entries]
+            own = Gradients(given[4], given[5], given[6], mask, to.deltas[:, entries], given[7], to.captured)
+            _add_gradients(of_entries(call, entries), Upstream._make([*given[:4], upstream.is_part]), own)
+    elif not (fused.takes(call) and fused.differentiate(call, upstream, to)):
+        _add_gradients_in_blocks(call, upstream, to)
+
+
+def _add_gradients_in_blocks(call: Call, upstream: Upstream, to: Gradients) -> None:
     for batches, tokens, queries in query_blocks(call):
         rows, q = _rows(call, upstream, batches, tokens, queries), _finite(queries.q)
         deltas = to.deltas[0, batches, :, tokens]
