@@ -19,22 +19,36 @@ MAY_IMPORT = {
     "_kernels": {"_runtime", "_spec"},
     "_planning": {"_kernels", "_spec"},
     "_api": {"_planning", "_kernels", "_runtime", "_spec"},
-    **dict.fromkeys(
-        ["_adapters/sdpa", "_adapters/flash_attn", "_adapters/ggml", "_adapters/distributed"], BELOW_ADAPTERS
-    ),
-    "_adapters/flex": BELOW_ADAPTERS,
-    "_adapters/vllm": BELOW_ADAPTERS,
-    "_adapters/transformers": {"_adapters/flash_attn", *BELOW_ADAPTERS},
+    "_adapters/adoption": set(),  # it runs before torch is imported
+    **{
+        f"_adapters/{x}": BELOW_ADAPTERS
+        for x in ("flash_attn", "ggml", "distributed", "flex", "vllm", "xformers")
+    },
+    **{
+        f"_adapters/{x}": {"_adapters/flash_attn", *BELOW_ADAPTERS} for x in ("flash_attn_3", "sageattention")
+    },
+    "_adapters/sdpa": {"_adapters/adoption", *BELOW_ADAPTERS},
+    "_adapters/diffusers": {"_adapters/sdpa", *BELOW_ADAPTERS},
+    "_adapters/transformers": {"_adapters/adoption", "_adapters/flash_attn", *BELOW_ADAPTERS},
     **{name: {f"_adapters/{name}"} for name in ("distributed", "flash_attn", "ggml", "transformers")},
-    "__init__": {"_adapters/sdpa", "_adapters/flex", "_api"},
-    "_tools/bench": {"__init__", "transformers", "_planning", *BELOW_ADAPTERS},
+    "__init__": {"_adapters/adoption", "_adapters/sdpa", "_adapters/flex", "_api"},
+    "_tools/bench": {"__init__", "_adapters/adoption", "transformers", "_planning", *BELOW_ADAPTERS},
     "_tools/tuning": {"_tools/bench", "_planning", "_runtime", *BELOW_ADAPTERS},
-    "_tools/cli": {"__init__", "transformers", "_tools/tuning", "_tools/bench", "_planning", *BELOW_ADAPTERS},
+    "_tools/cli": {
+        "__init__",
+        "_adapters/adoption",
+        "transformers",
+        "_tools/tuning",
+        "_tools/bench",
+        "_planning",
+        *BELOW_ADAPTERS,
+    },
     "__main__": {"_tools/cli"},
 }
 PUBLIC = {
-    "anyhead": "Paged Quantized attention batch_invariant explain flex_attention merge override_sdpa "
-    "precompile quantize scaled_dot_product_attention use_kernel varlen_attention write_cache",
+    "anyhead": "Paged Quantized adopt attention batch_invariant explain flex_attention merge "
+    "override_sdpa precompile quantize scaled_dot_product_attention use_kernel varlen_attention "
+    "write_cache",
     "anyhead.distributed": "ring_attention shard sharded_attention unshard",
     "anyhead.ggml": "flash_attn_ext",
     "anyhead.transformers": "QuantizedCache apply register",

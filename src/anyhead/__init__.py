@@ -3,6 +3,8 @@
 import importlib as _importlib
 import types as _types
 
+from anyhead._adapters.adoption.start import adopt
+from anyhead._adapters.adoption.start import offer_backends as _offer_backends
 from anyhead._adapters.flex.function import flex_attention
 from anyhead._adapters.sdpa.function import scaled_dot_product_attention
 from anyhead._adapters.sdpa.override import override_sdpa
@@ -19,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Paged",
     "Quantized",
+    "adopt",
     "attention",
     "batch_invariant",
     "explain",
@@ -34,6 +37,7 @@ __all__ = [
 ]
 
 _ADAPTERS = ("distributed", "flash_attn", "ggml", "transformers")
+_offer_backends()
 
 
 def __getattr__(name: str) -> _types.ModuleType:

@@ -256,7 +256,7 @@ def test_a_refusal_leaves_the_generator_as_it_was():
         ({"v": torch.ones(2, 1, 2, 9)}, r"has shape \(2, 2, 9\)"),
         ({"k": torch.ones(3, 1, 2, 8)}, r"k has shape \(3, 1, 2, 8\)"),
         ({"alibi_slopes": torch.ones(5)}, r"alibi_slopes has shape \(5,\)"),
-        ({"softcap": -1.0}, "softcap=-1.0"),
+        ({"softcap": float("nan")}, "softcap=nan"),
         ({"window_size": 4}, "window_size=4"),
         ({"rotary_cos": torch.ones(4, 4)}, "rotary_sin is a NoneType"),
         ({"rotary_cos": torch.ones(3, 4), "rotary_sin": torch.ones(3, 4)}, r"rotary_cos has shape \(3, 4\)"),

@@ -256,7 +256,7 @@ def test_threads_that_override_at_once_install_it_once(monkeypatch):
     monkeypatch.setattr(override, "_install", install)
     with anyhead.override_sdpa():
         other.join()
-    assert functional.scaled_dot_product_attention is ours
+    assert functional.scaled_dot_product_attention is not pytorchs
     blocks.pop().__exit__()
     assert installers == [threading.current_thread()]
     assert functional.scaled_dot_product_attention is pytorchs

@@ -84,6 +84,17 @@ def test_a_tower_keeps_its_own_windows(how):
     assert distance(tower(*images, **text).last_hidden_state, expected) < 1e-5
 
 
+@pytest.mark.parametrize("how", ["loaded", "switched"])
+def test_a_model_that_names_the_backend_packs_as_after_apply(how, calls):
+    model, inputs = runnable(hf.Qwen2VLModel, DEVICE)
+    if how == "loaded":
+        model = hf.AutoModel.from_config(model.config, attn_implementation="anyhead").to(DEVICE)
+    else:
+        model.set_attn_implementation("anyhead")
+    model.visual(inputs["pixel_values"], inputs["image_grid_thw"])
+    assert [call.packing is not None for call in calls] == [True] * len(model.visual.blocks)
+
+
 def test_an_encoders_flattened_sequences():
     model, rows = runnable(hf.BertModel, DEVICE)[0], some_rows(4, 9)
     expected, batch = one_by_one(model, rows), flattened(*rows)

@@ -24,6 +24,7 @@ from torch.nn import functional
 
 import anyhead
 from anyhead import flash_attn, ggml
+from anyhead._adapters.sdpa import lenient
 
 PYTORCHS = functional.scaled_dot_product_attention
 BATCH, TOKENS, HEADS = Shard(0), Shard(1), Shard(2)
@@ -167,7 +168,7 @@ def check_blocks_that_overlap(mesh):
 
     with parallel():
         override = anyhead.override_sdpa()
-    assert functional.scaled_dot_product_attention is anyhead.scaled_dot_product_attention
+    assert functional.scaled_dot_product_attention is lenient.scaled_dot_product_attention
     with parallel():
         wrapper = functional.scaled_dot_product_attention
         override.__exit__()

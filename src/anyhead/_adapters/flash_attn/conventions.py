@@ -28,14 +28,12 @@ def score_options(
     slopes: Tensor | None,
 ) -> dict[str, Any]:
     if type(softcap) is not float:
-        softcap = checks.finite_number("softcap", softcap)
-    if softcap < 0:
-        raise ValueError(f"softcap={softcap} is negative; pass 0.0 for no cap, or a positive number")
+        softcap = 0.0 if softcap is None else checks.finite_number("softcap", softcap)
     return {
         "scale": softmax_scale,
         "causal": checks.flag("causal", causal),
         "window": flash_window(window_size),
-        "softcap": softcap or None,
+        "softcap": None if softcap <= 0 else softcap,
         "alibi_slopes": slopes,
     }
 
@@ -58,6 +56,12 @@ def training_options(dropout_p: float, deterministic: bool, return_attn_probs: b
             f"return_attn_probs=True with dropout_p={dropout_p} needs all the weights; pass False"
         )
     return {"dropout": dropout_p, "return_lse": return_attn_probs}
+
+
+def varlen_options(max_seqlen_q: Any, max_seqlen_k: Any) -> dict[str, Any]:
+    """These only guide the plan, so one that is a tensor is not worth waiting for."""
+    given = {"max_q_len": max_seqlen_q, "max_kv_len": max_seqlen_k}
+    return {name: None if isinstance(x, Tensor) and x.numel() == 1 else x for name, x in given.items()}
 
 
 def with_probabilities(result: Any) -> Any:

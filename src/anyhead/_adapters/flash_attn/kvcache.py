@@ -86,7 +86,8 @@ def flash_attn_with_kvcache(
     checks.tensor("q", q, dtypes=checks.FLOATS)
     checks.axes("q", q.shape, "batch", "q_len", "q_heads", "head_dim")
     checks.integer("num_splits", num_splits, 0)
-    keys, values = _addressed(k_cache, v_cache, _table(q, cache_batch_idx, block_table), q.shape[0])
+    table = table_for(q.shape[0], q.device, cache_batch_idx, block_table)
+    keys, values = _addressed(k_cache, v_cache, table, q.shape[0])
     lengths = _lengths(q, cache_seqlens, keys)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"return_lse": return_softmax_lse, "kv_lens": lengths}
@@ -142,13 +143,15 @@ def _on_shards(**given: Any) -> Any:
     return sharding.joined(result[0], rows), sharding.joined(result[1], (batch, "head", None))
 
 
-def _table(q: Tensor, cache_batch_idx: Tensor | None, block_table: Tensor | None) -> Tensor | None:
+def table_for(
+    batch: int, device: torch.device, cache_batch_idx: Tensor | None, block_table: Tensor | None
+) -> Tensor | None:
     """An entry of a plain cache is one long page."""
     if cache_batch_idx is None:
         return block_table
     if block_table is not None:
         raise ValueError("cache_batch_idx is given with block_table; index the table's rows with it instead")
-    per_sequence("cache_batch_idx", cache_batch_idx, q.shape[0], q.device)
+    per_sequence("cache_batch_idx", cache_batch_idx, batch, device)
     return cache_batch_idx[:, None]
 
 

@@ -11,6 +11,7 @@ from anyhead._adapters.flash_attn.conventions import (
     score_options,
     training_options,
     unpacked,
+    varlen_options,
     with_probabilities,
 )
 from anyhead._api import checks
@@ -43,9 +44,7 @@ def flash_attn_varlen_func(
     """Tensors are (tokens, heads, dim). With `block_table`, `k` and `v` are (pages, tokens, heads, dim)."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= training_options(dropout_p, deterministic, return_attn_probs)
-    # These only guide the plan, so one that is a tensor is not worth waiting for.
-    for name, longest in (("max_q_len", max_seqlen_q), ("max_kv_len", max_seqlen_k)):
-        options[name] = None if isinstance(longest, Tensor) and longest.numel() == 1 else longest
+    options |= varlen_options(max_seqlen_q, max_seqlen_k)
     if block_table is None:
         result = with_names(NAMES, varlen_attention, q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
         return with_probabilities(result)

@@ -37,13 +37,13 @@ def scaled_dot_product_attention(
     Tensors are (..., heads, length, dim), and their leading axes broadcast. `is_causal` puts the first
     query on the first key. The result's axes lie in memory as PyTorch's would.
     """
-    if (traced := is_traced(query)) and torch.jit.is_tracing() and not _is_causal_bias(attn_mask):
+    if (traced := is_traced(query)) and torch.jit.is_tracing() and not is_causal_bias(attn_mask):
         return _as_one_call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if type(dropout_p) is not float or (scale is not None and type(scale) is not float):
         checks.no_gradient(dropout_p=dropout_p)
         dropout_p, scale = _number(dropout_p), _scale(scale)
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return _translate(*arguments) if traced else replayed_untraced(_translate, arguments)
+    return translate(*arguments) if traced else replayed_untraced(translate, arguments)
 
 
 def _as_one_call(*arguments: Any) -> Tensor:
@@ -82,23 +82,27 @@ def _scale(scale: Any) -> Any:
     return scale if scale.is_floating_point() else scale.float()
 
 
-def _translate(
+def translate(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | Tensor | None,
-    enable_gqa: bool,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | Tensor | None = None,
+    enable_gqa: bool = False,
+    precision: str | None = None,
 ) -> Tensor:
     offset: int | None = 0
-    if attn_mask is not None and _is_causal_bias(attn_mask):
+    if attn_mask is not None and is_causal_bias(attn_mask):
         offset = _offset_of(attn_mask, is_causal, query, key)
         attn_mask, is_causal = None, True
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     is_causal, enable_gqa = checks.flag("is_causal", is_causal), checks.flag("enable_gqa", enable_gqa)
-    options = Options(scale, is_causal, None, offset if is_causal else None, attn_mask, dropout=dropout_p)
+    options = Options(
+        scale, is_causal, None, offset if is_causal else None, attn_mask, dropout=dropout_p,
+        precision=precision,
+    )  # fmt: skip
     _check(query, key, value, attn_mask)
     run = attend_nested if query.is_nested else attend_broadcast
     if any(is_dtensor(x) for x in (query, key, value, attn_mask)):
@@ -125,7 +129,7 @@ def _check(query: Any, key: Any, value: Any, mask: Any) -> None:
         raise ValueError(f"key has length {key.shape[-2]} and value {value.shape[-2]}; make them equal")
 
 
-def _is_causal_bias(mask: Any) -> bool:
+def is_causal_bias(mask: Any) -> bool:
     # Its module is slow to import, and whoever holds one has done so.
     return type(mask) is not Tensor and isinstance(
         mask, getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", ())

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from anyhead._adapters.adoption.imports import after_import
 from anyhead._adapters.sdpa.context_parallel import put_within_wrapper
-from anyhead._adapters.sdpa.function import scaled_dot_product_attention
+from anyhead._adapters.sdpa.lenient import scaled_dot_product_attention
 
 _NAME = "scaled_dot_product_attention"
 _PYTORCHS = torch._C._nn.scaled_dot_product_attention
@@ -20,6 +21,7 @@ _CHANGE = RLock()  # a collection may end another block while this thread holds 
 def override_sdpa() -> AbstractContextManager[None]:
     """From this call on, PyTorch's `scaled_dot_product_attention` runs on anyhead, in every thread.
 
+    A call that anyhead cannot serve still goes to PyTorch, with one warning for each reason.
     Used in a `with`, that ends with the block, unless another override still holds.
     """
     return _Override()
@@ -43,10 +45,9 @@ class _Override(AbstractContextManager[None]):
 
 
 def _install() -> None:
-    from torch.nn.attention.bias import CausalBias
-
     if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
         _give_torchscript_the_operator()
+    torch.overrides.get_overridable_functions()  # this list is made once, from the names
 
     # The name serves most callers quickest, and torch.compile notices when it changes.
     _undo.callback(_name, _name(scaled_dot_product_attention))
@@ -59,19 +60,23 @@ def _install() -> None:
             library.impl(_NAME, scaled_dot_product_attention, key)
     _replace(torch.compiler.config, "cache_key_tag", f"{torch.compiler.config.cache_key_tag}+anyhead")
 
-    # A CausalBias knows the function by the name that was just replaced.
-    def with_bias(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is _PYTORCHS:
-            return scaled_dot_product_attention(*args, **kwargs or {})
-        return usual.__func__(cls, function, types, args, kwargs)
-
-    usual = vars(CausalBias)["__torch_function__"]
-    _undo.callback(setattr, CausalBias, "__torch_function__", usual)
-    CausalBias.__torch_function__ = classmethod(with_bias)  # type: ignore[assignment,method-assign]
+    after_import("torch.nn.attention.bias", _let_biases_follow)
 
     # nn.MultiheadAttention's fast path has kernels of its own.
     _undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
+
+
+def _let_biases_follow(module: Any) -> None:
+    """A CausalBias knows the function by the name that the override replaces."""
+    usual = vars(module.CausalBias)["__torch_function__"].__func__
+
+    def with_bias(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _holders and function is _PYTORCHS:
+            return scaled_dot_product_attention(*args, **kwargs or {})
+        return usual(cls, function, types, args, kwargs)
+
+    module.CausalBias.__torch_function__ = classmethod(with_bias)
 
 
 def _name(function: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from anyhead._adapters.adoption.stand_ins import stands_in_for
 from anyhead._tools.bench.patterns import RULES
 from anyhead._tools.bench.rows import Row
 
@@ -47,7 +48,8 @@ def peers_for(row: Row, mask: Tensor | None, dtype: torch.dtype, device: torch.d
         peers.append(Peer("cuBLAS" if device.type == "cuda" else "BLAS", partial(_folded, _two_products)))
     if mask is not None and device.type == "cuda" and not row.dropout:
         peers.append(Peer("Flex", _flex(row, mask)))
-    build = next(filter(find_spec, _FA3_BUILDS[: 1 if row.backward else 2]), None)
+    builds = _FA3_BUILDS[stands_in_for("flash_attn_3") : 1 if row.backward else 2]  # that would be anyhead
+    build = next(filter(find_spec, builds), None)
     if build and mask is None and device.type == "cuda" and not row.dropout:
         peers.append(Peer("FA3", _fa3(build, row, causal), causal))
     return peers

@@ -10,6 +10,7 @@ from anyhead._tools.cli.bench import bench
 from anyhead._tools.cli.check import check
 from anyhead._tools.cli.demo import demo
 from anyhead._tools.cli.explain import explain
+from anyhead._tools.cli.run import SETTINGS, run
 from anyhead._tools.cli.terminal import complain
 from anyhead._tools.cli.tune import tune
 
@@ -38,6 +39,7 @@ def _options(
     pass
 
 
+app.command(context_settings=SETTINGS)(run)
 app.command()(demo)
 app.command()(bench)
 app.command()(explain)

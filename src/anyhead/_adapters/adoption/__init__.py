@@ -1,0 +1,1 @@
+"""Runs a program that was written for other attention kernels on anyhead's."""

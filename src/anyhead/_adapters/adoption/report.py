@@ -1,0 +1,79 @@
+"""Counts the calls of a program and its children, and prints them as it ends. It does not import torch.
+
+Each process keeps a file of its counts up to date, since a data loader's worker ends without notice.
+"""
+
+import atexit
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from threading import Lock
+from typing import BinaryIO
+
+FOLDER = "ANYHEAD_REPORT"  # in the environment. If it is empty, the next process to start makes the report
+_HEADINGS = ("calls", "batch", "queries", "keys", "heads × size", "kernel")
+
+Row = tuple[str, str, int, int, int]  # the last two of those columns, and then the lengths
+
+
+class _Counts:
+    def __init__(self) -> None:
+        self._lock, self._file = Lock(), list[BinaryIO]()
+        self._rows: dict[Row, list[int]] = {}  # each one's place in the file, and its count
+
+    def add(self, row: Row) -> None:
+        with self._lock, suppress(OSError, KeyError):  # a child may outlive the report
+            if not self._file:
+                self._file.append(open(tempfile.mkstemp(dir=os.environ[FOLDER])[0], "wb", buffering=0))
+            file, rest = self._file[0], b""
+            if row not in self._rows:
+                self._rows[row], rest = [file.seek(0, os.SEEK_END), 0], f" {json.dumps(row)}\n".encode()
+            entry = self._rows[row]
+            entry[1] += 1
+            file.seek(entry[0])
+            file.write(b"%15d%s" % (entry[1], rest))
+
+
+_of_processes: defaultdict[int, _Counts] = defaultdict(_Counts)  # a fork must not write to its parent's file
+
+
+def count(row: Row) -> None:
+    _of_processes[os.getpid()].add(row)
+
+
+def begin_report() -> None:
+    """Unless this process, or one that started it, has."""
+    if not os.environ.get(FOLDER):
+        os.environ[FOLDER] = tempfile.mkdtemp(prefix="anyhead-")
+        atexit.register(_end, os.getpid(), Path(os.environ[FOLDER]))
+
+
+def _end(owner: int, folder: Path) -> None:
+    if os.getpid() != owner:
+        return
+    kinds = defaultdict(list)
+    for line in (line for file in folder.iterdir() for line in file.read_bytes().split(b"\n")[:-1]):
+        calls, row = line.split(maxsplit=1)
+        heads, kernel, *lengths = json.loads(row)
+        kinds[heads, kernel].append((int(calls), *lengths))
+    shutil.rmtree(folder, ignore_errors=True)
+    rows = []
+    for kind, shapes in sorted(kinds.items()):
+        counts, *lengths = zip(*shapes, strict=True)
+        rows.append((f"{sum(counts):,}", *map(_range, lengths), *kind))
+    print(_table([_HEADINGS, *rows]) if rows else "anyhead: no call reached attention", file=sys.stderr)
+
+
+def _range(lengths: tuple[int, ...]) -> str:
+    return " to ".join(map(str, dict.fromkeys((min(lengths), max(lengths)))))
+
+
+def _table(rows: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(("anyhead: the program's attention", *lines))

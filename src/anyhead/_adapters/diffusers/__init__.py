@@ -1,0 +1,1 @@
+"""anyhead as an attention backend of the diffusers library."""

@@ -1,0 +1,1 @@
+"""FlashAttention-3's functions, on anyhead's kernels."""

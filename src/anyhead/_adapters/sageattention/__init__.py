@@ -1,0 +1,1 @@
+"""SageAttention's functions, on anyhead's kernels."""

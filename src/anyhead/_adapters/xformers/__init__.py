@@ -1,0 +1,1 @@
+"""The attention of xformers, on anyhead's kernels."""
