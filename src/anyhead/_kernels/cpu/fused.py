@@ -1,7 +1,7 @@
 """The calls that PyTorch's fused CPU kernel can take. It is several times as fast as blocks of operations.
 
-It hides a key only by adding -inf, so a hidden NaN spreads; and a row of scores that are not finite comes
-out as zeros. Either shows in its results, and the call then goes block by block after all.
+It hides a key only by adding -inf, so NaN past `kv_lens` spreads; and a row of scores that are not finite
+comes out as zeros. Either shows in its results, and the call then goes block by block after all.
 """
 
 import math
@@ -81,7 +81,8 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> Tensor | None:
         is_alike = not is_causal and (mask is None or mask.shape[1:3] == (1, 1))
         if is_alike and rows <= _FEW_QUERIES:  # a group's heads then read K and V once
             q = q.reshape(batch, call.k.heads, -1, q.shape[3])
-        if (results := run(q, k, v, mask, is_causal, call.scale)) is None:
+        results = run(q, k, v, mask, is_causal, call.scale)
+        if results is None or (call.kv_lens is not None and mask is not None and not _is_finite(results[0])):
             return None
         if lse is not None:
             lse[..., tokens] = results[1].reshape(batch, heads, rows)
@@ -104,8 +105,6 @@ def run(
 ) -> tuple[Tensor, Tensor] | None:
     """The kernel gives an lse of 0 to a row without a score above -inf. That is right if it sees no key."""
     out, lse = _FORWARD(q, k, v, 0.0, is_causal, attn_mask=_additive(mask, q), scale=scale)
-    if (is_causal or mask is not None) and not _is_finite(out):
-        return None
     if _is_finite(lse / lse):
         return out, lse
     if mask is None:
