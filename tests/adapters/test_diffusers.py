@@ -124,7 +124,8 @@ def test_the_named_backend(make, calls):
     )
     assert [call.eight_bits for call in calls] == [False] * count
     model.set_attention_backend("anyhead_8bit")
-    assert (model(**inputs).sample - wanted).norm() < 0.05 * wanted.norm()
+    with anyhead.override_sdpa():
+        assert (model(**inputs).sample - wanted).norm() < 0.05 * wanted.norm()
     model.reset_attention_backend()
     model(**inputs)
     assert [call.eight_bits for call in calls[count:]] == [True] * count

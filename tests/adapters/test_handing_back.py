@@ -206,3 +206,43 @@ def test_a_bad_call_gets_pytorchs_error_and_no_warning():
         pytest.raises(RuntimeError, match="dtype"),
     ):
         sdpa(x, x.half(), x)
+
+
+def test_a_second_derivative_under_hooks_for_saved_tensors():
+    leaves = [normal(1, 2, 5, 8, requires_grad=True) for _ in "qkv"]
+    with one_warning("second derivative"), torch.autograd.graph.save_on_cpu():
+        found = penalty_gradients(*leaves)
+    assert_near(found, exactly(penalty_gradients, *leaves))
+
+
+def test_where_pytorch_has_no_fused_kernel_the_result_can_be_changed_and_viewed():
+    def residual(x):
+        return torch.autograd.grad(sdpa(x, x, x).add_(x).sin().sum(), x)
+
+    x, q = normal(2, 5, 8, requires_grad=True), normal(2, 5, 4, 8).transpose(1, 2)
+    with anyhead.override_sdpa():
+        found = residual(x)
+        assert sdpa(q, q[:1], q[:1]).is_contiguous()
+        assert sdpa(q, q, q).transpose(1, 2).is_contiguous()
+    assert_near(found, exactly(residual, x))
+
+
+def test_a_programs_own_mode_sees_the_call(calls):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return 2 * result if function is functional.scaled_dot_product_attention else result
+
+    x = normal(1, 2, 5, 8)
+    with anyhead.override_sdpa(), Doubling():
+        out = sdpa(x, x, x, scale=0.1)
+    assert len(calls) == 1
+    assert_near(out, 2 * exactly(lambda x: sdpa(x, x, x, scale=0.1), x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_an_export_to_onnx_records_pytorchs_operator(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    with one_warning("ONNX"):
+        graph = torch.jit.trace(lambda x: sdpa(x, x, x), normal(1, 2, 5, 8)).graph
+    assert [x.kind() for x in graph.nodes()][-1] == "aten::scaled_dot_product_attention"

@@ -321,7 +321,9 @@ def test_the_biases_of_xformers(name):
         [exact(q[:, rows], k[:, keys], v[:, keys], **options) for rows, keys, options in parts], 1
     )
     unknown = type("Unknown", (), {"materialize": make().materialize})()
-    for bias in (make().to(DEVICE), unknown):
+    inheriting = make()
+    inheriting.__class__ = type("Own", (type(inheriting),), {})
+    for bias in (make().to(DEVICE), unknown, inheriting):
         assert_near(ops.memory_efficient_attention(q, k, v, attn_bias=bias), wanted)
 
 
@@ -339,3 +341,13 @@ def test_selecting_rows_and_adding_them_back():
     assert torch.equal(ops.index_select_cat([x[0], x[1]], [index[1:], index[1:]]), x[:2, 0].flatten())
     found = ops.scaled_index_add(x.clone(), index, x[index], scaling, alpha=0.5)
     assert_near(found, x * (1 + torch.tensor([0.5, 0, 0.5])[:, None, None] * scaling))
+
+
+def test_rotating_the_results_of_split_in_place():
+    leaf = torch.randn(1, 5, 2, 24, requires_grad=True)
+    q, k, _ = (leaf * 1).split(8, 3)
+    module, token = rotary.RotaryEmbedding(8), torch.arange(5)
+    found = module(q, k.unflatten(2, (2, 1)))[0]
+    wanted = as_complex_turns(leaf[..., :8], token, False)
+    assert_near((found, q), (wanted, wanted))
+    assert_near(*(torch.autograd.grad(x.sin().sum(), leaf) for x in (found, wanted)))

@@ -125,3 +125,16 @@ def test_a_replay_takes_new_numbers_and_still_hides_nan(monkeypatch):
             assert len(planned) == 1
             k[:, 3:] = math.nan
         torch.testing.assert_close(sdpa(q, k, v, padding(lengths, 9)), wanted.float())
+
+
+def test_a_replay_does_not_take_a_slice_of_k_for_q():
+    x, y = torch.randn(2, 1, 9, 1, 8)
+    for q in (x[:, -1:], y[:, -1:]):
+        assert_right(anyhead.attention(q, x, x, window=(0, 0)), None, q, x, x, window=(0, 0))
+
+
+def test_a_packed_mask_is_wider_than_a_short_sequence(fused_scores):
+    (q, k, v), mask = qkv("cpu", 12, 12, 8, dtype=torch.float32), torch.randn(2, 12, 7)
+    out = anyhead.varlen_attention(q[0], k[0], v[0], ints("cpu", [0, 5, 12]), mask=mask)
+    for own, keys in ((slice(5), 5), (slice(5, 12), 7)):
+        assert_right(out[None, own], None, q[:, own], k[:, own], v[:, own], mask=mask[:, own, :keys])

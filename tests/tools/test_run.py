@@ -225,3 +225,19 @@ def test_the_ranks_of_torchrun(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     result = finished([*RUN, "--report", *launcher, written(tmp_path / "rank.py", text)], tmp_path)
     assert [x["calls"] for x in table_in(result.stderr)] == ["2"], result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_program_has_the_cores_and_signals_of_the_shell(tmp_path):
+    command, bound = ["grep", "-E", "Cpus_allowed:|SigIgn", "/proc/self/status"], {"OMP_PROC_BIND": "true"}
+    states = [finished([*start, *command], tmp_path, env=os.environ | bound).stdout for start in ([], RUN)]
+    assert states[0] == states[1] != ""
+
+
+def test_a_programs_own_modules_are_not_hidden(tmp_path):
+    for name in ("csv", "calendar", "json", "random"):
+        written(tmp_path / f"{name}.py", "is_own = True")
+    adopted(
+        "import csv, calendar, json, random; csv.is_own, calendar.is_own, json.is_own, random.is_own",
+        tmp_path,
+    )

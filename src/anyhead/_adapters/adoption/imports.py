@@ -3,11 +3,10 @@
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 Action = Callable[[ModuleType], None] | str  # or the name of one, as "module:function"
 
@@ -34,7 +33,7 @@ def found_after(finder: object, name: str, path: Sequence[str] | None) -> Module
     return next(filter(None, specs), None)
 
 
-class Wrapped(Loader):
+class Wrapped:
     """A loader, of which a subclass changes how the module runs. The module then has its own loader back."""
 
     def __init__(self, spec: ModuleSpec) -> None:
@@ -63,7 +62,7 @@ class _Watcher:
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name in _waiting and (spec := found_after(cls, name, path)) and spec.loader:
-            spec.loader = _Watched(spec)
+            spec.loader = cast(Any, _Watched(spec))
             return spec
         return None
 

@@ -15,7 +15,6 @@ from pathlib import Path
 from threading import Lock
 from typing import BinaryIO
 
-FOLDER = "ANYHEAD_REPORT"  # in the environment. If it is empty, the next process to start makes the report
 _HEADINGS = ("calls", "batch", "queries", "keys", "heads × size", "kernel")
 
 Row = tuple[str, str, int, int, int]  # the last two of those columns, and then the lengths
@@ -26,10 +25,10 @@ class _Counts:
         self._lock, self._file = Lock(), list[BinaryIO]()
         self._rows: dict[Row, list[int]] = {}  # each one's place in the file, and its count
 
-    def add(self, row: Row) -> None:
-        with self._lock, suppress(OSError, KeyError):  # a child may outlive the report
+    def add(self, folder: str, row: Row) -> None:
+        with self._lock, suppress(OSError):  # a child may outlive the report
             if not self._file:
-                self._file.append(open(tempfile.mkstemp(dir=os.environ[FOLDER])[0], "wb", buffering=0))
+                self._file.append(open(tempfile.mkstemp(dir=folder)[0], "wb", buffering=0))
             file, rest = self._file[0], b""
             if row not in self._rows:
                 self._rows[row], rest = [file.seek(0, os.SEEK_END), 0], f" {json.dumps(row)}\n".encode()
@@ -42,15 +41,15 @@ class _Counts:
 _of_processes: defaultdict[int, _Counts] = defaultdict(_Counts)  # a fork must not write to its parent's file
 
 
-def count(row: Row) -> None:
-    _of_processes[os.getpid()].add(row)
+def count(folder: str, row: Row) -> None:
+    _of_processes[os.getpid()].add(folder, row)
 
 
-def begin_report() -> None:
-    """Unless this process, or one that started it, has."""
-    if not os.environ.get(FOLDER):
-        os.environ[FOLDER] = tempfile.mkdtemp(prefix="anyhead-")
-        atexit.register(_end, os.getpid(), Path(os.environ[FOLDER]))
+def begin_report() -> str:
+    """Gives the folder for the counts."""
+    folder = tempfile.mkdtemp(prefix="anyhead-")
+    atexit.register(_end, os.getpid(), Path(folder))
+    return folder
 
 
 def _end(owner: int, folder: Path) -> None:

@@ -10,10 +10,9 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from importlib.metadata import Distribution, DistributionFinder, MetadataPathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from anyhead._adapters.adoption.imports import Wrapped, found_after
 
@@ -99,24 +98,9 @@ def _fill(module: ModuleType) -> None:
 
 class _Loader(Wrapped):
     def exec_module(self, module: ModuleType) -> None:
-        with suppress(ImportError, OSError, RuntimeError):  # it was built for another torch, or another card
+        with suppress(Exception):  # it was built for another torch, or another card
             super().exec_module(module)
         _fill(module)
-
-
-class _Metadata(Distribution):
-    def __init__(self, package: str) -> None:
-        version, modules = PACKAGES[package]
-        self._texts = {
-            "METADATA": f"Name: {package}\nVersion: {version}\nSummary: anyhead stands in for it\n",
-            "top_level.txt": "\n".join(name for name in modules if "." not in name),
-        }
-
-    def read_text(self, filename: Any) -> str | None:
-        return self._texts.get(filename)
-
-    def locate_file(self, path: Any) -> Path:
-        return Path(__file__).parent / path
 
 
 class _Finder:
@@ -124,16 +108,37 @@ class _Finder:
     def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name not in _owners:
             return None
-        spec = found_after(cls, name, path) or ModuleSpec(name, None, origin=__file__, is_package=True)
-        spec.loader = _Loader(spec)
+        if (spec := found_after(cls, name, path)) is None:
+            spec = ModuleSpec(name, None, origin=__file__, is_package=True)
+            spec.has_location = True
+        spec.loader = cast(Any, _Loader(spec))
         return spec
 
     @staticmethod
-    def find_distributions(context: DistributionFinder.Context) -> Iterator[Distribution]:
+    def find_distributions(context: Any) -> Iterator[object]:
         if context.path is not sys.path:  # an installer asks folder by folder, and must learn the truth
             return
         for package in dict.fromkeys(_owners.values()):
-            is_asked_for = context.name is None or re.sub(r"[-_.]+", "_", context.name).lower() == package
-            installed = MetadataPathFinder.find_distributions(DistributionFinder.Context(name=package))
-            if is_asked_for and not any(installed):
-                yield _Metadata(package)
+            if context.name is None or re.sub(r"[-_.]+", "_", context.name).lower() == package:
+                yield from _metadata_unless_installed(package)
+
+
+def _metadata_unless_installed(package: str) -> Iterator[object]:
+    # At start-up this import would be slow, and would hide a program's own csv.py.
+    from importlib.metadata import Distribution, DistributionFinder, MetadataPathFinder
+
+    version, modules = PACKAGES[package]
+    texts = {
+        "METADATA": f"Name: {package}\nVersion: {version}\nSummary: anyhead stands in for it\n",
+        "top_level.txt": "\n".join(name for name in modules if "." not in name),
+    }
+
+    class Metadata(Distribution):
+        def read_text(self, filename: Any) -> str | None:
+            return texts.get(filename)
+
+        def locate_file(self, path: Any) -> Path:
+            return Path(__file__).parent / path
+
+    if not any(MetadataPathFinder.find_distributions(DistributionFinder.Context(name=package))):
+        yield Metadata()

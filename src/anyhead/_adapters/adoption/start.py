@@ -3,16 +3,20 @@
 import os
 import sys
 from collections.abc import Collection, Mapping
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
 
 from anyhead._adapters.adoption.imports import after_import
-from anyhead._adapters.adoption.report import FOLDER, begin_report, count
 from anyhead._adapters.adoption.stand_ins import PACKAGES, stand_in_for, stands_in_for
 
 _WITHOUT = "ANYHEAD_WITHOUT"
+_REPORT = "ANYHEAD_REPORT"  # its folder. If that is empty, the next process to start makes the report
 _SITE = str(Path(__file__).with_name("site"))
+# Importing torch may bind this thread to one of them.
+FIRST_CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
 
 
 def offer_backends() -> None:
@@ -31,7 +35,10 @@ def adopt(*, report: bool = False, without: Collection[str] = ()) -> None:
         report: the program ends with a table of its calls, on stderr.
         without: of "flash_attn", "flash_attn_3", "sageattention" and "xformers", those to leave as they are.
     """
-    os.environ.update(settings_for(report, without, os.environ))
+    settings = settings_for(report, without, os.environ)
+    for name in filter(stands_in_for, settings[_WITHOUT].split()):
+        raise ValueError(f"without has {name!r}, for which anyhead stands in already; name it the first time")
+    os.environ.update(settings)
     start()
 
 
@@ -52,15 +59,16 @@ def settings_for(
     folders = [_SITE, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
     left_alone = dict.fromkeys([*environment.get(_WITHOUT, "").split(), *names])
     settings = {"PYTHONPATH": os.pathsep.join(dict.fromkeys(folders)), _WITHOUT: " ".join(left_alone)}
-    return settings | ({FOLDER: environment.get(FOLDER, "")} if wants_report else {})
+    return settings | ({_REPORT: environment.get(_REPORT, "")} if wants_report else {})
 
 
 def start() -> None:
     """As the environment says."""
     stand_in_for([name for name in PACKAGES if name not in os.environ.get(_WITHOUT, "").split()])
     offer_backends()
-    if FOLDER in os.environ:
-        begin_report()
+    if os.environ.get(_REPORT) == "":
+        os.environ[_REPORT] = import_module(f"{__package__}.report").begin_report()
+    if _REPORT in os.environ:
         after_import("anyhead", _listen)
     if stands_in_for("flash_attn") or stands_in_for("flash_attn_3"):
         action = "anyhead._adapters.transformers.loading:accept_flash_attention"
@@ -80,4 +88,5 @@ def _override_sdpa(anyhead: ModuleType) -> None:
 
 
 def _listen(anyhead: ModuleType) -> None:
+    count = partial(import_module(f"{__package__}.report").count, os.environ[_REPORT])
     resolve_name("anyhead._api.dispatch.replay:tell_of_each_call")(count)

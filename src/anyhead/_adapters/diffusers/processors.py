@@ -4,10 +4,10 @@ import warnings
 from functools import wraps
 from typing import Any
 
-import torch
 from torch.overrides import TorchFunctionMode
 
 from anyhead._adapters.diffusers.backend import PRECISIONS
+from anyhead._adapters.sdpa import lenient
 from anyhead._adapters.sdpa.function import translate
 
 
@@ -48,6 +48,6 @@ class _OnAnyhead(TorchFunctionMode):
         self.precision = precision
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch._C._nn.scaled_dot_product_attention:
+        if function is lenient.PYTORCHS or function is lenient.scaled_dot_product_attention:
             return translate(*args, **(kwargs or {}) | {"precision": self.precision})
         return function(*args, **kwargs or {})

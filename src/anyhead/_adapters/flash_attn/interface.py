@@ -47,7 +47,7 @@ _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
 _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
-@wraps(kvcache.flash_attn_with_kvcache)
+@wraps(kvcache.flash_attn_with_kvcache, assigned=("__doc__",))
 def flash_attn_with_kvcache(*arguments: Any, **options: Any) -> Any:
     with torch.no_grad():  # flash-attn's is outside autograd, and programs generate with gradients on
         return kvcache.flash_attn_with_kvcache(*arguments, **options)

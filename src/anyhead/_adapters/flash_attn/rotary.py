@@ -1,5 +1,6 @@
 """`flash_attn.layers.rotary`, in PyTorch's operations. Tables are (positions, rotated columns / 2)."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from anyhead._api.renaming import with_names
 from anyhead._api.rotary import checked_rotary, rotated, turned
+from anyhead._spec.writes import Rotary
 
 __all__ = [
     "RotaryEmbedding",
@@ -43,21 +45,47 @@ def apply_rotary_emb(
     max_seqlen: int | None = None,
 ) -> Tensor:
     """`x` is (batch, seq, heads, dim), or with `cu_seqlens` (tokens, heads, dim)."""
+    turn = _turn(x, cos, sin, interleaved, seqlen_offsets, cu_seqlens, max_seqlen)
+    return _InPlace.apply(x, [((), *turn)]) if inplace else rotated(x, *turn)
+
+
+def _turn(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offsets: int | Tensor,
+    cu_seqlens: Tensor | None = None, max_seqlen: int | None = None,
+) -> tuple[Tensor, Rotary]:  # fmt: skip
+    """The tokens' positions, and the checked tables."""
     if x.ndim != (4 if cu_seqlens is None else 3):
         raise ValueError(
             f"x has shape {tuple(x.shape)}; make it (batch, seq, heads, dim), or packed (tokens, heads, dim)"
         )
     longest = x.shape[1] if cu_seqlens is None else max_seqlen or 0
-    reach = longest + (0 if isinstance(seqlen_offsets, Tensor) else seqlen_offsets)
+    reach = longest + (0 if isinstance(offsets, Tensor) else offsets)
     rotary = with_names(_NAMES, checked_rotary, cos.detach(), sin.detach(), interleaved, x, reach)
-    positions, offsets = torch.arange(x.shape[-3], device=x.device), seqlen_offsets
+    positions = torch.arange(x.shape[-3], device=x.device)
     if cu_seqlens is not None:
         sequence = torch.searchsorted(cu_seqlens, positions, right=True).clamp(1, len(cu_seqlens) - 1) - 1
         positions = (positions - cu_seqlens[sequence]).where(positions < cu_seqlens[-1], 0)
     if isinstance(offsets, Tensor):
         offsets = offsets[:, None] if cu_seqlens is None else offsets[sequence]
-    result = rotated(x, positions + offsets, rotary)
-    return x.copy_(result) if inplace else result
+    return positions + offsets, rotary
+
+
+class _InPlace(torch.autograd.Function):
+    """Turns parts of a tensor. Autograd must not see the change, which it refuses for a result of `split`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, parts: list[tuple[Any, Tensor, Rotary]]) -> Tensor:
+        ctx.parts = parts
+        for part, positions, rotary in parts:
+            x.data[part] = rotated(x[part], positions, rotary)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        result = gradient.clone()
+        for part, positions, rotary in ctx.parts:
+            result[part] = rotated(gradient[part], positions, rotary._replace(sin=-rotary.sin))
+        return result, None
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -84,17 +112,24 @@ def apply_rotary_emb_qkv_(
             raise ValueError(f"num_heads_q={num_heads_q} for qkv of shape {tuple(qkv.shape)}; pass Q's heads")
         parts = [slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)]
     of_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    for part, tables in zip(parts, ((cos, sin), of_k), strict=True):
-        apply_rotary_emb(qkv[:, :, part], *tables, interleaved, True, seqlen_offsets)
-    return qkv
+    return _on_heads(qkv, zip(parts, ((cos, sin), of_k), strict=True), interleaved, seqlen_offsets)
+
+
+def _on_heads(
+    x: Tensor, parts: Iterable[tuple[Any, tuple[Tensor, Tensor]]], interleaved: bool, offsets: int | Tensor
+) -> Tensor:
+    turns = [
+        ((slice(None), slice(None), part), *_turn(x[:, :, part], *tables, interleaved, offsets))
+        for part, tables in parts
+    ]
+    return _InPlace.apply(x, turns)
 
 
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
     """In place. `kv` is (batch, seq, 2, heads, dim)."""
-    apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
-    return kv
+    return _on_heads(kv, [(0, (cos, sin))], interleaved, seqlen_offsets)
 
 
 class RotaryEmbedding(nn.Module):

@@ -1,11 +1,13 @@
 """What the override puts in the place of PyTorch's function: anyhead's, or else PyTorch's after all."""
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import handle_torch_function, has_torch_function
 
 from anyhead._adapters.sdpa import function
 from anyhead._api.dispatch.modes import in_mode, untraced_mode
@@ -14,6 +16,7 @@ from anyhead._api.handing_back import REFUSALS, handed_back, reason_of, why_not
 from anyhead._api.torch_ops.library import LIBRARY
 from anyhead._api.torch_ops.symbolic import fx_leaf
 
+PYTORCHS = torch._C._nn.scaled_dot_product_attention
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 
 
@@ -30,12 +33,27 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """It must have this name, under which `context_parallel` puts a wrapper round it."""
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if not (reason := "sdpa_kernel asks for MATH alone" if _is_math_alone() else why_not(query, key, value)):
+    if torch.compiler.is_dynamo_compiling():
+        return as_kernel(*arguments)
+    if _exports_to_onnx():  # the exporter knows the operator, whose kernel then hands the call back
+        return PYTORCHS(*arguments[:6], scale=scale, enable_gqa=enable_gqa)
+    if has_torch_function(operands := arguments[:3]) and not function.is_causal_bias(attn_mask):
+        keywords = {"scale": scale, "enable_gqa": enable_gqa}
+        return handle_torch_function(scaled_dot_product_attention, operands, *arguments[:6], **keywords)
+    return as_kernel(*arguments)
+
+
+def as_kernel(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, scale: Any = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    """Of PyTorch's operator."""
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if not (reason := _wish_for_pytorch() or why_not(query, key, value)):
         try:
-            if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            if torch.compiler.is_compiling():
                 return function.scaled_dot_product_attention(*arguments)
-            with in_mode(untraced_mode()._replace(differentiates_twice=True)):
-                return function.scaled_dot_product_attention(*arguments)
+            return _as_pytorch_gives_it(_eagerly(arguments), *arguments)
         except REFUSALS as refusal:
             reason = reason_of(refusal, query)
     # If PyTorch refuses the call too, the program gets the error that it knows.
@@ -44,12 +62,42 @@ def scaled_dot_product_attention(
     return result
 
 
-def _is_math_alone() -> bool:
+def _eagerly(arguments: tuple[Any, ...]) -> Tensor:
+    if not torch.is_grad_enabled():
+        return function.scaled_dot_product_attention(*arguments)
+    with in_mode(untraced_mode()._replace(differentiates_twice=True)):
+        return function.scaled_dot_product_attention(*arguments)
+
+
+def _as_pytorch_gives_it(out: Tensor, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    """Where PyTorch has no fused kernel, its result is contiguous, and a program may change it in place."""
+    if type(out) is not Tensor or torch.jit.is_tracing():  # a trace must not depend on the grad mode
+        return out
+    if not out.requires_grad and out.is_contiguous():
+        return out
+    mask, dropout_p, _, _, enable_gqa = options
+    is_plain = query.ndim == 4 and query.shape[0::3] == value.shape[0::3] and not (dropout_p and query.is_cpu)
+    if query.shape[-3:-2] != key.shape[-3:-2]:
+        is_plain &= enable_gqa and (query.is_cpu or (mask is None and query.itemsize == 2))
+    if mask is not None and mask.requires_grad:
+        is_plain &= query.is_cuda
+    if is_plain or (query.is_cuda and query.ndim == 4 and query.shape[:2] == value.shape[:2]):
+        return out
+    return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
+
+
+def _exports_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def _wish_for_pytorch() -> str | None:
     cuda = torch.backends.cuda
-    return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
+    if not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()):
+        return "sdpa_kernel asks for MATH alone"
+    return "ONNX has no operator of anyhead's" if _exports_to_onnx() else None
 
 
-_is_math_alone._dynamo_marked_constant = True  # type: ignore[attr-defined]  # its decorator imports the compiler
+_wish_for_pytorch._dynamo_marked_constant = True  # type: ignore[attr-defined]  # its decorator is slow to load
 
 
 def _pytorchs(query: Any, key: Any, value: Any, mask: Any, *options: Any) -> Tensor:
@@ -59,9 +107,7 @@ def _pytorchs(query: Any, key: Any, value: Any, mask: Any, *options: Any) -> Ten
         mask = mask._materialize(query.device)
     keywords = {"scale": scale, "enable_gqa": enable_gqa}
     if not (isinstance(query, Tensor) and query.device.type in ("cpu", "cuda")) or query.is_nested:
-        return torch._C._nn.scaled_dot_product_attention(
-            query, key, value, mask, dropout_p, is_causal, **keywords
-        )
+        return PYTORCHS(query, key, value, mask, dropout_p, is_causal, **keywords)
     query, key, value, mask = autocast(query, key, value, mask)
     with torch.autocast(query.device.type, enabled=False):
         if forward_ad._current_level < 0:

@@ -9,10 +9,9 @@ import torch
 
 from anyhead._adapters.adoption.imports import after_import
 from anyhead._adapters.sdpa.context_parallel import put_within_wrapper
-from anyhead._adapters.sdpa.lenient import scaled_dot_product_attention
+from anyhead._adapters.sdpa.lenient import PYTORCHS, as_kernel, scaled_dot_product_attention
 
 _NAME = "scaled_dot_product_attention"
-_PYTORCHS = torch._C._nn.scaled_dot_product_attention
 _holders: set["_Override"] = set()
 _undo = ExitStack()
 _CHANGE = RLock()  # a collection may end another block while this thread holds it
@@ -57,7 +56,7 @@ def _install() -> None:
     _undo.callback(library._destroy)
     with warnings.catch_warnings(action="ignore"):  # that vmap's own kernel is replaced
         for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "FuncTorchVmapMode"):
-            library.impl(_NAME, scaled_dot_product_attention, key)
+            library.impl(_NAME, as_kernel, key)
     _replace(torch.compiler.config, "cache_key_tag", f"{torch.compiler.config.cache_key_tag}+anyhead")
 
     after_import("torch.nn.attention.bias", _let_biases_follow)
@@ -72,7 +71,7 @@ def _let_biases_follow(module: Any) -> None:
     usual = vars(module.CausalBias)["__torch_function__"].__func__
 
     def with_bias(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _holders and function is _PYTORCHS:
+        if _holders and function is PYTORCHS:
             return scaled_dot_product_attention(*args, **kwargs or {})
         return usual(cls, function, types, args, kwargs)
 

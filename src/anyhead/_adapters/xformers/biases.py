@@ -47,9 +47,13 @@ _CAUSALITY: dict[str, dict[str, Any]] = {
 
 def options_of(bias: Any, device: torch.device) -> dict[str, Any] | None:
     """Those of `attention`, or for packed sequences of `varlen_attention`. None for an unknown kind."""
-    if type(bias).__name__ not in _CAUSALITY:
+    inherits = getattr(type(bias), "materialize", None) is AttentionBias.materialize
+    known = [
+        x.__name__ for x in (type(bias).__mro__ if inherits else [type(bias)]) if x.__name__ in _CAUSALITY
+    ]
+    if not known:
         return None
-    options = {**_CAUSALITY[type(bias).__name__], "mask": getattr(bias, "_bias", None)}
+    options = {**_CAUSALITY[known[0]], "mask": getattr(bias, "_bias", None)}
     if hasattr(bias, "_window_size"):
         options["window"] = (bias._window_size - 1, 0)
     if hasattr(bias, "window_left"):

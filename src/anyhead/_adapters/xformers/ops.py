@@ -1,6 +1,7 @@
 """The attention that a program finds in `xformers.ops` and in its `fmha`."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ __all__ = [
     "LowerTriangularMask",
     "MemoryEfficientAttentionCutlassOp",
     "MemoryEfficientAttentionFlashAttentionOp",
+    "cutlass",
+    "flash",
     "index_select_cat",
     "memory_efficient_attention",
     "memory_efficient_attention_forward",
@@ -42,6 +45,7 @@ class AttentionOpBase:
 
 AttentionOp = tuple[type[AttentionOpBase] | None, type[AttentionOpBase] | None]
 MemoryEfficientAttentionCutlassOp = MemoryEfficientAttentionFlashAttentionOp = (AttentionOpBase,) * 2
+cutlass = flash = SimpleNamespace(FwOp=AttentionOpBase, BwOp=AttentionOpBase)
 
 
 def memory_efficient_attention(

@@ -4,6 +4,7 @@ Only the override has it, so it knows only the options of SDPA.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -36,15 +37,23 @@ def differentiate(schema: Schema, ctx: Any, needs: tuple[bool, ...], *cotangents
     listening.tell_of_shapes(named["q"].transpose(1, 2), named["k"].transpose(1, 2), f"PyTorch: {_REASON}")
     names = ("q", "k", "v", "mask") if named["of_mask"] else ("q", "k", "v")
 
-    def gradients(out_grad: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
-        return torch.func.vjp(partial(_plainly, named), *leaves)[1](out_grad)
+    leaves = tuple(named[name] for name in names)
 
-    first, backward = torch.func.vjp(gradients, named["out_grad"], *(named[name] for name in names))[:2]
-    given = [torch.zeros_like(x) if y is None else y for x, y in zip(first, cotangents, strict=False)]
-    found = dict(zip(("out_grad", *names), backward(tuple(given)), strict=True))
+    def gradients(out_grad: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
+        return _vjp(partial(_plainly, named), leaves, out_grad)
+
+    given = tuple(torch.zeros_like(x) if y is None else y for x, y in zip(leaves, cotangents, strict=False))
+    found = dict(zip(("out_grad", *names), _vjp(gradients, (named["out_grad"], *leaves), given), strict=True))
     return tuple(
         found.get(name) if needed else None for name, needed in zip(schema.names, needs, strict=False)
     )
+
+
+def _vjp(function: Callable[..., Any], inputs: tuple[Tensor, ...], cotangents: Any) -> Any:
+    """Only the first works within a transform, and only the second under hooks for saved tensors."""
+    if torch._C._are_functorch_transforms_active():
+        return torch.func.vjp(function, *inputs)[1](cotangents)
+    return torch.autograd.functional.vjp(function, inputs, cotangents, torch.is_grad_enabled())[1]
 
 
 def _plainly(named: Arguments, q: Tensor, k: Tensor, v: Tensor, learnt_mask: Tensor | None = None) -> Tensor:

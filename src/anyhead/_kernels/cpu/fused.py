@@ -90,14 +90,15 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> Tensor | None:
         if rows < q_len:
             out[:, tokens] = found
             continue
-        if (noted := steps.get()) is not None and len(noted) < 2 and _follows_from_shapes(call):
+        if (noted := steps.get()) is not None and len(noted) < 2 and _can_be_replayed(call, keys):
             noted.append(Step((q, k, v, mask), is_causal, call.scale, results[0]))
         return found
     return out
 
 
-def _follows_from_shapes(call: Call) -> bool:
-    return call.kv_lens is None and not isinstance(call.q_offset, Tensor)
+def _can_be_replayed(call: Call, keys: slice) -> bool:
+    """A replay reads no lengths, and knows an operand by its tensor's start."""
+    return keys.start == 0 and call.kv_lens is None and not isinstance(call.q_offset, Tensor)
 
 
 def run(
@@ -186,9 +187,8 @@ def _pieces(call: Call) -> Iterator[Piece]:
 def _mask_of(call: Call, tokens: slice, keys: slice, visible: Tensor | None) -> Tensor | None:
     if call.mask is None:
         return visible
-    mask = call.mask.expand(-1, -1, -1, call.k.length)[
-        :, :, tokens if call.mask.shape[2] > 1 else slice(1), keys
-    ]
+    mask = call.mask[:, :, tokens if call.mask.shape[2] > 1 else slice(1)]
+    mask = mask[..., keys] if mask.shape[3] > 1 else mask.expand(-1, -1, -1, keys.stop - keys.start)
     if visible is None:
         return mask
     return mask & visible if mask.dtype == torch.bool else mask.where(visible, -math.inf)

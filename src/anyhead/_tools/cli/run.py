@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from anyhead._adapters.adoption.stand_ins import PACKAGES
-from anyhead._adapters.adoption.start import settings_for
+from anyhead._adapters.adoption.start import FIRST_CORES, settings_for
 from anyhead._tools.cli.terminal import fail
 
 SETTINGS = {"allow_interspersed_args": False}  # all that follows the program is the program's
@@ -35,6 +35,10 @@ def run(
         process = subprocess.Popen(command, env=environment)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         raise typer.Exit(process.wait())
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+        signal.signal(number, signal.SIG_DFL)
+    if FIRST_CORES:
+        os.sched_setaffinity(0, FIRST_CORES)
     os.execve(command[0], command, environment)
 
 

@@ -1,5 +1,6 @@
 """Python runs this as it starts, in each process that has this folder on its PYTHONPATH."""
 
+import os
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -10,7 +11,7 @@ _HERE = Path(__file__).parent
 
 def _adopt_lazily() -> None:
     """`anyhead` itself would import torch, which a program may never need, or may first want to configure."""
-    for part in ("imports", "stand_ins", "report", "start"):
+    for part in ("imports", "stand_ins", *["report"] * ("ANYHEAD_REPORT" in os.environ), "start"):
         name = f"anyhead._adapters.adoption.{part}"
         spec = spec_from_file_location(name, _HERE.parent / f"{part}.py")
         assert spec and spec.loader
@@ -20,7 +21,8 @@ def _adopt_lazily() -> None:
 
 
 def _run_the_hidden_one() -> None:
-    spec = PathFinder.find_spec(__name__, [folder for folder in sys.path if Path(folder) != _HERE])
+    others = [folder for folder in sys.path if Path(folder).parts[-3:] != _HERE.parts[-3:]]  # of any anyhead
+    spec = PathFinder.find_spec(__name__, others)
     if spec and spec.loader:
         sys.modules[__name__] = module = module_from_spec(spec)
         spec.loader.exec_module(module)
