@@ -109,15 +109,26 @@ def test_gradients_from_the_fused_kernel(monkeypatch):
     check_gradients(q, k, v, [torch.randn_like(q)], window=(50, 0), mask=padding([600, 300], 600))
 
 
-def test_a_replay_takes_new_numbers_and_still_hides_nan(monkeypatch):
+@pytest.fixture
+def planned(monkeypatch):
+    calls = []
+    monkeypatch.setattr(forward, "plan_for", lambda *x, usual=forward.plan_for: calls.append(1) or usual(*x))
+    return calls
+
+
+def test_a_decoding_step_is_planned_once_for_all_layers(planned):
+    for _ in range(3):
+        q, (k, v) = torch.randn(2, 1, 6, 16), torch.randn(2, 2, 2, 11, 16).transpose(2, 3)
+        out = anyhead.attention(q, k, v, causal=True)
+        assert len(planned) == 1 and out.stride() == q.stride()
+        torch.testing.assert_close(out, reference(q, k, v)[0].float())
+
+
+def test_a_replay_takes_new_numbers_and_still_hides_nan(planned):
     def sdpa(q, k, v, mask):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
         return anyhead.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(1, 2)
 
-    planned = []
-    monkeypatch.setattr(
-        forward, "plan_for", lambda *x, usual=forward.plan_for: planned.append(1) or usual(*x)
-    )
     for lengths in ([9, 4], [2, 7], [0, 9], [3, 3]):
         q, k, v = qkv("cpu", 1, 9, 16, batch=2, heads=4, kv_heads=2, dtype=torch.float32)
         wanted = reference(q, k, v, mask=padding(lengths, 9))[0]

@@ -15,7 +15,7 @@ from anyhead._api.dispatch import listening
 from anyhead._api.dispatch.fallback import as_it_stands, with_fallback
 from anyhead._api.dispatch.modes import current_mode
 from anyhead._planning import planner
-from anyhead._spec.call import Call
+from anyhead._spec.call import Call, used_strides
 from anyhead._spec.plan import Plan
 from anyhead._spec.problem import describe
 from anyhead._spec.target import KB, Gpu, Nvidia, Target, best_device, target_of
@@ -70,9 +70,7 @@ def _execute(
 
         with torch.autocast("cpu", enabled=False), device:  # whatever the caller's defaults are
             result = cpu.result_of(call, out, lse)
-            is_as_good = call.out is None and (call.in_any_layout or result.stride() == out.stride())
-            if result is not out:  # autograd would not let a view be changed in place
-                out = result.detach() if is_as_good else out.copy_(result)
+            out = out if result is out else _in_place_of(out, result, call)
     else:
         results = [x for x in (out, lse) if x is not None and x is not call.out]
         given = [*overwritten] if call.out is None else [*overwritten, out]
@@ -80,6 +78,15 @@ def _execute(
     if listening.listener:
         listening.tell_of(call, plan.kernel + " in 8 bits" * plan.eight_bits)
     return out, lse
+
+
+def _in_place_of(out: Tensor, result: Tensor, call: Call) -> Tensor:
+    """Detached, since autograd would not let a view be changed in place."""
+    if call.out is None and call.in_any_layout:
+        return result.detach()
+    if call.out is None and used_strides(result) == used_strides(out):
+        return result.as_strided(out.shape, out.stride()).detach()
+    return out.copy_(result)
 
 
 def launch(
