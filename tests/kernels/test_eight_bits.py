@@ -122,7 +122,8 @@ def test_a_rising_row_max(route):
 @pytest.mark.parametrize("climb", [0.0, 6.0, -6.0])
 def test_peaked_rows_whose_max_moves_between_promotions(route, dim, climb):
     """By so many logits in all. At head size 256, Hopper's second level of sums is in scratch space."""
-    q, k, v = inputs(route, 200, 9000, dim, peak=2, dtype=torch.bfloat16)
+    rows = 2000  # among fewer, one row with a single strong key decides a head's error
+    q, k, v = inputs(route, rows, 9000, dim, peak=2, dtype=torch.bfloat16)
     shares = torch.linspace(0.5, 1.5, 8)  # equal channels would all round the same way in int8
     q[..., :8], k[..., :8] = 4, (torch.linspace(0, climb * dim**0.5 / 32, 9000)[:, None, None] * shares).to(k)
     check(q, k, v)
