@@ -92,9 +92,11 @@ def test_wholly_hidden_blocks_are_never_read(device, q_len):
     q, k, v = qkv(device, q_len, 6144, heads=1)
     mask = torch.ones(6144, dtype=torch.bool, device=device)
     mask[512:5632] = False
-    expected = check(q, k, v, mask=mask)
+    # A CPU takes another way without lse.
+    with_lse, without_lse = check(q, k, v, mask=mask), anyhead.attention(q, k, v, mask=mask)
     v[:, 512:5632] = math.nan
-    assert torch.equal(anyhead.attention(q, k, v, mask=mask), expected)
+    assert torch.equal(anyhead.attention(q, k, v, mask=mask, return_lse=True)[0], with_lse)
+    assert torch.equal(anyhead.attention(q, k, v, mask=mask), without_lse)
 
 
 def all_score_options(device, q_len, kv_len):

@@ -84,7 +84,7 @@ def observe(function, arguments, options):
     ]
 
 
-def through_triton(launches, device, addresses):
+def through_triton(launches, device, addresses, subject=""):
     for launch in launches:
         binary = compile_variant(launch.variant(), stand_in_gpu.H100)
         descriptors = [x for x in launch.arguments if hasattr(x, "block_shape")]
@@ -116,12 +116,13 @@ def check_backward_replays():
     def spacing(addresses, indices):
         return [addresses[i] - addresses[indices[0]] for i in indices]
 
-    uncompiled = compat.Loaded(None, note, (None,), [None] * 99, False)
+    uncompiled = compat.Loaded(None, [None] * 99, False)
     padding, chosen = torch.ones(400, dtype=torch.bool), torch.ones(1, 1, 8, dtype=torch.int32)
     blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, 400, 400, "cpu")
     learnt = torch.ones(400, requires_grad=True)
     with (
         patch.object(launcher, "_loaded", return_value=uncompiled),
+        patch.object(compat, "entry_of", return_value=compat.Entry(note, [None], 0, False)),
         patch.object(tma, "encoder", return_value=str),
         poisoned_allocations(),
     ):

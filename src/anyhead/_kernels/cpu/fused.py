@@ -106,6 +106,9 @@ def run(
 ) -> tuple[Tensor, Tensor] | None:
     """The kernel gives an lse of 0 to a row without a score above -inf. That is right if it sees no key."""
     out, lse = _FORWARD(q, k, v, 0.0, is_causal, attn_mask=_additive(mask, q), scale=scale)
+    if mask is not None and not _is_finite(out):  # perhaps from values that no query sees
+        v = v.where(leaves_visible(mask).any((1, 2))[:, None, :, None], 0)
+        out, lse = _FORWARD(q, k, v, 0.0, is_causal, attn_mask=_additive(mask, q), scale=scale)
     if _is_finite(lse / lse):
         return out, lse
     if mask is None:
