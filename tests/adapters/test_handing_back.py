@@ -246,3 +246,14 @@ def test_an_export_to_onnx_records_pytorchs_operator(monkeypatch):
     with one_warning("ONNX"):
         graph = torch.jit.trace(lambda x: sdpa(x, x, x), normal(1, 2, 5, 8)).graph
     assert [x.kind() for x in graph.nodes()][-1] == "aten::scaled_dot_product_attention"
+
+
+def test_a_repeated_call_follows_what_has_changed():
+    x, scale = normal(1, 2, 5, 40), torch.tensor(0.5)
+    with one_warning("MATH alone"):
+        for value in (0.5, 0.5, 2.0):
+            out = sdpa(x, x, x, scale=scale.fill_(value))
+            assert_near(out, (x.double() @ x.double().mT * value).softmax(-1) @ x.double())
+        outs = [sdpa(x, x, x) for _ in range(3)]
+        with sdpa_kernel(SDPBackend.MATH):
+            assert_near(sdpa(x, x, x), outs[2])

@@ -17,7 +17,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import anyhead
-from anyhead._adapters.sdpa import override
+from anyhead._adapters.sdpa import lenient, override
 
 ours = anyhead.scaled_dot_product_attention
 
@@ -256,7 +256,7 @@ def test_threads_that_override_at_once_install_it_once(monkeypatch):
     monkeypatch.setattr(override, "_install", install)
     with anyhead.override_sdpa():
         other.join()
-    assert functional.scaled_dot_product_attention is not pytorchs
+    assert functional.scaled_dot_product_attention is lenient.scaled_dot_product_attention
     blocks.pop().__exit__()
     assert installers == [threading.current_thread()]
     assert functional.scaled_dot_product_attention is pytorchs

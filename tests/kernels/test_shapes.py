@@ -68,6 +68,7 @@ def test_the_cpu_family_ignores_the_default_device():
         outs = [anyhead.attention(q, k, v, window=(2, 0), softcap=cap) for cap in (None, 3.0)]
     for out, cap in zip(outs, (None, 3.0), strict=True):
         assert_right(out, None, q, k, v, window=(2, 0), softcap=cap)
+        assert torch.equal(out, anyhead.attention(q, k, v, window=(2, 0), softcap=cap))
 
 
 def test_strides_of_zero(device):

@@ -14,6 +14,7 @@ import anyhead
 from anyhead._planning import fwd_decode, fwd_portable_fitting, fwd_sm80, planner, registry
 from anyhead._planning.tables import table
 from anyhead._planning.tables.rows import parsed
+from anyhead._spec.chunks import even_part
 from anyhead._spec.plan import MAX_SPLITS
 from anyhead._spec.problem import describe
 
@@ -96,3 +97,14 @@ def test_every_registered_kernel_has_a_folder_and_a_route():
     folders = {path.name for path in Path(anyhead.__file__).with_name("_kernels").glob("[fb]wd_*")}
     assert {kernel.name for kernel in (*registry.FORWARD, *registry.BACKWARD)} == folders
     assert {(x.name, x.family) for x in registry.FORWARD} <= {(x.kernel, x.family) for x in ROUTES.values()}
+
+
+@given(st.integers(1, 5000), st.integers(1, 300))
+def test_the_last_section_is_no_smaller_than_if_all_were_full(heads, most):
+    size = even_part(heads, most)
+    assert 1 <= size <= most
+    assert (heads - 1) % size >= (heads - 1) % most
+
+
+def test_no_head_is_left_to_start_alone():
+    assert even_part(16, 3) == 2 and even_part(64, 9) == 8

@@ -62,3 +62,9 @@ def row_pitch(dim: int, itemsize: int) -> int:
 
 def binary_edges(width: int) -> tuple[int, ...]:
     return tuple(sorted({width >> bit << bit for bit in range(width.bit_length() + 1)}))
+
+
+def even_part(total: int, most: int) -> int:
+    """A size for the parts of `total` that is near `most`, and leaves the last part nearly full."""
+    size = cdiv(total, cdiv(total, most))
+    return max(size, max(size - 1, 1), key=lambda part: (total - 1) % part)

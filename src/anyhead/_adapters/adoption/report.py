@@ -22,14 +22,14 @@ Row = tuple[str, str, int, int, int]  # the last two of those columns, and then 
 
 class _Counts:
     def __init__(self) -> None:
-        self._lock, self._file = Lock(), list[BinaryIO]()
+        self._lock = Lock()
+        self._file: BinaryIO | None = None
         self._rows: dict[Row, list[int]] = {}  # each one's place in the file, and its count
 
     def add(self, folder: str, row: Row) -> None:
         with self._lock, suppress(OSError):  # a child may outlive the report
-            if not self._file:
-                self._file.append(open(tempfile.mkstemp(dir=folder)[0], "wb", buffering=0))
-            file, rest = self._file[0], b""
+            file = self._file = self._file or open(tempfile.mkstemp(dir=folder)[0], "wb", buffering=0)
+            rest = b""
             if row not in self._rows:
                 self._rows[row], rest = [file.seek(0, os.SEEK_END), 0], f" {json.dumps(row)}\n".encode()
             entry = self._rows[row]

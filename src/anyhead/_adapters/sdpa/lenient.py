@@ -11,9 +11,10 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from anyhead._adapters.sdpa import function
 from anyhead._api.dispatch.modes import in_mode, untraced_mode
+from anyhead._api.dispatch.replay import replayed_untraced
 from anyhead._api.entry import autocast
 from anyhead._api.handing_back import REFUSALS, handed_back, reason_of, why_not
-from anyhead._api.torch_ops.library import LIBRARY
+from anyhead._api.torch_ops.library import LIBRARY, is_traced
 from anyhead._api.torch_ops.symbolic import fx_leaf
 
 PYTORCHS = torch._C._nn.scaled_dot_product_attention
@@ -33,14 +34,15 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """It must have this name, under which `context_parallel` puts a wrapper round it."""
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if torch.compiler.is_dynamo_compiling():
-        return as_kernel(*arguments)
-    if _exports_to_onnx():  # the exporter knows the operator, whose kernel then hands the call back
-        return PYTORCHS(*arguments[:6], scale=scale, enable_gqa=enable_gqa)
+    if traced := is_traced(query):
+        if torch.compiler.is_dynamo_compiling():
+            return _served(*arguments)
+        if _exports_to_onnx():  # the exporter knows the operator, whose kernel then hands the call back
+            return PYTORCHS(*arguments[:6], scale=scale, enable_gqa=enable_gqa)
     if has_torch_function(operands := arguments[:3]) and not function.is_causal_bias(attn_mask):
         keywords = {"scale": scale, "enable_gqa": enable_gqa}
         return handle_torch_function(scaled_dot_product_attention, operands, *arguments[:6], **keywords)
-    return as_kernel(*arguments)
+    return _served(*arguments) if traced else _replayed(arguments)
 
 
 def as_kernel(
@@ -49,6 +51,18 @@ def as_kernel(
 ) -> Tensor:  # fmt: skip
     """Of PyTorch's operator."""
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return _served(*arguments) if is_traced(query) else _replayed(arguments)
+
+
+def _replayed(arguments: tuple[Any, ...]) -> Tensor:
+    """A replay would keep the value of a number that comes as a tensor."""
+    if isinstance(arguments[4], Tensor) or isinstance(arguments[6], Tensor) or _asks_for_math():
+        return _served(*arguments)
+    return replayed_untraced(_served, arguments)
+
+
+def _served(*arguments: Any) -> Tensor:
+    query, key, value = arguments[:3]
     if not (reason := _wish_for_pytorch() or why_not(query, key, value)):
         try:
             if torch.compiler.is_compiling():
@@ -90,9 +104,13 @@ def _exports_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def _wish_for_pytorch() -> str | None:
+def _asks_for_math() -> bool:
     cuda = torch.backends.cuda
-    if not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()):
+    return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
+
+
+def _wish_for_pytorch() -> str | None:
+    if _asks_for_math():
         return "sdpa_kernel asks for MATH alone"
     return "ONNX has no operator of anyhead's" if _exports_to_onnx() else None
 

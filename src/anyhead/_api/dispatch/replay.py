@@ -43,7 +43,12 @@ class _Seen(NamedTuple):
     rows: list[listening.Row]  # that a listener was told
 
 
-_seen: dict[tuple[Any, ...], _Seen | tuple[CpuReplay, list[listening.Row]] | Literal[False]] = {}
+class _SeenOnCpu(NamedTuple):
+    replay: CpuReplay
+    rows: list[listening.Row]
+
+
+_seen: dict[tuple[Any, ...], _Seen | _SeenOnCpu | Literal[False]] = {}
 
 
 def tell_of_each_call(listener: Callable[[listening.Row], None]) -> None:
@@ -99,10 +104,10 @@ def replayed_untraced(function: Callable[..., Results], arguments: tuple[Any, ..
     if seen is False:  # the attention call within it may still be replayed
         return function(*arguments)
 
-    if not isinstance(seen, _Seen):
-        if (found := seen[0]([*tensors_in(arguments)])) is None:
+    if isinstance(seen, _SeenOnCpu):
+        if (found := seen.replay([*tensors_in(arguments)])) is None:
             return function(*arguments)
-        for row in seen[1]:
+        for row in seen.rows:
             listening.tell(row)
         return cast(Results, found)
 
@@ -147,7 +152,7 @@ def _record(
         _seen.clear()
     _seen[key] = False
     if steps and (on_cpu := cpu_replay(steps, [*tensors_in(arguments)], given)):
-        _seen[key] = on_cpu, rows
+        _seen[key] = _SeenOnCpu(on_cpu, rows)
     elif len(record.runs) == 1:
         replay, allocated, overwritten, zeros = record.runs[0]
         written = {x.data_ptr() for x in overwritten}

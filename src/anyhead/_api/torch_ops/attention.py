@@ -159,8 +159,7 @@ def _save(ops: _Ops, ctx: Any, flat: tuple[Any, ...], output: tuple[Tensor, Tens
     if not is_stand_in(named["q"]):  # autograd has threads of its own, which the caller's mode does not reach
         named["family"], named["batch_invariant"] = _mode_of(named)[:2]
     ctx.differentiates_twice = untraced_mode().differentiates_twice
-    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in named.values()))
-    ctx.others = [None if isinstance(x, Tensor) else x for x in named.values()]
+    ops.schema.save(ctx, named, *output)
     if named["seed"] is not None and is_traced(named["seed"]):
         pin_seed(ops.forward, ops.schema.names.index("seed"))
 
@@ -169,10 +168,7 @@ def _differentiate(
     ops: _Ops, ctx: Any, needs: tuple[bool, ...], out_grad: Tensor | None, lse_grad: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     wanted = ops.schema.named(needs)
-    out, lse, *tensors = ctx.saved_tensors
-    named = ops.schema.named(
-        tuple(other if x is None else x for x, other in zip(tensors, ctx.others, strict=True))
-    )
+    named, (out, lse) = ops.schema.saved(ctx)
     without = WITHOUT_GRADIENTS if named["cu_seqlens_q"] is None else (*WITHOUT_GRADIENTS, "mask")
     for name in filter(wanted.get, without):
         raise checks.gradient_error(name)

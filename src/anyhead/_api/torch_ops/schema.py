@@ -53,6 +53,16 @@ class Schema:
     def flat(self, named: Arguments) -> list[Any]:
         return [named[name] for name in self.names]
 
+    def save(self, ctx: Any, named: Arguments, *results: Tensor) -> None:
+        ctx.save_for_backward(*results, *(x if isinstance(x, Tensor) else None for x in named.values()))
+        ctx.others = [None if isinstance(x, Tensor) else x for x in named.values()]
+
+    def saved(self, ctx: Any) -> tuple[Arguments, tuple[Tensor, ...]]:
+        """The arguments and the results that `save` was given."""
+        tensors, count = ctx.saved_tensors, len(ctx.others)
+        pairs = zip(tensors[-count:], ctx.others, strict=True)
+        return self.named(tuple(other if x is None else x for x, other in pairs)), tensors[:-count]
+
 
 def to_arguments(q: Tensor, k: KeysOrValues, v: KeysOrValues, options: Options) -> Arguments:
     offset, (left, right) = options.q_offset, window_sides(options.window)

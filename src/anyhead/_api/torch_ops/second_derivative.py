@@ -23,16 +23,14 @@ _REASON = "anyhead has no second derivative"
 def save(schema: Schema, ctx: Any, flat: tuple[Any, ...], results: object) -> None:
     named, ctx.others = schema.named(flat), None
     if untraced_mode().differentiates_twice and named["cu_seqlens_q"] is None:
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in named.values()))
-        ctx.others = [None if isinstance(x, Tensor) else x for x in named.values()]
+        schema.save(ctx, named)
 
 
 def differentiate(schema: Schema, ctx: Any, needs: tuple[bool, ...], *cotangents: Any) -> tuple[Any, ...]:
     """`out` and `lse` get nothing: they are computed again from Q, K and V."""
     if ctx.others is None:
         raise NotImplementedError(f"{_REASON}; detach the gradients, or use PyTorch's math attention there")
-    pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-    named = schema.named(tuple(other if x is None else x for x, other in pairs))
+    named, _ = schema.saved(ctx)
     warn_once(_REASON)
     listening.tell_of_shapes(named["q"].transpose(1, 2), named["k"].transpose(1, 2), f"PyTorch: {_REASON}")
     names = ("q", "k", "v", "mask") if named["of_mask"] else ("q", "k", "v")

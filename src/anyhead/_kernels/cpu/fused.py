@@ -81,8 +81,7 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> Tensor | None:
         is_alike = not is_causal and (mask is None or mask.shape[1:3] == (1, 1))
         if is_alike and rows <= _FEW_QUERIES:  # a group's heads then read K and V once
             q = q.reshape(batch, call.k.heads, -1, q.shape[3])
-        results = run(q, k, v, mask, is_causal, call.scale)
-        if results is None or (call.kv_lens is not None and mask is not None and not _is_finite(results[0])):
+        if (results := run(q, k, v, mask, is_causal, call.scale, call.kv_lens is not None)) is None:
             return None
         if lse is not None:
             lse[..., tokens] = results[1].reshape(batch, heads, rows)
@@ -102,13 +101,22 @@ def _can_be_replayed(call: Call, keys: slice) -> bool:
 
 
 def run(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    has_lengths: bool = False,
 ) -> tuple[Tensor, Tensor] | None:
     """The kernel gives an lse of 0 to a row without a score above -inf. That is right if it sees no key."""
-    out, lse = _FORWARD(q, k, v, 0.0, is_causal, attn_mask=_additive(mask, q), scale=scale)
+    bias = _additive(mask, q)
+    out, lse = _FORWARD(q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale)
     if mask is not None and not _is_finite(out):  # perhaps from values that no query sees
         v = v.where(leaves_visible(mask).any((1, 2))[:, None, :, None], 0)
-        out, lse = _FORWARD(q, k, v, 0.0, is_causal, attn_mask=_additive(mask, q), scale=scale)
+        out, lse = _FORWARD(q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale)
+        if has_lengths and not _is_finite(out):
+            return None
     if _is_finite(lse / lse):
         return out, lse
     if mask is None:

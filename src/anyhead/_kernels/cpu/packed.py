@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anyhead._kernels.cpu.runs import WORK_OF_A_CALL, of_entries, work_of_a_key
 from anyhead._spec.call import Call, Source
+from anyhead._spec.chunks import padded
 
 _GATHERED_ELEMENTS = 2**20  # of a group's Q or K, which then stay in the cache
 
@@ -61,8 +62,7 @@ def in_groups(call: Call) -> tuple[Iterable[int], Iterator[Group]]:
 
 def _rounded(length: int) -> int:
     """Up, to three significant bits."""
-    step = 1 << max(length.bit_length() - 3, 0)
-    return -(-length // step) * step
+    return padded(length, 1 << max(length.bit_length() - 3, 0))
 
 
 def _rows(packed: Tensor, places: Tensor) -> Tensor:

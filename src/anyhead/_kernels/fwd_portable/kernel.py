@@ -63,12 +63,12 @@ class FwdPortableTraits:
     drops: bool
     invariant: bool
     max_offset: float
+    promote_every: int  # in blocks; 0 for sums in one level
 
     @property
     def qk_dtype(self) -> tl.dtype:
+        """With 8-bit products, P·V still takes `dtype`."""
         return tl.int8 if self.eight_bits else self.dtype
-
-    promote_every: int  # in blocks; 0 for sums in one level
 
 
 class PortableInputs(NamedTuple):

@@ -40,6 +40,8 @@ from anyhead._spec.promotion import forward_interval
 
 _OPTIONS = (*REWRITTEN, ("num_warps", 4), *pdl_options(True))
 _CONTIGUOUS = torch.contiguous_format
+_WAVES_OF_A_SECTION = 2  # with fewer, the last one has too few short tiles to even out its long ones
+_SHORT = 2048  # tokens, up to which a section that overflows the L2 cache costs more than that
 
 
 class Work(NamedTuple):
@@ -198,8 +200,11 @@ def _grid(call: Call, plan: Plan, tokens_per_tile: int, keys: int) -> TileGrid:
         return grid._replace(section=1)
     # Heads that run side by side also share a mask's rows.
     keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
-    keys *= 2 if call.group == 1 else 1  # Q and the result then take as much of the cache as K and V
-    return in_sections(grid, 2 * keys * (call.k.dim + call.v.dim), call.group // plan.pack)
+    streamed = 2 * keys * (call.k.dim + call.v.dim)
+    streamed *= 2 if call.group == 1 else 1  # Q and the result then take as much of the cache as K and V
+    waves = _WAVES_OF_A_SECTION if is_causal and min(keys, call.q.shape[1]) > _SHORT else 0
+    least = cdiv(waves * plan.persistent_ctas, grid.tiles)
+    return in_sections(grid, streamed, call.group // plan.pack, least)
 
 
 def _listed(

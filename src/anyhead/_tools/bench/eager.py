@@ -19,9 +19,10 @@ import anyhead
 from anyhead._tools.bench.accuracy import LIMITS, WrongResult
 from anyhead._tools.bench.inputs import make_inputs
 from anyhead._tools.bench.rows import Row
-from anyhead._tools.bench.timing import REPLAYS, beside_peers, wall_microseconds
+from anyhead._tools.bench.timing import REPLAYS, wall_microseconds
 
 _CALLS_IN_A_BURST = 200  # fewer than the GPU's queue holds, so that the host never waits
+_TURNS_OF_BURSTS = 51  # the host's speed drifts within a tenth of a second
 _STEPS_IN_A_TURN = 3
 _LAYERS_MARGIN = 10  # on one call's limit of error, for a whole model
 
@@ -92,10 +93,10 @@ def _host(shape: Row, drop_in: bool, dtype: torch.dtype, device: torch.device) -
         return (time.perf_counter() - start) * 1e6 / count
 
     theirs: Callable[[], Tensor] = partial(scaled_dot_product_attention, *heads_first, enable_gqa=grouped)
-    us, peers_us = beside_peers(
-        ours, {"sdpa": theirs}, lambda call: statistics.median(burst(call) for _ in range(REPLAYS))
-    )
-    return us, peers_us["sdpa"], error
+    theirs()
+    turns = [(burst(ours), burst(theirs)) for _ in range(_TURNS_OF_BURSTS if q.is_cuda else 1)]
+    us, sdpa_us = map(statistics.median, zip(*turns, strict=True))
+    return us, sdpa_us, error
 
 
 def _first_call(dtype: torch.dtype, device: torch.device) -> Figures:

@@ -13,7 +13,7 @@ from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import divided, given
 from anyhead._kernels.common.sequences import packed_start, sequence_of
 from anyhead._spec.call import Call
-from anyhead._spec.chunks import cdiv
+from anyhead._spec.chunks import cdiv, even_part
 
 _SECTION_BYTES = 24 * 2**20  # that stream past at a time: about half the L2 cache
 
@@ -58,7 +58,7 @@ def in_sections(grid: TileGrid, streamed_bytes: int, sharers: int, least: int = 
     A section has as many heads as the L2 cache holds, where each `sharers` of them read the same bytes.
     """
     most, heads = max(heads_that_fit(streamed_bytes) * sharers, least), grid.heads * grid.batches
-    return grid._replace(section=cdiv(heads, cdiv(heads, most)))  # a small last one would start too late
+    return grid._replace(section=even_part(heads, most))  # a small last one would start too late
 
 
 def tile_count(grid: TileGrid) -> int:
