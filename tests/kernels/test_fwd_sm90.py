@@ -16,6 +16,7 @@ def hopper_dim(request, monkeypatch):
     dim, warpgroups = request.param
     monkeypatch.setattr(fwd_sm90, "duration", lambda config, *_: config.warpgroups != warpgroups)
     monkeypatch.setattr(fwd_sm90_costs, "_FIXUP", 0)
+    monkeypatch.setattr(fwd_sm90_costs, "_OUT_OF_STEP", 0)
     planner.reread_tables()
     yield from (dim for _ in on_family("hopper"))
     planner.reread_tables()
@@ -37,6 +38,18 @@ def test_the_dynamic_scheduler_with_uneven_tiles(hopper_dim):
     assert plan_of(q, k, v, kv_lens=ints("cuda", lengths), causal=True).schedules_dynamically
     assert_replays_alike(q, k, v, kv_lens=ints("cuda", lengths), causal=True)
     check(q, k, v, kv_lens=ints("cuda", lengths), mask=torch.arange(900, device="cuda") % 400 > 150)
+
+
+def test_the_dynamic_scheduler_with_equal_tiles_of_a_wide_head(hopper):
+    q, k, v = qkv(hopper, 1000, 1100, 256, batch=4, heads=16)
+    assert plan_of(q, k, v).schedules_dynamically
+    check(q, k, v)
+    assert_replays_alike(q, k, v)
+
+
+def test_long_causal_heads_in_uneven_sections(hopper, monkeypatch):
+    monkeypatch.setattr("anyhead._kernels.common.scheduler.tiles._SECTION_BYTES", 1)
+    check(*qkv(hopper, 2100, 2100, 128, heads=29), causal=True)
 
 
 def test_each_call_waits_for_the_one_whose_result_it_takes(hopper_dim):

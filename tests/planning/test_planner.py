@@ -29,6 +29,12 @@ def test_hoppers_tiles_and_schedule_follow_the_lengths():
     assert plan(5776, causal=True).schedules_dynamically and not plan(5776, causal=True).uses_stream_k
 
 
+def test_a_wide_head_gets_stream_k_only_where_it_saves_much():
+    few_waves, many_waves = (plan_of(*meta(256, q_len, 8192), target="sm_90") for q_len in (2560, 16384))
+    assert few_waves.uses_stream_k and not few_waves.schedules_dynamically
+    assert many_waves.schedules_dynamically and not many_waves.uses_stream_k
+
+
 def test_an_empty_batch_with_a_quantised_cache_has_a_plan():
     cache = anyhead.Quantized.empty((0, 512, 16, 256), "q8_0", device="meta")
     assert anyhead.explain(meta(256, 512, batch=0)[0], cache, cache, target="sm_90").family == "hopper"

@@ -235,9 +235,10 @@ def test_the_program_has_the_cores_and_signals_of_the_shell(tmp_path):
 
 
 def test_a_programs_own_modules_are_not_hidden(tmp_path):
-    for name in ("csv", "calendar", "json", "random"):
+    """But for those that Python has imported already, as another package's .pth file may."""
+    names = ("csv", "calendar", "json", "random")
+    for name in names:
         written(tmp_path / f"{name}.py", "is_own = True")
-    adopted(
-        "import csv, calendar, json, random; csv.is_own, calendar.is_own, json.is_own, random.is_own",
-        tmp_path,
-    )
+    said = adopted(f"print([x for x in {names} if hasattr(__import__(x), 'is_own')])", tmp_path).stdout
+    assert "calendar" in said
+    assert said == finished([sys.executable, "program.py"], tmp_path).stdout

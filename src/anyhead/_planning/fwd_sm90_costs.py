@@ -14,6 +14,8 @@ from anyhead._spec.target import Gpu
 _TILE_START = 96
 _FIXUP = 850
 _COMBINE = 600
+_OUT_OF_STEP = 0.08  # of the whole time, once the L2 cache no longer holds the heads that are being read
+_BYTES_OF_A_CACHED_HEAD = 8 * 2**20
 _FEWEST_KEYS_OF_A_SPLIT = 256
 _ROWS_AS_SLOW_AS_MEMORY = 200
 _SHORT_FUNCTION = 5  # operations for each score
@@ -84,11 +86,16 @@ def mostly_decodes(problem: Problem) -> bool:
 
 
 def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu) -> bool:
-    """Unequal tiles need it. Many short, wide ones gain too, as their reads then stay in order."""
+    """Unequal tiles need it. Many short or wide ones gain too, as their reads then stay in order."""
     if problem.uneven:
         return not (problem.evenly_packed and problem.batch <= _FEW_SEQUENCES)
-    # These are too short to pay for a fix-up, so stream-K never meets this scheduler.
-    return problem.head_dim > 80 and problem.kv_len <= 512 and _waves(config, problem, target) > 3
+    gains = _reads_much(config, problem) or (problem.head_dim > 80 and problem.kv_len <= 512)
+    return gains and _waves(config, problem, target) > 3 and not saved_by_stream_k(config, problem, target)
+
+
+def _reads_much(config: FwdSm90Config, problem: Problem) -> bool:
+    """Few queries share each read of a wide head."""
+    return config.warpgroups == 2 and problem.head_dim > 128
 
 
 def splits_for(config: FwdSm90Config, problem: Problem, target: Gpu) -> int:
@@ -103,8 +110,10 @@ def splits_for(config: FwdSm90Config, problem: Problem, target: Gpu) -> int:
 
 
 def saved_by_stream_k(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
-    """In keys: the last wave's idle share, less the cost of the fix-ups."""
+    """In keys: the last wave's idle share, less the cost of the fix-ups and of CTAs that read out of step."""
     waves = _waves(config, problem, target)
     if problem.uneven or problem.batch_invariant or is_in_segments(problem) or waves < 1:
         return 0
-    return max((ceil(waves) - waves) * problem.kv_len - _FIXUP, 0)
+    overflow = min(2 * problem.kv_len * (problem.head_dim + problem.v_dim) / _BYTES_OF_A_CACHED_HEAD, 1)
+    lost = _OUT_OF_STEP * overflow * waves if _reads_much(config, problem) else 0
+    return max((ceil(waves) - waves - lost) * problem.kv_len - _FIXUP, 0)
