@@ -1,6 +1,7 @@
 """Plans a checked call and launches its kernel."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -68,7 +69,9 @@ def _execute(
     elif plan.family == "cpu":
         from anyhead._kernels.cpu import attend as cpu
 
-        with torch.autocast("cpu", enabled=False), device:  # whatever the caller's defaults are
+        # Whatever the caller's defaults are. A default device is a mode, which slows each operation.
+        on_device = device if torch._C._len_torch_function_stack() else nullcontext()
+        with torch.autocast("cpu", enabled=False), on_device:
             result = cpu.result_of(call, out, lse)
             out = out if result is out else _in_place_of(out, result, call)
     else:

@@ -12,7 +12,7 @@ from anyhead._kernels.cpu.runs import WORK_OF_A_CALL, of_entries, work_of_a_key
 from anyhead._spec.call import Call, Source
 from anyhead._spec.chunks import padded
 
-_GATHERED_ELEMENTS = 2**20  # of a group's Q or K, which then stay in the cache
+_GATHERED_ELEMENTS = 2**19  # of a group's Q or K, which then stay in the cache
 
 
 class Group(NamedTuple):
@@ -31,12 +31,12 @@ class Group(NamedTuple):
 
     def gathered(self, packed: Tensor) -> Tensor:
         """With zeros for the padding."""
-        rows = _rows(packed, self.tokens)
+        rows = _rows(packed, self.tokens, packed.new_empty(0))
         return rows if self.is_real is None else rows.index_put_((~self.is_real,), rows.new_zeros(()))
 
 
 def in_groups(call: Call) -> tuple[Iterable[int], Iterator[Group]]:
-    """The sequences that go alone, and the groups of the others."""
+    """The sequences that go alone, and the groups of the others. Each group overwrites the one before."""
     assert call.packing is not None
     q_starts, kv_starts = call.packing[:2]
     by_sequence = (call.mask, call.kv_indices, call.mods, call.dropout, call.k.row_scales, call.v.row_scales)
@@ -57,7 +57,10 @@ def in_groups(call: Call) -> tuple[Iterable[int], Iterator[Group]]:
         else:
             width = max(q_len * call.q.shape[2], kv_len * call.k.heads) * call.k.dim
             batches += torch.tensor(indices).split(max(_GATHERED_ELEMENTS // width, 2))
-    return alone, (_group(call, indices, q_lens[indices], kv_lens[indices]) for indices in batches)
+    buffers = [
+        x.new_empty(0) for x in (call.q, call.k.data, call.v.data)
+    ]  # fresh pages cost more than the copy
+    return alone, (_group(call, indices, q_lens[indices], kv_lens[indices], buffers) for indices in batches)
 
 
 def _rounded(length: int) -> int:
@@ -65,21 +68,20 @@ def _rounded(length: int) -> int:
     return padded(length, 1 << max(length.bit_length() - 3, 0))
 
 
-def _rows(packed: Tensor, places: Tensor) -> Tensor:
-    return packed.index_select(0, places.flatten()).unflatten(0, places.shape)
+def _rows(packed: Tensor, places: Tensor, buffer: Tensor) -> Tensor:
+    return torch.index_select(packed, 0, places.flatten(), out=buffer.resize_(0)).unflatten(0, places.shape)
 
 
-def _group(call: Call, indices: Tensor, q_lens: Tensor, kv_lens: Tensor) -> Group:
+def _group(call: Call, indices: Tensor, q_lens: Tensor, kv_lens: Tensor, buffers: list[Tensor]) -> Group:
     assert call.packing is not None and call.packing.kv_starts is not None
     tokens, keys = (
         starts[indices, None] + torch.arange(int(lengths.max())).minimum(lengths[:, None] - 1)
         for starts, lengths in ((call.packing.q_starts, q_lens), (call.packing.kv_starts, kv_lens))
     )
     is_real = torch.arange(tokens.shape[1]) < q_lens[:, None]
-    k, v = (replace(x, data=_rows(x.data[0], keys)) for x in (call.k, call.v))
-    batch = replace(
-        of_entries(call, indices), q=_rows(call.q[0], tokens), k=k, v=v, kv_lens=kv_lens, packing=None
-    )
+    q = _rows(call.q[0], tokens, buffers[0])
+    k, v = (replace(x, data=_rows(x.data[0], keys, buffers[i])) for i, x in ((1, call.k), (2, call.v)))
+    batch = replace(of_entries(call, indices), q=q, k=k, v=v, kv_lens=kv_lens, packing=None)
     batch = replace(batch, q_offset=kv_lens - q_lens) if call.q_offset is None else batch
     return Group(batch, tokens, keys, None if is_real.all() else is_real)
 
