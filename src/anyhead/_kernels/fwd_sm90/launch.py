@@ -195,14 +195,14 @@ def _descriptors(call: Call, plan: Plan, traits: FwdSm90Traits, k: Tensor, v: Te
 
 def _grid(call: Call, plan: Plan, tokens_per_tile: int, keys: int) -> TileGrid:
     grid = query_grid(call, call.q.shape[2] // plan.pack, 1, tokens_per_tile)
-    is_causal = call.right < UNBOUNDED or call.causal is not None
-    if not is_causal and not has_many_rows(call) and call.packing is None:
+    are_uneven = call.right < UNBOUNDED or call.causal is not None or has_many_rows(call)
+    if not are_uneven and call.packing is None:
         return grid._replace(section=1)
     # Heads that run side by side also share a mask's rows.
     keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
     streamed = 2 * keys * (call.k.dim + call.v.dim)
     streamed *= 2 if call.group == 1 else 1  # Q and the result then take as much of the cache as K and V
-    waves = _WAVES_OF_A_SECTION if is_causal and min(keys, call.q.shape[1]) > _SHORT else 0
+    waves = _WAVES_OF_A_SECTION if are_uneven and min(keys, call.q.shape[1]) > _SHORT else 0
     least = cdiv(waves * plan.persistent_ctas, grid.tiles)
     return in_sections(grid, streamed, call.group // plan.pack, least)
 
