@@ -28,6 +28,7 @@ def flash_attn_func(q, k, v, softmax_scale, causal, num_splits, qv=None):
 def fa3_for(tmp_path, monkeypatch):
     (tmp_path / "fa3_fwd_interface.py").write_text(FORWARD_ONLY)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "fa3_fwd_interface", raising=False)  # a real one may have been imported
     monkeypatch.setattr("anyhead._tools.bench.peers._FA3_BUILDS", ("no_such_build", "fa3_fwd_interface"))
     yield lambda row: [x for x in peers_for(row, None, torch.half, torch.device("cuda")) if x.name == "FA3"]
     sys.modules.pop("fa3_fwd_interface", None)
