@@ -69,9 +69,9 @@ def _execute(
     elif plan.family == "cpu":
         from anyhead._kernels.cpu import attend as cpu
 
-        # Whatever the caller's defaults are. A default device is a mode, which slows each operation.
-        on_device = device if torch._C._len_torch_function_stack() else nullcontext()
-        with torch.autocast("cpu", enabled=False), on_device:
+        # Whatever the caller's defaults are. Naming a device slows each operation, so that is done at need.
+        may_differ = torch._C._len_torch_function_stack() or torch._C._get_default_device() != "cpu"
+        with torch.autocast("cpu", enabled=False), device if may_differ else nullcontext():
             result = cpu.result_of(call, out, lse)
             out = out if result is out else _in_place_of(out, result, call)
     else:
