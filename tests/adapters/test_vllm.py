@@ -376,7 +376,7 @@ def test_a_tower_is_anyheads_only_on_request(build, monkeypatch, backend):
     from anyhead._kernels.cpu import attend as kernel
 
     calls = []
-    monkeypatch.setattr(kernel, "attend", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(kernel, "result_of", lambda call, out, lse: calls.append(call) or out)
     with configured(build(models.gemma3())[0], backend.split()[0]) as config:
         if "but" in backend:
             config.model_config.multimodal_config.mm_encoder_attn_backend = Backends.TORCH_SDPA

@@ -48,16 +48,17 @@ def _start_recording(worker):
     from anyhead._api.dispatch.modes import current_mode
     from anyhead._kernels.cpu import attend as kernel
 
-    def attend(call, *results):
+    def result_of(call, *results):
         batch, length, heads, size = call.q.shape
         layout = batch * length, call.packing is not None, call.k.table is not None, call.k.format.name
         count = len(_seen)
-        attend.__wrapped__(call, *results)
+        result = result_of.__wrapped__(call, *results)
         # This replaces the record of its calls to itself, one for each packed sequence.
         _seen[count:] = [(heads, size, *layout, current_mode().batch_invariant)]
+        return result
 
-    attend.__wrapped__ = inspect.unwrap(kernel.attend)
-    kernel.attend = attend
+    result_of.__wrapped__ = inspect.unwrap(kernel.result_of)
+    kernel.result_of = result_of
     _seen.clear()
 
 
