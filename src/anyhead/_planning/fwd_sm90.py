@@ -75,14 +75,15 @@ def _plan(problem: Problem, target: Gpu, reason: str, pick: Pick) -> Plan:
         reason += f"; Q·K computes head size {problem.head_dim} as {k_width}"
     with_mask = with_room_for_mask(config, problem, target)
     promoting = None if with_mask else with_room_to_promote(config, problem, target)
+    uses_stream_k = saved_by_stream_k(config, problem, target) > 0
     return Plan(
         KERNEL.name, KERNEL.family, with_mask or promoting or config, reason, target.name, tuning,
         key=_key(problem, target, config.warpgroups),
         pdl=True,
         splits=splits_for(config, problem, target),
         persistent_ctas=target.processors,
-        uses_stream_k=saved_by_stream_k(config, problem, target) > 0,
-        schedules_dynamically=schedules_dynamically(config, problem, target),
+        uses_stream_k=uses_stream_k,
+        schedules_dynamically=schedules_dynamically(config, problem, target, uses_stream_k),
         pack=pack_for(config, problem),
         streams_mask=with_mask is not None,
         promotes_in_shared=promoting is not None,

@@ -85,12 +85,12 @@ def mostly_decodes(problem: Problem) -> bool:
     return problem.tokens * problem.group <= _ROWS_AS_SLOW_AS_MEMORY * problem.batch
 
 
-def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu) -> bool:
+def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu, uses_stream_k: bool) -> bool:
     """Unequal tiles need it. Many short or wide ones gain too, as their reads then stay in order."""
     if problem.uneven:
         return not (problem.evenly_packed and problem.batch <= _FEW_SEQUENCES)
     gains = _reads_much(config, problem) or (problem.head_dim > 80 and problem.kv_len <= 512)
-    return gains and _waves(config, problem, target) > 3 and not saved_by_stream_k(config, problem, target)
+    return gains and _waves(config, problem, target) > 3 and not uses_stream_k
 
 
 def _reads_much(config: FwdSm90Config, problem: Problem) -> bool:

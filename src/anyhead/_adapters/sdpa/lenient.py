@@ -56,7 +56,8 @@ def as_kernel(
 
 def _replayed(arguments: tuple[Any, ...]) -> Tensor:
     """A replay would keep the value of a number that comes as a tensor."""
-    if isinstance(arguments[4], Tensor) or isinstance(arguments[6], Tensor) or _asks_for_math():
+    dropout_p, _, scale, _ = arguments[4:]
+    if isinstance(dropout_p, Tensor) or isinstance(scale, Tensor) or _asks_for_math():
         return _served(*arguments)
     return replayed_untraced(_served, arguments)
 

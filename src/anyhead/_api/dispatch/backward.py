@@ -106,7 +106,7 @@ def differentiate(
     else:
         from anyhead._kernels.cpu import backward as cpu
 
-        with torch.autocast("cpu", enabled=False), call.q.device:
+        with forward.on_the_cpu():
             cpu.differentiate(call, upstream, wanted)
     if listening.listener:
         kernel = plan_for(_in_range(call), target).kernel if isinstance(target, Gpu) else "cpu, backward"

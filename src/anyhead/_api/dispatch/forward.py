@@ -1,7 +1,7 @@
 """Plans a checked call and launches its kernel."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -58,6 +58,14 @@ def execute(
     return run(plan) if plan else with_fallback(run, partial(plan_for, call), target_for(call.q.device))
 
 
+@contextmanager
+def on_the_cpu() -> Iterator[None]:
+    """Whatever the caller's defaults are. Naming a device slows each operation, so that is done at need."""
+    may_differ = torch._C._len_torch_function_stack() or torch._C._get_default_device() != "cpu"
+    with torch.autocast("cpu", enabled=False), torch.device("cpu") if may_differ else nullcontext():
+        yield
+
+
 def _execute(
     call: Call, before: "Sequence[Launch]", overwritten: Sequence[Tensor], plan: Plan
 ) -> tuple[Tensor, Tensor | None]:
@@ -69,9 +77,7 @@ def _execute(
     elif plan.family == "cpu":
         from anyhead._kernels.cpu import attend as cpu
 
-        # Whatever the caller's defaults are. Naming a device slows each operation, so that is done at need.
-        may_differ = torch._C._len_torch_function_stack() or torch._C._get_default_device() != "cpu"
-        with torch.autocast("cpu", enabled=False), device if may_differ else nullcontext():
+        with on_the_cpu():
             result = cpu.result_of(call, out, lse)
             out = out if result is out else _in_place_of(out, result, call)
     else:

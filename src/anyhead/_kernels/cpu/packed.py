@@ -31,7 +31,7 @@ class Group(NamedTuple):
 
     def gathered(self, packed: Tensor) -> Tensor:
         """With zeros for the padding."""
-        rows = _rows(packed, self.tokens, packed.new_empty(0))
+        rows = packed.index_select(0, self.tokens.flatten()).unflatten(0, self.tokens.shape)
         return rows if self.is_real is None else rows.index_put_((~self.is_real,), rows.new_zeros(()))
 
 
@@ -57,9 +57,8 @@ def in_groups(call: Call) -> tuple[Iterable[int], Iterator[Group]]:
         else:
             width = max(q_len * call.q.shape[2], kv_len * call.k.heads) * call.k.dim
             batches += torch.tensor(indices).split(max(_GATHERED_ELEMENTS // width, 2))
-    buffers = [
-        x.new_empty(0) for x in (call.q, call.k.data, call.v.data)
-    ]  # fresh pages cost more than the copy
+    # The groups share these, since fresh pages cost more than the copy.
+    buffers = [x.new_empty(0) for x in (call.q, call.k.data, call.v.data)]
     return alone, (_group(call, indices, q_lens[indices], kv_lens[indices], buffers) for indices in batches)
 
 

@@ -133,7 +133,7 @@ def list_work(seqs, scoring, work, tiles, programs, waves, places, traits: tl.co
         work.item_ends + tl.arange(0, BUCKETS)[:, None] * work.count + number[None, :], ends, exists[None, :]
     )
     first_item = tl.sum(tl.where(is_in, ends - items, 0), 0)
-    # As `in_sections` does it. A sequence's only tile shares its keys with no other.
+    # Even sections that the L2 cache holds. A sequence's only tile shares its keys with no other.
     heads = work.heads.to(tl.float32)
     most = tl.maximum(tl.floor(tiles.section_keys / tl.maximum(longest, 1.0)), 1.0) * tiles.sharers
     section = tl.where(
