@@ -178,6 +178,7 @@ def check_report(target, report, release):
             assert instructions == {"cp.async.bulk.tensor", "wgmma.mma_async"}, name
             assert not kernel["serialised"], name
             assert name not in ("d40", "d72") or int(name[1:]) in kernel["product_widths"], name
+            assert name not in ("d40", "d72", "latent") or not kernel["copies_operands"], name
             assert kernel["has_one_copy"] == ("latent" not in name and "q8_0" not in name), name
             continue
         assert kernel["shared_bytes"] <= kernel["estimated_bytes"], name

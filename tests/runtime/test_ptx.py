@@ -123,22 +123,23 @@ def test_another_count_of_products_is_left_alone(request_line, products):
     assert narrowed(ptx) == ptx
 
 
-def test_the_second_chunk_takes_the_first_copy():
-    assert without_operand_copies(TWO_CHUNKS) == TWO_CHUNKS.replace("{%r3}", "{%r2}")
+def test_both_chunks_take_the_copies_source():
+    assert without_operand_copies(TWO_CHUNKS) == re.sub(r"\{%r[23]\}", "{%r1}", TWO_CHUNKS)
 
 
 @pytest.mark.parametrize(
-    "between",
+    ("between", "after"),
     [
-        "add.s32 %r1, %r4, 1;",
-        "mov.b32 %r1, %r4;",
-        "add.s32 %r2, %r4, 1;",
-        "$L__BB0_1:",
-        "wgmma.wait_group.sync.aligned 0;",
+        ("add.s32 %r1, %r4, 1;", ""),
+        ("mov.b32 %r1, %r4;", ""),
+        ("add.s32 %r2, %r4, 1;", ""),
+        ("$L__BB0_1:", ""),
+        ("wgmma.wait_group.sync.aligned 0;", ""),
+        ("", "add.s32 %r1, %r4, 1;"),  # while the product runs
     ],
 )
-def test_copies_that_may_differ_are_left_alone(between):
-    ptx = TWO_CHUNKS.replace("mov.b32 %r3", f"{between}\nmov.b32 %r3")
+def test_a_copy_that_may_differ_from_its_source_stays(between, after):
+    ptx = f"mov.b32 %r2, %r1;\n{between}\n{values_times('%r2')}{after}"
     assert without_operand_copies(ptx) == ptx
 
 

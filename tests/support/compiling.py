@@ -173,9 +173,15 @@ def build(launch, target):
         "instructions": sorted(set(re.findall(INSTRUCTIONS, assembly))),
         "product_widths": sorted({int(width) for width in re.findall(r"\.m64n(\d+)k16", assembly)}),
         "has_one_copy": "bar.sync %own_barrier" in assembly,
+        "copies_operands": copies_operands(assembly),
         "serialised": "wgmma.mma_async instructions are serialized" in log.getvalue(),
         "kept_operands": kept_operands(machine_code(binary.asm["cubin"])) if "wgmma" in assembly else [],
     }
+
+
+def copies_operands(ptx):
+    operands = ",".join(re.findall(r"wgmma\.mma_async\S+ \{[^}]+\}, \{([^}]+)", ptx)).split(",")
+    return not {*operands}.isdisjoint(re.findall(r"mov\.b32 (%r\d+), %r\d+;", ptx))
 
 
 def machine_code(cubin):

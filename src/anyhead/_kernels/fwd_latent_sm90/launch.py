@@ -15,13 +15,14 @@ from anyhead._runtime import tma
 from anyhead._runtime.compiler import Launch, pdl_options
 from anyhead._runtime.gluon import GluonASTSource
 from anyhead._runtime.ptx.hook import with_rewriters
+from anyhead._runtime.ptx.operand_copies import without_operand_copies
 from anyhead._runtime.ptx.tma_bursts import in_bursts
 from anyhead._spec.call import Call
 from anyhead._spec.plan import Loads, Plan
 from anyhead._spec.promotion import forward_interval
 
 _OPTIONS = (
-    *with_rewriters(GluonASTSource, (in_bursts,)),
+    *with_rewriters(GluonASTSource, (without_operand_copies, in_bursts)),
     ("num_warps", 4),
     ("maxnreg", 168),
     *pdl_options(True),

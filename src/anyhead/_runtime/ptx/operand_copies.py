@@ -1,8 +1,8 @@
-"""One copy of P for all the chunks of V that it multiplies.
+"""Products read P where it is.
 
-From 3.8 on, Triton copies a product's first operand for each product. ptxas 13 keeps all those copies, and
-makes the products wait for one another when it runs out of registers. So the later copies are dropped here,
-where nothing but the copies touches their source.
+From 3.8 on, Triton copies a product's first operand for each product. ptxas 13 keeps those copies, and makes
+the products wait for one another when it runs out of registers. So a product takes the copy's source, if
+nothing touches that before the next wait.
 """
 
 import re
@@ -21,17 +21,15 @@ def without_operand_copies(ptx: str) -> str:
 
 def _in_straight_code(code: str, uses: Counter[str]) -> str:
     operands = {name for _, names in _OPERAND.findall(code) for name in names.split(",")}
-    first_copies: dict[str, re.Match[str]] = {}
-    stand_ins = {}
-    for copy in _COPY.finditer(code):
-        name, source = copy.groups()
-        if name in operands and uses[name] == 2:  # the copy, and one product
-            first = first_copies.setdefault(source, copy)
-            between = _COPY.sub(r"\1", code[first.end() : copy.start()])
-            if first is not copy and source not in _REGISTER.findall(between):
-                stand_ins[name] = first[1]
+    sources = {
+        copy[1]: copy[2]
+        for copy in _COPY.finditer(code)
+        if copy[1] in operands
+        and uses[copy[1]] == 2  # the copy, and one product
+        and copy[2] not in _REGISTER.findall(_COPY.sub(r"\1", code[copy.end() :]))
+    }
 
-    def with_first_copies(operand: re.Match[str]) -> str:
-        return operand[1] + ",".join(stand_ins.get(name, name) for name in operand[2].split(","))
+    def with_sources(operand: re.Match[str]) -> str:
+        return operand[1] + ",".join(sources.get(name, name) for name in operand[2].split(","))
 
-    return _OPERAND.sub(with_first_copies, code)
+    return _OPERAND.sub(with_sources, code)
