@@ -112,6 +112,46 @@ def test_the_range_of_bf16(route, factor):
     check(q / factor, k * factor, v * factor)
 
 
+@pytest.mark.parametrize("factor", [3.0, 30.0, 1e20])
+def test_values_larger_than_any_in_the_sample(route, factor):
+    """Two heads each have such a key, in another block. Among so many keys, the sample skips both."""
+    q, k, v = inputs(route, kv_len=1100, batch=2, dtype=torch.bfloat16)
+    v[0, 1, 1] *= factor
+    v[1, 1099, 0] *= -2 * factor
+    q[0, :, 1], q[1, :, 0] = q[0, :, 1] + k[0, 1, 1] / 2, q[1, :, 0] + k[1, 1099, 0] / 2
+    check(q, k, v)
+
+
+def test_a_sample_of_zeros_in_a_packed_sequence(route):
+    starts = [0, 300, 812, 900]
+    q, k, v = inputs(route, starts[-1], starts[-1])
+    v[:, 300:812:2] = 0
+    offsets = ints(q.device, starts)
+    out, lse = anyhead.varlen_attention(q[0], k[0], v[0], offsets, offsets, return_lse=True, precision="8bit")
+    for part in map(slice, starts, starts[1:]):
+        assert_close(out[None, part], lse[None, :, part], *(x[:, part] for x in (q, k, v)))
+
+
+@pytest.mark.parametrize("layout", ["heads first", "unaligned", "columns apart"])
+def test_layouts_of_the_queries(route, layout):
+    q, k, v = inputs(route, dim=72, heads=6, kv_heads=1)
+    other = {
+        "heads first": lambda: q.transpose(1, 2).contiguous().transpose(1, 2),
+        "unaligned": lambda: torch.nn.functional.pad(q, (1, 2), value=math.nan)[..., 1:-2],
+        "columns apart": lambda: torch.stack([q, q * math.nan], -1)[..., 0],
+    }[layout]()
+    check(other, k + 3, v, causal=True)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="too slow")
+def test_a_padding_mask_over_more_tiles_than_processors(route):
+    q, k, v = inputs(route, 2900, 9000, heads=10)
+    key = torch.arange(9000, device=q.device)
+    for mask in (key < 6001, (key < 70) | (key > 8900), key // 64 == 70):
+        assert route.family != "hopper" or plan_of(q, k, v, precision="8bit", mask=mask).uses_stream_k
+        check(q, k, v, mask=mask)
+
+
 def test_a_rising_row_max(route):
     q, k, v = inputs(route)
     check(q, growing(k), v)

@@ -1,7 +1,8 @@
 """Turns Q and K into int8, and V into e4m3, for 8-bit products.
 
-The first launch finds a mean of K and of V over each sequence, and V's largest number. Any vector would give
-the exact result, so the means are those of a sample. NaN and infinity count in neither.
+The first launch finds a mean of K and of V over a sample of each sequence, since any vector would give the
+exact result. V's scale comes from the same sample, which spares a pass over V. Where V turns out to overflow
+it, a third launch writes that head again. NaN and infinity count in neither the means nor V's scale.
 """
 
 from dataclasses import dataclass, replace
@@ -12,11 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anyhead._kernels.common.arguments import Head, Value, sequences, strided
-from anyhead._kernels.common.arithmetic import divided, unravelled
-from anyhead._kernels.common.eight_bits import value_statistics
+from anyhead._kernels.common.arguments import Head, Value, columns, sequences, strided
+from anyhead._kernels.common.arithmetic import convert, divided, unravelled
+from anyhead._kernels.common.eight_bits import block_number, value_statistics
 from anyhead._kernels.common.heads import chunk_columns, load_tokens
-from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
+from anyhead._kernels.common.pdl import pdl_wait
 from anyhead._kernels.common.scheduler.tiles import (
     find_key_tile,
     find_query_tile,
@@ -33,9 +34,11 @@ from anyhead._spec.formats import FORMAT_OF_DTYPE
 
 _SAMPLE = tl.constexpr(256)
 _DEVIATIONS = tl.constexpr(5)  # by which a sample's mean must differ from 0
-_MOST_PARTS = tl.constexpr(128)  # among which programs share a sequence's V
-_PROGRAMS_TO_AIM_FOR = 1024
-_SURVEYED_AT_ONCE = 32  # tokens; more would leave registers for too few programs
+_SURVEYED_AT_ONCE, _SLICE = tl.constexpr(128), tl.constexpr(CODES_OF_A_STEP)  # tokens, and columns
+_MOST_SLICES = tl.constexpr(8)  # of a V that has codes
+_LARGEST_CODE = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+_HEADROOM = tl.constexpr(4)  # over the largest number in V's sample
+_RESCALING_PROGRAMS = 512  # to aim for; most calls leave them nothing to do
 _LEAST_SCALE = tl.constexpr(2.0**-120)
 
 
@@ -47,11 +50,19 @@ class QuantizingTraits:
     has_v: bool
     pdl: bool
 
+    @property
+    def k_slices(self) -> int:
+        return self.k.edges[-1] // _SLICE.value
+
+    @property
+    def v_slices(self) -> int:
+        return cdiv(self.v.dim, _SLICE.value) * self.has_v
+
 
 class Surveyed(NamedTuple):
     k_means: Value  # (sequences × KV heads, K's padded width)
-    v_peaks: Value  # (sequences × KV heads, parts): the largest finite magnitude in each
-    parts: Value
+    v_peaks: Value  # (sequences × KV heads, slices): the sample's largest finite magnitude in each
+    v_scales: Value  # for each of those heads, 0 unless it needs a larger one than its sample's
 
 
 @triton.jit
@@ -60,58 +71,46 @@ def _finite(x):
 
 
 @triton.jit
-def _store_mean(to, end, tensor, seq, head, width: tl.constexpr, block: tl.constexpr):
-    """0 where chance could explain the sample's. That would add a bias, which many keys do not even out."""
-    count, column = tl.minimum(seq.kv_len, _SAMPLE), chunk_columns(0, width)
-    sums = [tl.zeros(places.shape, tl.float32) for places in column]
-    squares = sums
-    for start in range(0, count, block):
-        number = start + tl.arange(0, block)
-        token = seq.kv_start + number.to(tl.int64) * seq.kv_len // count
-        chunks = load_tokens(tensor, seq.index, head, token, number < count, width)
-        new_sums, new_squares = (), ()
-        for i in tl.static_range(len(chunks)):
-            share = _finite(chunks[i]) * (1 / count)
-            new_sums += (sums[i] + tl.sum(share, 0),)
-            new_squares += (squares[i] + tl.sum(share * _finite(chunks[i]), 0),)
-        sums, squares = new_sums, new_squares
-    for i in tl.static_range(len(column)):
-        mean = sums[i]
-        is_clear = count * mean * mean > _DEVIATIONS * _DEVIATIONS * (squares[i] - mean * mean)
-        tl.store(to + column[i], tl.where(is_clear, mean, 0.0), column[i] < end)
+def _survey(tensor, seq, head, first, dim: tl.constexpr):
+    """The means of a slice's columns, and its largest magnitude.
 
-
-@triton.jit
-def _peak_of_part(v, seq, head, part, parts, width: tl.constexpr, block: tl.constexpr):
-    peak = tl.zeros([block], tl.float32)
-    for start in range(part * block, seq.kv_len, parts * block):
-        key = start + tl.arange(0, block)
-        chunks = load_tokens(v, seq.index, head, seq.kv_start + key, key < seq.kv_len, width)
-        for i in tl.static_range(len(chunks)):
-            peak = tl.maximum(peak, tl.max(tl.abs(_finite(chunks[i])), 1))
-    return tl.max(peak, 0)
+    A mean is 0 where chance could explain it. That would add a bias, which many keys do not even out.
+    """
+    count, column = tl.minimum(seq.kv_len, _SAMPLE), first + tl.arange(0, _SLICE)[None, :]
+    start = tensor.data + seq.index * tensor.batch_stride + head * tensor.head_stride
+    mean, square, peak = tl.zeros([_SLICE], tl.float32), tl.zeros([_SLICE], tl.float32), 0.0
+    for done in range(0, count, _SURVEYED_AT_ONCE):
+        number = done + tl.arange(0, _SURVEYED_AT_ONCE)[:, None]
+        token = seq.kv_start + number.to(tl.int64) * tl.maximum(seq.kv_len, _SAMPLE) // _SAMPLE
+        places = start + token * tensor.token_stride + columns(tensor, column)
+        x = _finite(convert(tl.load(places, (number < count) & (column < dim), other=0.0), tl.float32))
+        share = x * (1 / count)
+        mean, square = mean + tl.sum(share, 0), square + tl.sum(share * x, 0)
+        peak = tl.maximum(peak, tl.max(tl.abs(x)))
+    is_clear = count * mean * mean > _DEVIATIONS * _DEVIATIONS * (square - mean * mean)
+    return tl.where(is_clear, mean, 0.0), peak
 
 
 @triton.jit
 def survey_operands(k, v, seqs, codes, surveyed, traits: tl.constexpr):
-    """Of a head's programs, the first has K's mean, the second V's, and each other a part of V."""
+    """A program has a slice of one head's columns, of K or of V. A whole head would take it much longer."""
     k_head: tl.constexpr = traits.k
     v_head: tl.constexpr = traits.v
-    block: tl.constexpr = traits.block
-    pdl_launch_dependents(traits.pdl)
     pdl_wait(traits.pdl)
-    index, role = divided(tl.program_id(0), 2 + surveyed.parts if traits.has_v else surveyed.parts)
+    slices: tl.constexpr = traits.k_slices + traits.v_slices
+    index, slice = tl.program_id(0) // slices, tl.program_id(0) % slices
     owner, head = divided(index, seqs.q_heads // seqs.group)
-    seq, width = sequence_of(seqs, owner), k_head.edges[-1]
-    if role == 0:
-        _store_mean(surveyed.k_means + index.to(tl.int64) * width, width, k, seq, head, k_head, block)
+    seq, column = sequence_of(seqs, owner), tl.arange(0, _SLICE)
+    if slice < traits.k_slices:
+        mean = _survey(k, seq, head, slice * _SLICE, k_head.dim)[0]
+        tl.store(surveyed.k_means + index.to(tl.int64) * k_head.edges[-1] + slice * _SLICE + column, mean)
     elif traits.has_v:
-        if role == 1:
-            means = value_statistics(codes, seqs, seq, head * seqs.group, v_head.dim)
-            _store_mean(means, v_head.dim, v, seq, head, v_head, block)
-        else:
-            peak = _peak_of_part(v, seq, head, role - 2, surveyed.parts, v_head, block)
-            tl.store(surveyed.v_peaks + index * surveyed.parts + role - 2, peak)
+        slice -= traits.k_slices
+        mean, peak = _survey(v, seq, head, slice * _SLICE, v_head.dim)
+        means = value_statistics(codes, seqs, seq, head * seqs.group, v_head.dim)
+        tl.store(means + slice * _SLICE + column, mean, slice * _SLICE + column < v_head.dim)
+        tl.store(surveyed.v_peaks + index * traits.v_slices + slice, peak)
+        tl.store(surveyed.v_scales + index, 0.0)
 
 
 @triton.jit
@@ -180,47 +179,72 @@ def _quantize_keys(k, to, scales, seqs, seq, surveyed, batch, head, first, trait
 
 
 @triton.jit
-def _quantize_values(v, to, seqs, seq, codes, surveyed, batch, head, first, traits: tl.constexpr):
-    """A block is transposed, and its keys come in the order in which a thread's registers hold P."""
+def _quantize_values(v, to, seqs, seq, codes, head, first, scale, traits: tl.constexpr):
+    """A block is transposed, and its keys come in the order in which a thread's registers hold P.
+
+    It gives the least scale that the block does not overflow.
+    """
     v_head: tl.constexpr = traits.v
-    place, part, column = tl.arange(0, traits.block), tl.arange(0, _MOST_PARTS), chunk_columns(0, v_head)
+    place, column = tl.arange(0, traits.block), chunk_columns(0, v_head)
     key = first + (place & ~14) + (place >> 1 & 6) + (place << 2 & 8)
-    chunks = load_tokens(v, batch, head, seq.kv_start + key, key < seq.kv_len, v_head)
-    means = value_statistics(codes, seqs, seq, head * seqs.group, v_head.dim)
-    peaks = surveyed.v_peaks + (seq.index * (seqs.q_heads // seqs.group) + head) * surveyed.parts
-    peak = tl.max(tl.load(peaks + part, part < surveyed.parts, other=0.0), 0)
-    scale = tl.maximum(peak / 224, _LEAST_SCALE)  # without the mean, a number may be twice as large
+    chunks = load_tokens(v, seq.index, head, seq.kv_start + key, key < seq.kv_len, v_head)
+    means, peak = value_statistics(codes, seqs, seq, head * seqs.group, v_head.dim), 0.0
     tl.store(means + v_head.dim, scale, first == 0)
+    number = block_number(codes, seqs, seq, head, first // traits.block, traits.block).to(tl.int64)
+    to += number * (v_head.dim * traits.block)
     for i in tl.static_range(len(chunks)):
-        x = (chunks[i] - tl.load(means + column[i], column[i] < v_head.dim)[None, :]) * (1 / scale)
-        x = tl.where((key < seq.kv_len)[:, None], x + x * 0, 0.0)  # e4m3 has NaN, but no infinity
+        x = chunks[i] - tl.load(means + column[i], column[i] < v_head.dim, other=0.0)[None, :]
+        x = tl.where((key < seq.kv_len)[:, None], x, 0.0)
+        peak = tl.maximum(peak, tl.max(tl.abs(_finite(x))))
+        x = x * (1 / scale) + x * 0  # e4m3 has NaN, but no infinity
         places = to + column[i][:, None] * traits.block + place[None, :]
         tl.store(places, x.to(tl.float8e4nv).to(tl.uint8, bitcast=True).T, (column[i] < v_head.dim)[:, None])
+    return peak / _LARGEST_CODE
+
+
+@triton.jit
+def _quantize_by_sample(v, to, seqs, seq, codes, surveyed, head, first, traits: tl.constexpr):
+    index, slice = seq.index * (seqs.q_heads // seqs.group) + head, tl.arange(0, _MOST_SLICES)
+    peaks = tl.load(surveyed.v_peaks + index * traits.v_slices + slice, slice < traits.v_slices, other=0.0)
+    scale = tl.maximum(tl.max(peaks, 0) * (_HEADROOM / _LARGEST_CODE), _LEAST_SCALE)
+    least = _quantize_values(v, to, seqs, seq, codes, head, first, scale, traits)
+    if least > scale:
+        tl.atomic_max(surveyed.v_scales + index, least, sem="relaxed")
 
 
 @triton.jit
 def quantize_operands(given, to, seqs, codes, surveyed, queries, keys, traits: tl.constexpr):
     """The first programs each have a block of V, the next one of K, and the others one of queries.
 
-    Neighbouring programs read the same tokens. V goes backwards, since its end is still in the L2 cache.
+    Neighbouring programs read the same tokens.
     """
-    pdl_launch_dependents(traits.pdl)
     pdl_wait(traits.pdl)
     key_tiles = keys.tiles * keys.heads * keys.batches
     index = tl.program_id(0) - (key_tiles if traits.has_v else 0)
     if index >= key_tiles:
         _quantize_queries(given[0], to[0], seqs, codes, surveyed, queries, index - key_tiles, traits)
     else:
-        tile, batch, head = unravelled(tl.where(index < 0, -1 - index, index), keys.batches, keys.heads)
+        tile, batch, head = unravelled(tl.where(index < 0, tl.program_id(0), index), keys.batches, keys.heads)
         seq, first = find_key_tile(seqs, batch, tile, traits.block)
-        number = ((batch * keys.heads + head) * keys.tiles + tile).to(tl.int64)
         if first < seq.kv_len:
             if index >= 0:
-                scales = codes.of_keys + 4 * number
+                scales = codes.of_keys + 4 * ((batch * keys.heads + head) * keys.tiles + tile).to(tl.int64)
                 _quantize_keys(given[1], to[1], scales, seqs, seq, surveyed, batch, head, first, traits)
             elif traits.has_v:
-                block = to[2] + number * (traits.v.dim * traits.block)
-                _quantize_values(given[2], block, seqs, seq, codes, surveyed, batch, head, first, traits)
+                _quantize_by_sample(given[2], to[2], seqs, seq, codes, surveyed, head, first, traits)
+
+
+@triton.jit
+def rescale_values(v, to, seqs, codes, surveyed, parts, traits: tl.constexpr):
+    """So many programs share each head."""
+    pdl_wait(traits.pdl)
+    index, part = divided(tl.program_id(0), parts)
+    scale = tl.load(surveyed.v_scales + index)
+    if scale > 0:
+        owner, head = divided(index, seqs.q_heads // seqs.group)
+        seq = sequence_of(seqs, owner)
+        for first in range(part * traits.block, seq.kv_len, parts * traits.block):
+            _quantize_values(v, to, seqs, seq, codes, head, first, scale, traits)
 
 
 def quantized(call: Call, block: int, has_v: bool, pdl: bool) -> tuple[Call, Tensor, list[Launch]]:
@@ -228,7 +252,6 @@ def quantized(call: Call, block: int, has_v: bool, pdl: bool) -> tuple[Call, Ten
     q, k, v, width = call.q, call.k.data, call.v.data, padded(call.k.dim, CODES_OF_A_STEP)
     queries, keys = query_grid(call, q.shape[2], 1, block), key_grid(call, block)
     heads, blocks = call.batch * call.k.heads, tile_count(keys)
-    parts = min(cdiv(_PROGRAMS_TO_AIM_FOR, heads), _MOST_PARTS.value, keys.tiles) if has_v else 1
 
     def floats(*shape: int) -> Tensor:
         return q.new_empty(shape, dtype=torch.float32)
@@ -237,19 +260,24 @@ def quantized(call: Call, block: int, has_v: bool, pdl: bool) -> tuple[Call, Ten
     of_v = v.new_empty(1, blocks * has_v, call.v.dim, block, dtype=torch.uint8)
     of_values = floats(heads, call.v.dim + 1) if has_v else None
     codes = Codes(floats(q.shape[:3].numel(), 2), floats(blocks, 4), keys.tiles, of_values)
-    surveyed = Surveyed(floats(heads, width), floats(heads, parts), parts)
     k_head, v_head = Head(call.k.dim, chunk_edges(width)), Head(call.v.dim, chunk_edges(call.v.dim))
     traits = QuantizingTraits(k_head, v_head, block, has_v, pdl)
+    surveyed = Surveyed(floats(heads, width), floats(heads, traits.v_slices), floats(heads * has_v))
     seqs, given = sequences(call), (strided(q), strided(k), strided(v))
     warps = 4 if block * max(width, call.v.dim * has_v) <= 8192 else 8
     options = (("num_warps", warps), *pdl_options(pdl))
     scratch = tuple(x for x in (of_q, of_k, of_v, *codes, *surveyed) if isinstance(x, Tensor) and x.numel())
-    surveying = (*given[1:], seqs, codes, surveyed, replace(traits, block=_SURVEYED_AT_ONCE))
+    surveying = (*given[1:], seqs, codes, surveyed, traits)
     quantizing = (given, (of_q, of_k, of_v), seqs, codes, surveyed, queries, keys, traits)
+    slices, four_warps = traits.k_slices + traits.v_slices, (("num_warps", 4), *pdl_options(pdl))
     launches = [
-        Launch(survey_operands, heads * (parts + 2 * has_v), surveying, options, scratch),
+        Launch(survey_operands, heads * slices, surveying, four_warps, scratch),
         Launch(quantize_operands, blocks * (1 + has_v) + tile_count(queries), quantizing, options),
     ]
+    if has_v and call.k.length > _SAMPLE.value:
+        parts = min(cdiv(_RESCALING_PROGRAMS, heads), keys.tiles)
+        rescaling = (given[2], of_v, seqs, codes, surveyed, parts, traits)
+        launches.append(Launch(rescale_values, heads * parts, rescaling, options))
     dtype = dtype_beside_codes(call.product_dtype)
     in_scratch = Source(of_k, FORMAT_OF_DTYPE[dtype], width)
     return replace(call, q=of_q, k=in_scratch, product_dtype=dtype, codes=codes), of_v, launches
