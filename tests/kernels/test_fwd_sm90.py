@@ -30,6 +30,17 @@ def test_stream_k(hopper_dim):
     assert_replays_alike(q, k, v)
 
 
+def test_stream_k_under_a_padding_mask(hopper_dim):
+    """The ends of its range are found 32 blocks at a time. A tile's part may be left without a key."""
+    q, k, v = qkv("cuda", 2900, 9000, hopper_dim, heads=13)
+    key = torch.arange(9000, device="cuda")
+    for mask in (key < 6001, key > 4500, (key < 70) | (key > 8900), key == 4600, key < 0, key >= 0):
+        assert plan_of(q, k, v, mask=mask).uses_stream_k
+        check(q, k, v, mask=mask)
+    assert_replays_alike(q, k, v, mask=key < 2000)
+    assert not plan_of(q, k, v, mask=mask, causal=True).uses_stream_k
+
+
 def test_the_dynamic_scheduler_with_uneven_tiles(hopper_dim):
     q, k, v = qkv("cuda", 700, 900, hopper_dim, batch=6, heads=12, kv_heads=4)
     lengths = [0, 900, 1, 0, 333, 640]

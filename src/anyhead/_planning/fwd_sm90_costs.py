@@ -87,10 +87,12 @@ def mostly_decodes(problem: Problem) -> bool:
 
 def schedules_dynamically(config: FwdSm90Config, problem: Problem, target: Gpu, uses_stream_k: bool) -> bool:
     """Unequal tiles need it. Many short or wide ones gain too, as their reads then stay in order."""
+    if uses_stream_k:
+        return False
     if problem.uneven:
         return not (problem.evenly_packed and problem.batch <= _FEW_SEQUENCES)
     gains = _reads_much(config, problem) or (problem.head_dim > 80 and problem.kv_len <= 512)
-    return gains and _waves(config, problem, target) > 3 and not uses_stream_k
+    return gains and _waves(config, problem, target) > 3
 
 
 def _reads_much(config: FwdSm90Config, problem: Problem) -> bool:
@@ -111,8 +113,8 @@ def splits_for(config: FwdSm90Config, problem: Problem, target: Gpu) -> int:
 
 def saved_by_stream_k(config: FwdSm90Config, problem: Problem, target: Gpu) -> float:
     """In keys: the last wave's idle share, less the cost of the fix-ups and of CTAs that read out of step."""
-    waves = _waves(config, problem, target)
-    if problem.uneven or problem.batch_invariant or is_in_segments(problem) or waves < 1:
+    waves, are_equal = _waves(config, problem, target), problem.evenly_masked or not problem.uneven
+    if not are_equal or problem.batch_invariant or is_in_segments(problem) or waves < 1:
         return 0
     overflow = min(2 * problem.kv_len * (problem.head_dim + problem.v_dim) / _BYTES_OF_A_CACHED_HEAD, 1)
     lost = _OUT_OF_STEP * overflow * waves if _reads_much(config, problem) else 0

@@ -58,6 +58,7 @@ class Problem(NamedTuple):
     windowed: bool
     uneven: bool  # tiles differ in their amount of work
     evenly_packed: bool  # and yet only by a little, since nothing but packing sets them apart
+    evenly_masked: bool  # or not at all, since one row of a mask hides the same keys from every query
     batch_invariant: bool
     eight_bits: bool
 
@@ -158,6 +159,7 @@ def describe(call: Call) -> Problem:
         windowed=call.left < UNBOUNDED,
         uneven=hides_keys or packing is not None,
         evenly_packed=not hides_keys and _has_alike_sequences(call),
+        evenly_masked=_is_evenly_masked(call),
         batch_invariant=call.batch_invariant,
         eight_bits=call.eight_bits,
     )
@@ -171,6 +173,11 @@ def _bytes_read_by_mods(call: Call, mods: Mods) -> int:
 def _has_alike_sequences(call: Call) -> bool:
     longest = call.packing and call.packing.max_kv_len
     return bool(longest and 16 * call.batch * longest <= 17 * call.k.length)
+
+
+def _is_evenly_masked(call: Call) -> bool:
+    has_others = call.has_window or call.mask_mod or call.packing or call.kv_lens is not None
+    return call.mask is not None and call.mask.shape[:3] == (1, 1, 1) and not has_others
 
 
 def _has_steady_rows(source: Source, gathered: bool) -> bool:

@@ -196,3 +196,18 @@ def kinds_over(mask, seq, head, token, key, count: tl.constexpr, along_queries: 
         else:
             key += SUMMARY_BLOCK
     return tl.where((least == most) | (most == EMPTY), most, PARTIAL)
+
+
+@triton.jit
+def without_empty_ends(blocks, kinds_of: tl.constexpr, context, lane, traits: tl.constexpr):
+    """From the first block that is not empty to the last. The other arguments are those of `walk_on`."""
+    first, end = blocks.first, blocks.end
+    goes_on = first < end
+    while goes_on:
+        ahead = kinds_of(context, first + lane, traits)
+        behind = kinds_of(context, tl.maximum(end - 1 - lane, first), traits)
+        at_front, at_back = [uniform(tl.min(tl.where(x == EMPTY, 32, lane), 0)) for x in (ahead, behind)]
+        first = tl.minimum(first + at_front, end)
+        end = tl.maximum(end - at_back, first)
+        goes_on = (tl.maximum(at_front, at_back) == 32) & (first < end)
+    return narrowed(blocks, first, end)

@@ -4,13 +4,22 @@ from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
 from anyhead._kernels.common.arithmetic import clamp, given
-from anyhead._kernels.common.block_range import BlockRange, is_at_edge, summary_rows, walk_from, walk_on
+from anyhead._kernels.common.block_range import (
+    BlockRange,
+    is_at_edge,
+    summary_rows,
+    walk_from,
+    walk_on,
+    without_empty_ends,
+)
 from anyhead._kernels.common.block_summary import EMPTY, PARTIAL
 from anyhead._kernels.common.eight_bits import block_number
 from anyhead._kernels.common.lanes import lanes
 from anyhead._kernels.common.page_tables import lacks_pages, tables_of
 from anyhead._kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from anyhead._kernels.common.scheduler.persistent import (
+    PARTS,
+    blocks_of_item,
     first_work,
     has_work,
     next_work,
@@ -83,6 +92,16 @@ def _kinds(context, block, traits: gl.constexpr):
 @jit
 def _walk_on(walk, params, tile, end, traits: gl.constexpr):
     return walk_on(walk, _kinds, (params, tile, end), end, lanes(traits.producer_warps), traits)
+
+
+@jit
+def _own_blocks(item, tile, blocks, params, traits: gl.constexpr):
+    """Stream-K's shares are even only if padding has no part in them."""
+    if traits.masked and not traits.by_squares:
+        if params.scheduler.stream_k_parts > 0 and item.end_part - item.first_part < PARTS:
+            context, lane = (params, tile, blocks.end), lanes(traits.producer_warps)
+            blocks = without_empty_ends(blocks, _kinds, context, lane, traits)
+    return blocks_of_item(item, blocks)
 
 
 @jit
@@ -219,6 +238,7 @@ def _load_scheduled(
         if item.first_part < item.end_part:
             tile, blocks = scheduled_tile(item, params, traits)
             if tile.first_token < tile.seq.q_len:
+                blocks = _own_blocks(item, tile, blocks, params, traits)
                 state = _load_tile(state, sources, smem, rows, params, tile, blocks, load_k, load_v, traits)
         work = next_work(scheduler, work)
     return state

@@ -3,7 +3,7 @@
 from anyhead._kernels.common.block_range import key_blocks, narrowed
 from anyhead._kernels.common.kv_cache import scale_of
 from anyhead._kernels.common.lanes import lanes
-from anyhead._kernels.common.scheduler.persistent import PARTS, blocks_of_item
+from anyhead._kernels.common.scheduler.persistent import PARTS
 from anyhead._kernels.common.scheduler.split_kv import Split, blocks_of_split
 from anyhead._kernels.common.scheduler.tiles import find_ranked_query_tile, tile_coords
 from anyhead._kernels.common.scheduler.work_list import listed_item
@@ -37,7 +37,7 @@ def _fixups_of(item, params):
 
 @jit
 def scheduled_tile(item, params, traits: gl.constexpr):
-    """A head's last tiles come first: causal ones are the longest."""
+    """With the blocks of all its parts. A head's last tiles come first: causal ones are the longest."""
     batch, pack, _, rank = tile_coords(params.grid, item.tile)
     seqs, tiles, lane = params.seqs, params.grid.tiles, lanes(traits.producer_warps)
     if traits.odd_pack > 0:
@@ -54,7 +54,7 @@ def scheduled_tile(item, params, traits: gl.constexpr):
     )
     head = _first_head(pack, params, traits)
     source, target = _fixups_of(item, params)
-    return FwdSm90Tile(seq, batch, head, first_token, source, target, 0, 0), blocks_of_item(item, blocks)
+    return FwdSm90Tile(seq, batch, head, first_token, source, target, 0, 0), blocks
 
 
 @jit
