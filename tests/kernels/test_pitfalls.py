@@ -72,6 +72,25 @@ def test_empty_first_blocks(route):
         route.check(q, k, v, kv_indices=indices.index_fill(2, torch.arange(256, device=q.device), -1))
 
 
+def test_masks_that_are_padding_or_nearly_so(route):
+    """Each sequence has its own, and it ends within a block."""
+    q, k, v = route.inputs(304, batch=6)
+    key = torch.arange(304, device=q.device)
+    rows = [
+        key < 1,
+        key < 127,
+        key < 303,
+        key % 128 < 40,
+        (key < 150) | (key == 170),
+        (key < 150) & (key != 140),
+    ]
+    padding = torch.stack(rows)[:, None, None]
+    route.check(q, k, v, mask=padding)
+    route.check(q, k, v, mask=padding, causal=True, kv_lens=ints(q.device, [304, 100, 300, 140, 304, 129]))
+    route.check(q, k, v, mask=padding & (key < 140 + torch.arange(route.q_len, device=q.device)[:, None] % 2))
+    route.check(q, k, v, mask=torch.where(padding, 3.0 * (key == 130), -math.inf).to(q.dtype))
+
+
 def test_empty_splits(route):
     q, k, v = route.inputs(32768, 2, heads=2)
     route.check(q, k, v, kv_lens=ints(q.device, [3]))

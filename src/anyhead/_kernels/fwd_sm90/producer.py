@@ -229,7 +229,7 @@ def _load_scheduled(
     scheduler = params.scheduler
     work = first_work(scheduler)
     pdl_launch_dependents(True)
-    reads_early: gl.constexpr = traits.masked or traits.reads_caches or params.scoring.causal is not None
+    reads_early: gl.constexpr = traits.reads_caches or params.scoring.causal is not None
     if reads_early or is_sized_in_memory(params.seqs) | given(scheduler.tile_counter):
         pdl_wait(True)
         reset_tile_counter(scheduler)
@@ -238,6 +238,8 @@ def _load_scheduled(
         if item.first_part < item.end_part:
             tile, blocks = scheduled_tile(item, params, traits)
             if tile.first_token < tile.seq.q_len:
+                if traits.masked and state.step == 0:
+                    pdl_wait(True)
                 blocks = _own_blocks(item, tile, blocks, params, traits)
                 state = _load_tile(state, sources, smem, rows, params, tile, blocks, load_k, load_v, traits)
         work = next_work(scheduler, work)
