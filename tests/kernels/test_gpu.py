@@ -27,6 +27,14 @@ def unfinished_bytes(rows, v_dim):
     return rows * (v_dim + 2) * 4
 
 
+def fixup_bytes(q, k, v, **options):
+    """Stream-K may leave a tile unfinished for each CTA."""
+    plan = plan_of(q, k, v, **options)
+    return unfinished_bytes(
+        plan.persistent_ctas * plan.config.block_q if plan.uses_stream_k else 0, v.shape[3]
+    )
+
+
 @pytest.mark.parametrize(
     ("dim", "dtype"),
     [*product([40, 72], HALVES), *product([16, 32, 64, 96, 112, 128, 160, 192, 256], [torch.float16])],
@@ -44,9 +52,7 @@ def test_more_tiles_than_processors(gpu, dim, dtype):
 @pytest.mark.parametrize("dim", [40, 72])
 def test_no_scores_are_stored_and_nothing_is_padded(gpu, dim):
     q, k, v = qkv(gpu, 16384, 16384, dim, heads=16)
-    plan = plan_of(q, k, v)
-    fixups = plan.persistent_ctas * plan.config.block_q if plan.uses_stream_k else 0  # a tile for each CTA
-    assert extra_bytes(lambda: anyhead.attention(q, k, v)) < unfinished_bytes(fixups, dim) + SMALL_SCRATCH
+    assert extra_bytes(lambda: anyhead.attention(q, k, v)) < fixup_bytes(q, k, v) + SMALL_SCRATCH
 
 
 @pytest.mark.parametrize("format", [None, "q8_0", "q4_0", "f8_e4m3"])
@@ -63,7 +69,8 @@ def test_decoding_makes_no_copy_of_the_cache(cuda, format, page_size):
 def test_a_broadcast_mask_is_not_expanded(gpu):
     q, k, v = qkv(gpu, 8192, 8192, heads=16)
     mask = (torch.rand(8192, device=gpu) < 0.5).expand(1, 16, 8192, -1)
-    assert extra_bytes(lambda: anyhead.attention(q, k, v, mask=mask)) < SMALL_SCRATCH
+    most = fixup_bytes(q, k, v, mask=mask) + SMALL_SCRATCH
+    assert extra_bytes(lambda: anyhead.attention(q, k, v, mask=mask)) < most
 
 
 def test_no_call_waits_for_the_gpu(gpu):

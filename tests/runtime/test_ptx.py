@@ -239,7 +239,7 @@ def test_the_kernel_gives_the_same_bits_when_it_is_left_alone(cuda, calls, famil
         pytest.skip("needs sm_90")
     attend = anyhead.use_kernel(family)(anyhead.attention)
     changed, left_alone = attend(q, k, v), []
-    monkeypatch.setattr(launcher, "_loaded", launcher._load)
+    monkeypatch.setattr(launcher, "_LOADED", {})
     monkeypatch.setattr(hook, "rewritten", lambda ptx, _: left_alone.append(ptx) or ptx)
     monkeypatch.setattr(hook, "_hash_of", lambda _: uuid4().hex)
     assert torch.equal(attend(q, k, v), changed) and left_alone
