@@ -58,18 +58,22 @@ def test_the_dynamic_scheduler_with_equal_tiles_of_a_wide_head(hopper):
     assert_replays_alike(q, k, v)
 
 
-def test_long_causal_heads_in_uneven_sections(hopper, monkeypatch):
-    monkeypatch.setattr("anyhead._kernels.common.scheduler.tiles._SECTION_BYTES", 1)
-    check(*qkv(hopper, 2100, 2100, 128, heads=29), causal=True)
+@pytest.mark.parametrize("megabytes", [0, 11, 16, 1000])
+def test_causal_heads_in_uneven_sections(hopper, monkeypatch, megabytes):
+    """The last section begins within a batch entry, and the one before it may be cut short."""
+    monkeypatch.setattr("anyhead._kernels.common.scheduler.tiles._SECTION_BYTES", megabytes * 2**20)
+    check(*qkv(hopper, 2100, 2100, 128, batch=3, heads=19), causal=True)
 
 
-def test_each_call_waits_for_the_one_whose_result_it_takes(hopper_dim):
-    q, k, v = qkv("cuda", 300, 3000, hopper_dim)
+@pytest.mark.parametrize("causal", [False, True])
+def test_each_call_waits_for_the_one_whose_result_it_takes(hopper_dim, causal):
+    q, k, v = qkv("cuda", 1500, 3000, hopper_dim, heads=40) if causal else qkv("cuda", 300, 3000, hopper_dim)
+    assert plan_of(q, k, v, causal=causal).schedules_dynamically == causal
 
     def chain(pause):
         results = [q]
         for _ in range(6):
-            results.append(anyhead.attention(results[-1], k, v, scale=4.0))
+            results.append(anyhead.attention(results[-1], k, v, scale=4.0, causal=causal))
             pause()
         return results
 

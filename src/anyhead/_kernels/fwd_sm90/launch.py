@@ -1,6 +1,7 @@
 """Turns a call and its plan into the launches of `fwd_sm90`."""
 
 from dataclasses import replace
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -40,8 +41,9 @@ from anyhead._spec.promotion import forward_interval
 
 _OPTIONS = (*REWRITTEN, ("num_warps", 4), *pdl_options(True))
 _CONTIGUOUS = torch.contiguous_format
-_WAVES_OF_A_SECTION = 2  # with fewer, the last one has too few short tiles to even out its long ones
-_SHORT = 2048  # tokens, up to which a section that overflows the L2 cache costs more than that
+_WAVES_OF_A_SECTION = 2  # with fewer, it has too few short tiles to even out its long ones
+_FEWEST_WAVES_AT_THE_END = 1.8  # a little under that, so that a nearly full section stays alone
+_SHORT = 2048  # tokens, up to which only the last section is worth an overflow of the L2 cache
 
 
 class Work(NamedTuple):
@@ -72,7 +74,8 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
     keys = min(plan.scratch_keys or call.k.length, call.k.length)
     buffers = [buffer_for(call, x, keys) if plan.scratch_keys else x.data for x in (call.k, call.v)]
     sources = _descriptors(call, plan, traits, buffers[0], values if plan.eight_bits else buffers[1])
-    grid, result = _grid(call, plan, tokens_per_tile, keys), arguments.result(call, out, lse)
+    grid, last_section = _grid(call, plan, tokens_per_tile, keys)
+    result = arguments.result(call, out, lse)
     if plan.listing:
         work = _listed(call, plan, traits, grid, tokens_per_tile, result)
     else:
@@ -89,6 +92,7 @@ def launches(call: Call, plan: Plan, out: Tensor, lse: Tensor | None) -> list[La
         call.dropout,
         plan.pack.bit_length() - 1,
         grid,
+        last_section,
     )
     options = (*_OPTIONS, ("maxnreg", _registers(plan, config)[2]), *fusion_options(call))
     options += (("own_shared", own_shared_bytes(traits) if traits.by_row else traits.promoted_bytes),)
@@ -193,18 +197,21 @@ def _descriptors(call: Call, plan: Plan, traits: FwdSm90Traits, k: Tensor, v: Te
     return *stored, *tma.for_queries(call.q, plan.pack, traits.k.edges), *keys, *values[:2], mask, blank
 
 
-def _grid(call: Call, plan: Plan, tokens_per_tile: int, keys: int) -> TileGrid:
+def _grid(call: Call, plan: Plan, tokens_per_tile: int, keys: int) -> tuple[TileGrid, int]:
+    """With the first pack of its last section."""
     grid = query_grid(call, call.q.shape[2] // plan.pack, 1, tokens_per_tile)
     are_uneven = call.right < UNBOUNDED or call.causal is not None or has_many_rows(call)
     if not are_uneven and call.packing is None:
-        return grid._replace(section=1)
+        return grid._replace(section=1), grid.heads * grid.batches
     # Heads that run side by side also share a mask's rows.
     keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
     streamed = 2 * keys * (call.k.dim + call.v.dim)
     streamed *= 2 if call.group == 1 else 1  # Q and the result then take as much of the cache as K and V
-    waves = _WAVES_OF_A_SECTION if are_uneven and min(keys, call.q.shape[1]) > _SHORT else 0
-    least = cdiv(waves * plan.persistent_ctas, grid.tiles)
-    return in_sections(grid, streamed, call.group // plan.pack, least)
+    wave = plan.persistent_ctas / grid.tiles if are_uneven else 0  # in packs
+    least = ceil(_WAVES_OF_A_SECTION * wave) if min(keys, call.q.shape[1]) > _SHORT else 0
+    grid = in_sections(grid, streamed, call.group // plan.pack, least)
+    before_the_end = max(grid.heads * grid.batches - ceil(_FEWEST_WAVES_AT_THE_END * wave), 0)
+    return grid, before_the_end // grid.section * grid.section
 
 
 def _listed(

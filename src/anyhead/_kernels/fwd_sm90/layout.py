@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Head, Value
+from anyhead._kernels.common.arithmetic import anchored
 from anyhead._kernels.common.pipeline.cp_async import RowLayout
 from anyhead._runtime.gluon import gl, jit
 from anyhead._spec import call
@@ -77,6 +78,7 @@ class FwdSm90Params(NamedTuple):
     dropout: Value
     pack_bits: Value  # a tile's rows are (query, head) pairs, for 2**pack_bits heads, unless the pack is odd
     grid: Value  # over those packs of heads
+    last_section: Value  # its first pack, counted through the batch
     scheduler: Value  # a WorkList, if the work is listed
     fixups: Value
     segment: Value
@@ -106,9 +108,10 @@ class FwdSm90Storage(NamedTuple):
 @jit
 def tokens_of(warpgroups, params, traits: gl.constexpr):
     """The queries that so many warpgroups hold."""
-    return (
-        warpgroups * (64 // traits.odd_pack) if traits.odd_pack > 0 else 64 * warpgroups >> params.pack_bits
-    )
+    if traits.odd_pack > 0:
+        return warpgroups * (64 // traits.odd_pack)
+    else:
+        return 64 * warpgroups >> anchored(params.pack_bits)
 
 
 @jit

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from anyhead._kernels.common.arguments import Value
-from anyhead._kernels.common.arithmetic import clamp, given
+from anyhead._kernels.common.arithmetic import anchored, clamp
 from anyhead._kernels.common.block_range import (
     BlockRange,
     is_at_edge,
@@ -91,7 +91,7 @@ def _kinds(context, block, traits: gl.constexpr):
 
 @jit
 def _walk_on(walk, params, tile, end, traits: gl.constexpr):
-    return walk_on(walk, _kinds, (params, tile, end), end, lanes(traits.producer_warps), traits)
+    return walk_on(walk, _kinds, (params, tile, end), end, anchored(lanes(traits.producer_warps)), traits)
 
 
 @jit
@@ -99,7 +99,7 @@ def _own_blocks(item, tile, blocks, params, traits: gl.constexpr):
     """Stream-K's shares are even only if padding has no part in them."""
     if traits.masked and not traits.by_squares:
         if params.scheduler.stream_k_parts > 0 and item.end_part - item.first_part < PARTS:
-            context, lane = (params, tile, blocks.end), lanes(traits.producer_warps)
+            context, lane = (params, tile, blocks.end), anchored(lanes(traits.producer_warps))
             blocks = without_empty_ends(blocks, _kinds, context, lane, traits)
     return blocks_of_item(item, blocks)
 
@@ -160,7 +160,7 @@ def _load_tile(
     window = no_window(block * 0, traits) if traits.run > 0 else ()
     if traits.eight_bits:
         first_number = block_number(params.scoring.codes, params.seqs, seq, kv_head, 0, traits.block_k)
-    if step == 0:
+    if not traits.masked and step == 0:  # a masked call has waited before it read its summary
         pdl_wait(True)
     while block < end:
         masked = walk.is_partial if traits.masked else gl.to_tensor(False)
@@ -230,9 +230,9 @@ def _load_scheduled(
     work = first_work(scheduler)
     pdl_launch_dependents(True)
     reads_early: gl.constexpr = traits.reads_caches or params.scoring.causal is not None
-    if reads_early or is_sized_in_memory(params.seqs) | given(scheduler.tile_counter):
+    if reads_early or is_sized_in_memory(params.seqs):
         pdl_wait(True)
-        reset_tile_counter(scheduler)
+    reset_tile_counter(scheduler)
     while has_work(scheduler, work):
         item = work_item(scheduler, work)
         if item.first_part < item.end_part:

@@ -1,11 +1,13 @@
 """The tile that a scheduler's or a work list's item stands for, and the range of its blocks."""
 
+from anyhead._kernels.common.arguments import Sequences
+from anyhead._kernels.common.arithmetic import anchored
 from anyhead._kernels.common.block_range import key_blocks, narrowed
 from anyhead._kernels.common.kv_cache import scale_of
 from anyhead._kernels.common.lanes import lanes
 from anyhead._kernels.common.scheduler.persistent import PARTS
 from anyhead._kernels.common.scheduler.split_kv import Split, blocks_of_split
-from anyhead._kernels.common.scheduler.tiles import find_ranked_query_tile, tile_coords
+from anyhead._kernels.common.scheduler.tiles import TileGrid, coords_with_last_section, find_ranked_query_tile
 from anyhead._kernels.common.scheduler.work_list import listed_item
 from anyhead._kernels.fwd_sm90.layout import UNBOUNDED, tokens_of
 from anyhead._kernels.fwd_sm90.work_descriptor import NO_FIXUP, FwdSm90Tile
@@ -38,8 +40,10 @@ def _fixups_of(item, params):
 @jit
 def scheduled_tile(item, params, traits: gl.constexpr):
     """With the blocks of all its parts. A head's last tiles come first: causal ones are the longest."""
-    batch, pack, _, rank = tile_coords(params.grid, item.tile)
-    seqs, tiles, lane = params.seqs, params.grid.tiles, lanes(traits.producer_warps)
+    tiles, lane = anchored(params.grid.tiles), anchored(lanes(traits.producer_warps))
+    grid = TileGrid(tiles, None, *[anchored(x) for x in params.grid[2:]])
+    seqs = Sequences(*[anchored(x) for x in params.seqs[:5]], *params.seqs[5:])
+    batch, pack, _, rank = coords_with_last_section(grid, anchored(params.last_section), item.tile)
     if traits.odd_pack > 0:
         tokens: gl.constexpr = traits.warpgroups * (64 // traits.odd_pack)
         seq, first_token = find_ranked_query_tile(seqs, batch, rank, tiles, 1, lane, tokens)

@@ -17,6 +17,9 @@ It relies on these:
 - Stream-K never meets the dynamic scheduler, nor splits. Its shares assume equal tiles, and a CTA that drew
   tiles from the counter would reach its share at any time.
 - Scratch space is never cleared. A raised flag holds 64 fixed random bits, and its last reader wipes it.
+
+The compiler would work out all that follows from the arguments before the loop, and the producer would spill
+it. Each tile would then wait for memory several times. So the arguments are `anchored` in the loop.
 """
 
 from typing import NamedTuple
@@ -26,8 +29,9 @@ import triton
 import triton.language as tl
 
 from anyhead._kernels.common.arguments import Value, null
-from anyhead._kernels.common.arithmetic import divided, given
+from anyhead._kernels.common.arithmetic import anchored, divided, given
 from anyhead._kernels.common.block_range import narrowed
+from anyhead._kernels.common.pdl import pdl_wait
 from anyhead._spec.chunks import cdiv
 from anyhead._spec.plan import Plan
 
@@ -73,8 +77,9 @@ def scheduler_for(plan: Plan, tiles: int, device: torch.device) -> tuple[int, Sc
 
 @triton.jit
 def reset_tile_counter(scheduler):
-    """Each CTA calls it once, after it has waited for the kernels before."""
+    """Each CTA calls it once, before its first tile."""
     if given(scheduler.tile_counter) & (tl.program_id(0) == 0):
+        pdl_wait(True)
         tl.store(scheduler.tile_counter + 1, 0)
         tl.atomic_xchg(scheduler.tile_counter, RAISED, sem="release")
 
@@ -90,8 +95,14 @@ def has_work(scheduler, cursor):
 
 
 @triton.jit
+def _anchored(scheduler):
+    return Scheduler(*[anchored(x) for x in scheduler[:-1]], scheduler.tile_counter)
+
+
+@triton.jit
 def work_item(scheduler, cursor):
     phase, index = cursor
+    scheduler = _anchored(scheduler)
     tile, split, start, end = index, index * 0, index * 0, index * 0 + PARTS
     if scheduler.splits > 1:
         tile, split = divided(index, scheduler.splits)
@@ -120,6 +131,7 @@ def _next_whole_tile(scheduler, index):
     if given(scheduler.tile_counter):
         waiting = index < tl.num_programs(0)
         while waiting:
+            pdl_wait(True)  # in case the first tile was empty
             waiting = tl.atomic_add(scheduler.tile_counter, 0, sem="acquire") != RAISED
         index = tl.atomic_add(scheduler.tile_counter + 1, 1, sem="relaxed").to(tl.int32)
         tl.store(scheduler.tile_counter, 0, index == scheduler.whole_tiles - 1)
@@ -129,6 +141,7 @@ def _next_whole_tile(scheduler, index):
 @triton.jit
 def next_work(scheduler, cursor):
     phase, index = cursor
+    scheduler = _anchored(scheduler)
     if phase == _WHOLE_TILES:
         index = _next_whole_tile(scheduler, index)
     return Cursor(phase + ((phase != _WHOLE_TILES) | (index >= scheduler.whole_tiles)), index)

@@ -146,3 +146,15 @@ def find_key_tile(seqs, batch, tile, block_k: tl.constexpr):
     if given(seqs.kv_starts):
         owner, tile = _bisected(seqs.kv_starts, seqs.count, seqs.kv_len, tile, 1, block_k)
     return sequence_of(seqs, owner), tile * block_k
+
+
+@triton.jit
+def coords_with_last_section(grid, last_section, index):
+    """As `tile_coords`, where the heads from number `last_section` on are one section, however many."""
+    count = grid.heads * grid.batches
+    is_last = index >= last_section * grid.tiles
+    first, end = tl.where(is_last, last_section, 0), tl.where(is_last, count, last_section)
+    part = TileGrid(grid.tiles, None, end - first, 1, tl.where(is_last, count, grid.section))
+    _, head, slice, tile = tile_coords(part, index - first * grid.tiles)
+    batch, head = divided(first + head, grid.heads)
+    return TileCoords(batch, head, slice, tile)
