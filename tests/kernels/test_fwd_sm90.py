@@ -58,11 +58,11 @@ def test_the_dynamic_scheduler_with_equal_tiles_of_a_wide_head(hopper):
     assert_replays_alike(q, k, v)
 
 
-@pytest.mark.parametrize("megabytes", [0, 11, 16, 1000])
-def test_causal_heads_in_uneven_sections(hopper, monkeypatch, megabytes):
-    """The last section begins within a batch entry, and the one before it may be cut short."""
+@pytest.mark.parametrize(("tokens", "megabytes"), [(1500, 0), (1500, 11), (1500, 1000), (2100, 0)])
+def test_causal_heads_in_uneven_sections(hopper, monkeypatch, tokens, megabytes):
+    """The last section is larger than the others, and may begin within a batch entry."""
     monkeypatch.setattr("anyhead._kernels.common.scheduler.tiles._SECTION_BYTES", megabytes * 2**20)
-    check(*qkv(hopper, 2100, 2100, 128, batch=3, heads=19), causal=True)
+    check(*qkv(hopper, tokens, tokens, 128, batch=3, heads=19), causal=True)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -41,8 +41,7 @@ from anyhead._spec.promotion import forward_interval
 
 _OPTIONS = (*REWRITTEN, ("num_warps", 4), *pdl_options(True))
 _CONTIGUOUS = torch.contiguous_format
-_WAVES_OF_A_SECTION = 2  # with fewer, it has too few short tiles to even out its long ones
-_FEWEST_WAVES_AT_THE_END = 1.8  # a little under that, so that a nearly full section stays alone
+_WAVES_OF_A_SECTION = 1.8  # with fewer, it has too few short tiles to even out its long ones
 _SHORT = 2048  # tokens, up to which only the last section is worth an overflow of the L2 cache
 
 
@@ -207,11 +206,10 @@ def _grid(call: Call, plan: Plan, tokens_per_tile: int, keys: int) -> tuple[Tile
     keys = cdiv(keys, call.batch) if call.packing and call.packing.kv_starts is not None else keys
     streamed = 2 * keys * (call.k.dim + call.v.dim)
     streamed *= 2 if call.group == 1 else 1  # Q and the result then take as much of the cache as K and V
-    wave = plan.persistent_ctas / grid.tiles if are_uneven else 0  # in packs
-    least = ceil(_WAVES_OF_A_SECTION * wave) if min(keys, call.q.shape[1]) > _SHORT else 0
-    grid = in_sections(grid, streamed, call.group // plan.pack, least)
-    before_the_end = max(grid.heads * grid.batches - ceil(_FEWEST_WAVES_AT_THE_END * wave), 0)
-    return grid, before_the_end // grid.section * grid.section
+    least = ceil(_WAVES_OF_A_SECTION * plan.persistent_ctas / grid.tiles) if are_uneven else 0
+    is_long = min(keys, call.q.shape[1]) > _SHORT
+    grid = in_sections(grid, streamed, call.group // plan.pack, least if is_long else 0)
+    return grid, max(grid.heads * grid.batches - least, 0) // grid.section * grid.section
 
 
 def _listed(
