@@ -179,6 +179,8 @@ def check_report(target, report, release):
             assert not kernel["serialised"], name
             assert name not in ("d40", "d72") or int(name[1:]) in kernel["product_widths"], name
             assert name not in ("d40", "d72", "latent") or not kernel["copies_operands"], name
+            # Triton 3.9 spills a few of the consumers' registers. A producer's spills would be many more.
+            assert name not in ("d40", "d72") or kernel["spilled_bytes"] <= 16, name
             assert kernel["has_one_copy"] == ("latent" not in name and "q8_0" not in name), name
             continue
         assert kernel["shared_bytes"] <= kernel["estimated_bytes"], name

@@ -175,6 +175,7 @@ def build(launch, target):
         "has_one_copy": "bar.sync %own_barrier" in assembly,
         "copies_operands": copies_operands(assembly),
         "serialised": "wgmma.mma_async instructions are serialized" in log.getvalue(),
+        "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes stack frame", log.getvalue()))),
         "kept_operands": kept_operands(machine_code(binary.asm["cubin"])) if "wgmma" in assembly else [],
     }
 
